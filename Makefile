@@ -1,0 +1,34 @@
+# Each target installs what it lacks in .tools. ENVOY names an Envoy binary to use instead.
+.PHONY: build demo test lint bench
+
+# Evaluated where it is used, so that a target installs only what it needs.
+WASM_TOOLCHAIN = $$(scripts/install-wasm32)
+WASM_CRATES = --package levee-filter
+
+build:
+	@scripts/install-wasm32 >/dev/null
+	cargo build --release --locked --workspace
+	@mkdir -p dist
+	install target/release/levee dist/levee
+	dist/levee export module --output dist/levee.wasm
+
+demo: build
+	@scripts/install-envoy >/dev/null
+	@target/release/demo dist/levee
+
+lint:
+	@scripts/install-wasm32 >/dev/null
+	cargo fmt --all --check
+	cargo clippy --release --locked --workspace --all-targets -- --deny warnings
+	PATH="$(WASM_TOOLCHAIN):$$PATH" cargo-clippy clippy --locked --target wasm32-unknown-unknown \
+		--target-dir target/lint-wasm32 $(WASM_CRATES) -- --deny warnings
+	"$$(scripts/install-shellcheck)" .ci/run scripts/*
+
+test: lint
+	@scripts/install-envoy >/dev/null
+	cargo test --release --locked --workspace
+
+bench: build
+	@scripts/install-envoy >/dev/null
+	target/release/levee-bench dist/levee
+	cargo bench --locked --workspace --bench core

@@ -1,0 +1,56 @@
+//! Network addresses on the command line.
+
+use std::fmt;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::str::FromStr;
+
+/// A server to connect to, by name or address.
+#[derive(Clone, Debug)]
+pub struct Endpoint {
+    /// Holds nothing that needs escaping in a config file.
+    pub host: String,
+    pub port: u16,
+}
+
+impl FromStr for Endpoint {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Endpoint, &'static str> {
+        const EXPECTED: &str = "expected HOST:PORT of a plain HTTP server, such as 127.0.0.1:8080";
+        let text = text.strip_prefix("http://").unwrap_or(text).trim_end_matches('/');
+        let (host, port) = text.rsplit_once(':').ok_or(EXPECTED)?;
+        let ipv6 = host
+            .strip_prefix('[')
+            .and_then(|host| host.strip_suffix(']')?.parse::<Ipv6Addr>().ok());
+        let is_name = !host.is_empty()
+            && host.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_".contains(&b));
+        let host =
+            ipv6.map(|ipv6| ipv6.to_string()).or(is_name.then(|| host.into())).ok_or(EXPECTED)?;
+        Ok(Endpoint { host, port: port.parse().ok().filter(|&port| port > 0).ok_or(EXPECTED)? })
+    }
+}
+
+impl From<SocketAddr> for Endpoint {
+    fn from(address: SocketAddr) -> Endpoint {
+        Endpoint { host: address.ip().to_string(), port: address.port() }
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host.contains(':') {
+            true => write!(f, "[{}]:{}", self.host, self.port),
+            false => write!(f, "{}:{}", self.host, self.port),
+        }
+    }
+}
+
+/// An address to listen on. A bare port means loopback.
+pub fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
+    match text.strip_prefix("localhost:").unwrap_or(text).parse::<u16>() {
+        Ok(port) => Ok((Ipv4Addr::LOCALHOST, port).into()),
+        Err(_) => {
+            text.parse().map_err(|_| "expected ADDRESS:PORT, such as 127.0.0.1:10000 or 0.0.0.0:80")
+        }
+    }
+}

@@ -1,0 +1,35 @@
+# Envoy with Levee before one origin.
+node: { id: levee, cluster: levee }
+
+# Levee's counters are at /stats?filter=levee. Keep this address private.
+admin:
+  address: $ADMIN
+
+static_resources:
+  listeners:
+    - name: ingress
+      address: $LISTEN
+      filter_chains:
+        - filters:
+            - name: envoy.filters.network.http_connection_manager
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+                stat_prefix: ingress
+                # Without this, Envoy takes the client's address from X-Forwarded-For, which anyone
+                # can forge. Behind a load balancer, keep it and set client_ip in the policy file.
+                use_remote_address: true
+                upgrade_configs: [{ upgrade_type: websocket }]
+                http_filters:
+                  # Filters for CORS and JWTs go before Levee.
+                  - name: levee
+                    $FILTER
+                  - name: envoy.filters.http.router
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+                route_config:
+                  virtual_hosts:
+                    - name: origin
+                      domains: ["*"]
+                      routes:
+                        $ROUTES
+  $CLUSTERS

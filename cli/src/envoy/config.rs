@@ -1,0 +1,130 @@
+//! Envoy's configuration, from commented templates.
+
+use std::path::Path;
+
+use crate::endpoint::Endpoint;
+
+pub struct Bootstrap<'a> {
+    pub listen: Endpoint,
+    /// From [`tcp_address`] or [`pipe_address`].
+    pub admin: String,
+    /// Without one, Envoy answers by itself.
+    pub upstream: Option<&'a Endpoint>,
+    /// From [`filter`] or [`filter_from_file`].
+    pub filter: String,
+}
+
+const ROUTES: &str = "\
+- match: { prefix: /, grpc: {} }
+  route: { cluster: origin_grpc, timeout: 0s }
+- match: { prefix: / }
+  route: { cluster: origin, timeout: 0s }";
+
+const STAND_IN_ROUTE: &str = "\
+# A stand-in for your origin. `levee export envoy --upstream HOST:PORT` writes a real route.
+- match: { prefix: / }
+  direct_response: { status: 200, body: { inline_string: \"hello from the origin\\n\" } }";
+
+const HTTP2: &str = "
+  typed_extension_protocol_options:
+    envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+      \"@type\": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+      explicit_http_config: { http2_protocol_options: {} }";
+
+impl Bootstrap<'_> {
+    pub fn to_yaml(&self) -> String {
+        let (routes, clusters) = match self.upstream {
+            Some(origin) => {
+                (ROUTES, vec![cluster("origin", origin), cluster("origin_grpc", origin) + HTTP2])
+            }
+            None => (STAND_IN_ROUTE, vec![]),
+        };
+        let clusters = match clusters.is_empty() {
+            true => "clusters: []".into(),
+            false => fill("clusters:\n  $ALL", &[("$ALL", &clusters.join("\n"))]),
+        };
+        let listen = tcp_address(&self.listen);
+        fill(
+            include_str!("bootstrap.yaml"),
+            &[
+                ("$ADMIN", &self.admin),
+                ("$LISTEN", &listen),
+                ("$FILTER", &self.filter),
+                ("$ROUTES", routes),
+                ("$CLUSTERS", &clusters),
+            ],
+        )
+    }
+}
+
+/// The filter with `policy` inline, line for line, so that Envoy's errors name the file's lines.
+pub fn filter(module: &Path, policy: &str) -> String {
+    // YAML takes a block's indentation from its first line, and a lone CR for a line break.
+    let policy = policy.replace('\r', "");
+    let (blank, rest) = policy.split_at(policy.len() - policy.trim_start().len());
+    let policy = blank.replace([' ', '\t'], "") + rest;
+    fill(include_str!("filter.yaml"), &[("$MODULE", &string(module)), ("$POLICY", &policy)])
+}
+
+/// A filter that Envoy loads again whenever a [`discovery_file`] is renamed onto `path`.
+pub fn filter_from_file(path: &Path) -> String {
+    let source = format!("config_source: {{ path_config_source: {{ path: {} }} }}", string(path));
+    format!(
+        "config_discovery:\n  {source}\n  type_urls: [type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm]"
+    )
+}
+
+pub fn discovery_file(filter: &str) -> String {
+    let resource = "resources:\n  - \"@type\": type.googleapis.com/envoy.config.core.v3.TypedExtensionConfig\n    name: levee\n    $FILTER";
+    fill(resource, &[("$FILTER", filter)])
+}
+
+pub fn tcp_address(endpoint: &Endpoint) -> String {
+    // Otherwise `[::]` would serve no IPv4 client.
+    let dual_stack = if endpoint.host == "::" { ", ipv4_compat: true" } else { "" };
+    format!(
+        "{{ socket_address: {{ address: \"{}\", port_value: {}{dual_stack} }} }}",
+        endpoint.host, endpoint.port
+    )
+}
+
+pub fn pipe_address(path: &Path) -> String {
+    format!("{{ pipe: {{ path: {} }} }}", string(path))
+}
+
+fn cluster(name: &str, server: &Endpoint) -> String {
+    format!(
+        "- name: {name}
+  type: STRICT_DNS
+  dns_lookup_family: V4_PREFERRED
+  load_assignment:
+    cluster_name: {name}
+    endpoints:
+      - lb_endpoints:
+          - endpoint:
+              address: {}",
+        tcp_address(server)
+    )
+}
+
+/// A JSON string is a YAML string too.
+fn string(path: &Path) -> String {
+    serde_json::Value::from(path.to_string_lossy()).to_string()
+}
+
+/// Puts each value in its placeholder's place, with all its lines indented like the first.
+/// Values are not searched for placeholders, as they may be the user's text.
+fn fill(template: &str, values: &[(&str, &str)]) -> String {
+    let mut filled = String::new();
+    for line in template.lines() {
+        match values.iter().find_map(|(name, value)| Some((line.split_once(name)?, value))) {
+            Some(((before, after), value)) => {
+                let line_break = format!("\n{}", " ".repeat(before.len()));
+                filled.extend([before, &value.trim_end().replace('\n', &line_break), after]);
+            }
+            None => filled.push_str(line),
+        }
+        filled.push('\n');
+    }
+    filled
+}

@@ -1,0 +1,6 @@
+//! Configuring and running Envoy.
+
+pub mod config;
+mod process;
+
+pub use process::{Admin, Envoy};

@@ -1,0 +1,118 @@
+//! Envoy as a child process.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::config;
+
+const HOW_TO_GET_ENVOY: &str = "Install it (https://www.envoyproxy.io/docs/envoy/latest/start/install) \
+    and put it on PATH, or set ENVOY to its path. In a Levee checkout, \
+    `export ENVOY=$(scripts/install-envoy)` fetches one";
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Where Envoy's admin interface listens.
+pub enum Admin {
+    Socket(PathBuf),
+    Tcp(SocketAddr),
+}
+
+impl Admin {
+    pub fn address(&self) -> String {
+        match self {
+            Admin::Socket(path) => config::pipe_address(path),
+            Admin::Tcp(address) => config::tcp_address(&(*address).into()),
+        }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.get("/ready").is_ok_and(|answer| answer.trim_end().ends_with("LIVE"))
+    }
+
+    fn get(&self, path: &str) -> std::io::Result<String> {
+        fn exchange(mut stream: impl Read + Write, path: &str) -> std::io::Result<String> {
+            stream.write_all(format!("GET {path} HTTP/1.0\r\nhost: admin\r\n\r\n").as_bytes())?;
+            std::io::read_to_string(stream)
+        }
+        match self {
+            Admin::Socket(socket) => exchange(UnixStream::connect(socket)?, path),
+            Admin::Tcp(address) => exchange(TcpStream::connect(address)?, path),
+        }
+    }
+
+    /// How many updates of the filter Envoy has taken, and how many it has turned down.
+    pub fn filter_updates(&self) -> std::io::Result<(u64, u64)> {
+        let stats = self.get("/stats?filter=^extension_config_discovery")?;
+        let sum = |name: &str| {
+            stats
+                .lines()
+                .filter_map(|line| line.split_once(name)?.1.parse::<u64>().ok())
+                .sum::<u64>()
+        };
+        Ok((sum(".update_success: "), sum(".update_rejected: ") + sum(".update_failure: ")))
+    }
+}
+
+/// Stops when dropped.
+pub struct Envoy(Child);
+
+impl Envoy {
+    pub fn locate() -> Result<PathBuf> {
+        match std::env::var_os("ENVOY").filter(|name| !name.is_empty()) {
+            Some(name) => which::which(&name).ok().with_context(|| {
+                format!("ENVOY is {}, which is not a program. {HOW_TO_GET_ENVOY}", name.display())
+            }),
+            None => which::which("envoy")
+                .ok()
+                .with_context(|| format!("cannot find Envoy. {HOW_TO_GET_ENVOY}")),
+        }
+    }
+
+    /// Call this on the main thread, whose end is what stops Envoy if this process is killed.
+    pub fn start(program: &Path, bootstrap: &Path, workers: Option<u16>) -> Result<Envoy> {
+        let mut command = Command::new(program);
+        command.arg("--config-path").arg(bootstrap).args([
+            "--disable-hot-restart",
+            "--log-level",
+            "warn",
+        ]);
+        command.args(workers.iter().flat_map(|count| ["--concurrency".into(), count.to_string()]));
+        // In a group of its own, Ctrl-C reaches only this process, which then stops Envoy in order.
+        command.stdin(Stdio::null()).process_group(0);
+        #[cfg(target_os = "linux")]
+        // SAFETY: prctl is a plain system call, and so may be made between fork and exec.
+        unsafe {
+            command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?));
+        }
+        Ok(Envoy(command.spawn().with_context(|| format!("cannot start {}", program.display()))?))
+    }
+
+    pub fn ensure_running(&mut self) -> Result<()> {
+        match self.0.try_wait()? {
+            Some(status) => bail!("Envoy stopped ({status}); its messages are above"),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Drop for Envoy {
+    fn drop(&mut self) {
+        if self.ensure_running().is_ok() {
+            let _ = kill(Pid::from_raw(self.0.id().cast_signed()), Signal::SIGTERM);
+        }
+        let deadline = Instant::now() + PATIENCE;
+        while self.ensure_running().is_ok() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}

@@ -1,0 +1,78 @@
+//! `levee export`
+
+use std::io::{IsTerminal, Write};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+
+use crate::endpoint::{Endpoint, listen_address};
+use crate::envoy::config::{self, Bootstrap};
+use crate::policy_file::PolicyFile;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(subcommand)]
+    what: What,
+    /// Write to this file instead of standard output
+    #[arg(long, short, global = true, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+#[derive(clap::Subcommand)]
+enum What {
+    /// levee.wasm, the filter
+    Module,
+    /// A whole Envoy config, with the policy file inline
+    Envoy(EnvoyArguments),
+    /// The JSON Schema of the policy file, for editors
+    Schema,
+}
+
+#[derive(clap::Args)]
+struct EnvoyArguments {
+    /// The policy file
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// The origin; without one, Envoy answers admitted requests itself
+    #[arg(long, value_name = "HOST:PORT")]
+    upstream: Option<Endpoint>,
+    /// Where Envoy takes requests
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:10000", value_parser = listen_address)]
+    listen: SocketAddr,
+    /// Where Envoy serves its admin interface and counters
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9901", value_parser = listen_address)]
+    envoy_admin: SocketAddr,
+    /// Where Envoy will find the module that `levee export module` writes
+    #[arg(long, value_name = "FILE", default_value = "levee.wasm")]
+    module: PathBuf,
+}
+
+pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let bytes: Vec<u8> = match &arguments.what {
+        What::Module if arguments.output.is_none() && std::io::stdout().is_terminal() => {
+            bail!("the module is not text; add --output levee.wasm")
+        }
+        What::Module => levee_host_test::MODULE.into(),
+        What::Envoy(envoy) => envoy_config(envoy)?.into(),
+        What::Schema => include_str!("../schema/policy.schema.json").into(),
+    };
+    match &arguments.output {
+        Some(path) => std::fs::write(path, bytes)
+            .with_context(|| format!("cannot write {}", path.display()))?,
+        None => std::io::stdout().write_all(&bytes)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn envoy_config(arguments: &EnvoyArguments) -> Result<String> {
+    let file = PolicyFile::load(&arguments.config)?;
+    let bootstrap = Bootstrap {
+        listen: arguments.listen.into(),
+        admin: config::tcp_address(&arguments.envoy_admin.into()),
+        upstream: arguments.upstream.as_ref(),
+        filter: config::filter(&arguments.module, &file.text),
+    };
+    Ok(bootstrap.to_yaml())
+}

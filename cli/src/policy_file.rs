@@ -1,0 +1,71 @@
+//! A policy file on disk.
+
+use std::fmt;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use levee::Config;
+use levee::config::{Fault, Faults, MAX_FILE_BYTES};
+
+pub struct PolicyFile {
+    /// Without a byte-order mark.
+    pub text: String,
+    pub config: Config,
+}
+
+/// A file that could be read, and all that is wrong in it.
+#[derive(Debug)]
+pub struct Invalid {
+    pub path: PathBuf,
+    pub faults: Faults,
+}
+
+impl PolicyFile {
+    /// Prints the file's notes. If it has faults, the error is an [`Invalid`].
+    pub fn load(path: &Path) -> Result<PolicyFile> {
+        let bytes = read_up_to(path, MAX_FILE_BYTES)?;
+        let config =
+            Config::parse(&bytes).map_err(|faults| Invalid { path: path.into(), faults })?;
+        for note in &config.notes {
+            eprintln!("{}: note: {}", place(path, note), note.message);
+        }
+        let text = String::from_utf8(bytes)?.trim_start_matches('\u{feff}').into();
+        Ok(PolicyFile { text, config })
+    }
+}
+
+/// Reads just enough past `limit` for the parser to see that the file is too large.
+pub fn read_up_to(path: &Path, limit: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(limit as u64 + 4).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(bytes)
+}
+
+fn place(path: &Path, fault: &Fault) -> String {
+    format!("{}:{}:{}", path.display(), fault.line, fault.column)
+}
+
+impl fmt::Display for Invalid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let count = self.faults.count();
+        write!(
+            f,
+            "{} has {count} fault{}:",
+            self.path.display(),
+            if count == 1 { "" } else { "s" }
+        )?;
+        for fault in &self.faults.listed {
+            write!(f, "\n{}: {}", place(&self.path, fault), fault.message)?;
+        }
+        if self.faults.unlisted > 0 {
+            write!(f, "\nand {} more", self.faults.unlisted)?;
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for Invalid {}

@@ -1,0 +1,38 @@
+//! Notices when a file is saved.
+//!
+//! It polls what the path leads to. That sees an editor's rename, a Kubernetes ConfigMap's swap of
+//! symbolic links and a bind mount alike, where a watch on one inode or folder misses some.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+/// `None` while the file is missing.
+type Stamp = Option<(u64, u64, i64, i64)>;
+
+pub struct Watch {
+    path: PathBuf,
+    reported: Stamp,
+    last_seen: Stamp,
+}
+
+impl Watch {
+    /// Make this before reading the file, so that no save falls in between.
+    pub fn new(path: &Path) -> Watch {
+        let now = stamp(path);
+        Watch { path: path.into(), reported: now, last_seen: now }
+    }
+
+    /// True once for each change, when the file has stood still since the previous call.
+    pub fn was_saved(&mut self) -> bool {
+        let now = stamp(&self.path);
+        let is_settled = std::mem::replace(&mut self.last_seen, now) == now;
+        is_settled && std::mem::replace(&mut self.reported, now) != now
+    }
+}
+
+fn stamp(path: &Path) -> Stamp {
+    path.metadata().ok().map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
+}

@@ -1,0 +1,62 @@
+# Envoy with Levee before one origin.
+node: { id: levee, cluster: levee }
+
+# Levee's counters are at /stats?filter=levee. Keep this address private.
+admin:
+  address: { socket_address: { address: "127.0.0.1", port_value: 9901 } }
+
+static_resources:
+  listeners:
+    - name: ingress
+      address: { socket_address: { address: "127.0.0.1", port_value: 10000 } }
+      filter_chains:
+        - filters:
+            - name: envoy.filters.network.http_connection_manager
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+                stat_prefix: ingress
+                # Without this, Envoy takes the client's address from X-Forwarded-For, which anyone
+                # can forge. Behind a load balancer, keep it and set client_ip in the policy file.
+                use_remote_address: true
+                upgrade_configs: [{ upgrade_type: websocket }]
+                http_filters:
+                  # Filters for CORS and JWTs go before Levee.
+                  - name: levee
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm
+                      config:
+                        # Counters belong to this name and the vm_id below. They survive a reload that keeps both.
+                        name: levee
+                        # After a fault in the module, FAIL_CLOSED would answer 503 and FAIL_OPEN would stop limiting,
+                        # each until Envoy restarts. This builds the worker a new VM, and counters are kept.
+                        failure_policy: FAIL_RELOAD
+                        reload_config:
+                          backoff: { base_interval: 0.1s, max_interval: 1s }
+                        vm_config:
+                          vm_id: levee
+                          runtime: envoy.wasm.runtime.v8
+                          code:
+                            local: { filename: "dist/levee.wasm" }
+                        configuration:
+                          "@type": type.googleapis.com/google.protobuf.StringValue
+                          # The policy file. Envoy cannot include one, so this is a copy.
+                          value: |
+                            {
+                              "policies": [
+                                { "name": "flood", "limit": 100, "window": "10s" },
+                                { "name": "network", "limit": 3000, "window": "10s", "ipv4_prefix": 24, "ipv6_prefix": 48 },
+                                { "name": "login", "route": "/login", "methods": ["POST"], "limit": 5, "window": "1m" }
+                              ]
+                            }
+                  - name: envoy.filters.http.router
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+                route_config:
+                  virtual_hosts:
+                    - name: origin
+                      domains: ["*"]
+                      routes:
+                        # A stand-in for your origin. `levee export envoy --upstream HOST:PORT` writes a real route.
+                        - match: { prefix: / }
+                          direct_response: { status: 200, body: { inline_string: "hello from the origin\n" } }
+  clusters: []

@@ -1,0 +1,10 @@
+//! Real servers and clients on loopback, for the demo, the real-Envoy tests and the benchmarks.
+//! Whatever goes wrong here panics with its cause.
+
+mod client;
+mod origin;
+mod process;
+
+pub use client::{Connection, admitted, send};
+pub use origin::Origin;
+pub use process::{Envoy, Process, envoy_program, free_address, wait_until};

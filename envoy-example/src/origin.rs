@@ -1,0 +1,63 @@
+//! A small origin that remembers what reached it.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use axum::Router;
+use axum::http::{HeaderMap, HeaderName, StatusCode, Uri};
+use tokio::runtime::Runtime;
+
+/// Request headers with this prefix tell the origin how to answer.
+pub(crate) const STATUS: &str = "x-origin-status";
+pub(crate) const DELAY: &str = "x-origin-delay-ms";
+pub(crate) const ECHO: &str = "x-origin-header-";
+
+/// Stops when dropped.
+pub struct Origin {
+    pub address: SocketAddr,
+    received: Arc<AtomicUsize>,
+    _runtime: Runtime,
+}
+
+impl Origin {
+    /// Its answers' body is the request's target.
+    pub fn start() -> Origin {
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .unwrap();
+        let listener =
+            runtime.block_on(tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).unwrap();
+        let address = listener.local_addr().unwrap();
+        let received = Arc::new(AtomicUsize::new(0));
+        let counter = Arc::clone(&received);
+        let app = Router::new().fallback(move |target: Uri, headers: HeaderMap| {
+            counter.fetch_add(1, Ordering::Relaxed);
+            answer(target, headers)
+        });
+        runtime.spawn(axum::serve(listener, app).into_future());
+        Origin { address, received, _runtime: runtime }
+    }
+
+    pub fn received(&self) -> usize {
+        self.received.load(Ordering::Relaxed)
+    }
+}
+
+async fn answer(target: Uri, request: HeaderMap) -> (StatusCode, HeaderMap, String) {
+    let number = |name| request.get(name)?.to_str().ok()?.parse::<u16>().ok();
+    if let Some(milliseconds) = number(DELAY) {
+        tokio::time::sleep(Duration::from_millis(milliseconds.into())).await;
+    }
+    let echoed = request.iter().filter_map(|(name, value)| {
+        Some((HeaderName::try_from(name.as_str().strip_prefix(ECHO)?).ok()?, value.clone()))
+    });
+    (
+        StatusCode::from_u16(number(STATUS).unwrap_or(200)).unwrap(),
+        echoed.collect(),
+        target.to_string(),
+    )
+}

@@ -1,0 +1,26 @@
+//! Things that are yet to happen, in order of time and then of scheduling.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+pub struct Agenda<T> {
+    due: BTreeMap<(Duration, u64), T>,
+    scheduled: u64,
+}
+
+impl<T> Agenda<T> {
+    pub fn new() -> Agenda<T> {
+        Agenda { due: BTreeMap::new(), scheduled: 0 }
+    }
+
+    pub fn schedule(&mut self, at: Duration, event: T) {
+        self.scheduled += 1;
+        self.due.insert((at, self.scheduled), event);
+    }
+
+    /// The next event, unless it comes after `until`.
+    pub fn pop(&mut self, until: Duration) -> Option<(Duration, T)> {
+        let first = self.due.first_entry().filter(|first| first.key().0 <= until)?;
+        Some((first.key().0, first.remove()))
+    }
+}

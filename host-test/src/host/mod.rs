@@ -1,0 +1,15 @@
+//! A proxy-wasm host that behaves as Envoy does.
+
+mod abi;
+mod pairs;
+mod process;
+mod proxy;
+mod state;
+mod stream;
+mod vm;
+
+pub use abi::Program;
+pub use process::Clock;
+pub use proxy::Proxy;
+pub use state::Effect;
+pub use vm::Vm;

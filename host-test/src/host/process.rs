@@ -1,0 +1,93 @@
+//! What all threads of one proxy share.
+
+use std::cell::Cell;
+use std::time::{Duration, SystemTime};
+
+use rand::{RngExt, SeedableRng};
+use rand_pcg::Pcg64Mcg;
+use rustc_hash::FxHashMap;
+
+pub struct Clock {
+    /// Since the harness started. Timers go by this, and it never steps.
+    pub elapsed: Cell<Duration>,
+    /// A wall time, and `elapsed` when it held.
+    set: Cell<(SystemTime, Duration)>,
+}
+
+impl Clock {
+    pub fn new(wall: SystemTime) -> Clock {
+        Clock { elapsed: Cell::default(), set: Cell::new((wall, Duration::ZERO)) }
+    }
+
+    pub fn wall(&self) -> SystemTime {
+        let (wall, when) = self.set.get();
+        wall + (self.elapsed.get() - when)
+    }
+
+    pub fn set_wall(&self, wall: SystemTime) {
+        self.set.set((wall, self.elapsed.get()));
+    }
+}
+
+pub struct Process {
+    pub random: Pcg64Mcg,
+    pub shared_data: FxHashMap<Vec<u8>, (Vec<u8>, u32)>,
+    last_version: u32,
+    pub swap_conflicts: f64,
+    /// Requests on other workers that are to run in the middle of someone's read and swap.
+    pub rivals: Vec<Box<dyn FnOnce()>>,
+    metric_ids: FxHashMap<String, usize>,
+    pub metrics: Vec<u64>,
+    pub logs: Vec<String>,
+    pub host_calls: u64,
+}
+
+impl Process {
+    pub fn new(seed: u64) -> Process {
+        Process {
+            random: Pcg64Mcg::seed_from_u64(seed),
+            shared_data: FxHashMap::default(),
+            last_version: 0,
+            swap_conflicts: 0.0,
+            rivals: Vec::new(),
+            metric_ids: FxHashMap::default(),
+            metrics: Vec::new(),
+            logs: Vec::new(),
+            host_calls: 0,
+        }
+    }
+
+    /// A write to a missing key always succeeds, and so does one with version 0.
+    pub fn swap(&mut self, key: &[u8], value: &[u8], version: u32) -> bool {
+        if version != 0 && self.swap_conflicts > 0.0 && self.random.random_bool(self.swap_conflicts)
+        {
+            return false;
+        }
+        self.last_version = self.last_version.checked_add(1).unwrap_or(1);
+        match self.shared_data.get_mut(key) {
+            Some((_, current)) if version != 0 && version != *current => return false,
+            Some((stored, current)) => {
+                value.clone_into(stored);
+                *current = self.last_version;
+            }
+            None => drop(self.shared_data.insert(key.into(), (value.into(), self.last_version))),
+        }
+        true
+    }
+
+    /// A rival to run now, if the dice say so.
+    pub fn take_rival(&mut self) -> Option<Box<dyn FnOnce()>> {
+        (!self.rivals.is_empty() && self.random.random_bool(0.7)).then(|| self.rivals.pop())?
+    }
+
+    pub fn define_metric(&mut self, name: String) -> usize {
+        *self.metric_ids.entry(name).or_insert_with(|| {
+            self.metrics.push(0);
+            self.metrics.len() - 1
+        })
+    }
+
+    pub fn metric(&self, name: &str) -> Option<u64> {
+        self.metric_ids.get(name).map(|&id| self.metrics[id])
+    }
+}

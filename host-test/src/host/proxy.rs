@@ -1,0 +1,47 @@
+//! One Envoy process: a main thread, its workers, and what they share.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use super::process::{Clock, Process};
+use super::{Program, Vm};
+use crate::Rejected;
+
+pub struct Proxy {
+    pub process: Rc<RefCell<Process>>,
+    /// The workers and then the main thread, which is configured like them and serves nothing.
+    pub threads: Vec<Rc<RefCell<Vm>>>,
+    program: Program,
+    clock: Rc<Clock>,
+}
+
+impl Proxy {
+    pub fn new(program: Program, clock: Rc<Clock>, workers: usize, seed: u64) -> Proxy {
+        let mut proxy = Proxy {
+            process: Rc::new(RefCell::new(Process::new(seed))),
+            threads: Vec::new(),
+            program,
+            clock,
+        };
+        proxy.threads = (0..=workers).map(|_| Rc::new(RefCell::new(proxy.new_vm()))).collect();
+        proxy
+    }
+
+    /// Tries `policy` on a throwaway VM, whose writes persist, and then gives it to every thread.
+    pub fn configure(&self, policy: &[u8]) -> Result<(), Rejected> {
+        let policy = Rc::from(policy);
+        let (logged, swap_conflicts) = {
+            let mut process = self.process.borrow_mut();
+            (process.logs.len(), std::mem::take(&mut process.swap_conflicts))
+        };
+        let accepted = self.new_vm().configure(&policy)
+            && self.threads.iter().rev().all(|vm| vm.borrow_mut().configure(&policy));
+        let mut process = self.process.borrow_mut();
+        process.swap_conflicts = swap_conflicts;
+        if accepted { Ok(()) } else { Err(Rejected(process.logs[logged..].join("\n"))) }
+    }
+
+    fn new_vm(&self) -> Vm {
+        Vm::new(&self.program, Rc::clone(&self.process), Rc::clone(&self.clock))
+    }
+}

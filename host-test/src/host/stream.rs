@@ -1,0 +1,173 @@
+//! One request as Envoy's connection manager presents it to a filter.
+
+use std::io::Write;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::pairs;
+use crate::{Request, Response, Ticket};
+
+/// What Envoy appends to X-Forwarded-For in place of a loopback peer.
+const MACHINE_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 255, 0, 1));
+const CLIENT_PORT: u16 = 49_152;
+const FORWARDED_FOR: &str = "x-forwarded-for";
+const JWT_PAYLOADS: &[u8] = b"metadata\0filter_metadata\0envoy.filters.http.jwt_authn";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// The filter has the request, and only now can read its headers.
+    Held,
+    /// The filter has sent an answer of its own.
+    Replied,
+    Forwarded,
+    /// The filter has the answer's headers.
+    Answering,
+}
+
+pub struct Stream {
+    pub ticket: Ticket,
+    pub root: u32,
+    pub phase: Phase,
+    pub started: Duration,
+    pub request: Request,
+    pub response: Response,
+    use_remote_address: bool,
+}
+
+impl Stream {
+    pub fn new(
+        ticket: Ticket,
+        root: u32,
+        started: Duration,
+        mut request: Request,
+        use_remote_address: bool,
+    ) -> Stream {
+        join_repeated(&mut request, FORWARDED_FOR, b",");
+        let (phase, response) = (Phase::Held, Response::default());
+        Stream { ticket, root, phase, started, request, response, use_remote_address }
+    }
+
+    /// The headers as the filter sees them, with the peer appended to X-Forwarded-For.
+    pub fn encode_request_headers(&self, out: &mut Vec<u8>) {
+        let mut forwarded_for = self.request.value(FORWARDED_FOR).unwrap_or_default().to_vec();
+        if let Some(peer) = self.request.peer.filter(|_| self.use_remote_address) {
+            let separator = if forwarded_for.is_empty() { "" } else { "," };
+            let _ = write!(
+                forwarded_for,
+                "{separator}{}",
+                if peer.is_loopback() { MACHINE_ADDRESS } else { peer }
+            );
+        }
+        let others = self.request.headers.iter().filter(|(name, _)| name != FORWARDED_FOR);
+        let mut headers: Vec<_> = others.map(|(name, value)| (name.as_bytes(), &**value)).collect();
+        if !forwarded_for.is_empty() {
+            headers.push((FORWARDED_FOR.as_bytes(), &forwarded_for));
+        }
+        pairs::encode(headers.into_iter(), out);
+    }
+
+    /// Writes the property at `path` to `out`, if there is one.
+    pub fn property(&self, path: &[u8], out: &mut Vec<u8>) -> Option<()> {
+        match path {
+            b"source\0address" => match self.source_address() {
+                Some(address) => write!(out, "{address}").ok()?,
+                None => out.extend(b"/run/envoy.sock"),
+            },
+            b"connection\0uri_san_peer_certificate" => {
+                out.extend(self.request.certificate.as_ref()?.bytes())
+            }
+            JWT_PAYLOADS => {
+                out.extend(metadata(&serde_json::json!({ "jwt": self.request.claims.as_ref()? })))
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    pub fn set_filter_state(&mut self, name: &[u8], value: String) {
+        match name {
+            b"levee.policy" => self.response.policy = Some(value),
+            b"levee.client" => self.response.client = Some(value),
+            b"levee.shadow" => self.response.shadow = value.split(',').map(String::from).collect(),
+            _ => {}
+        }
+    }
+
+    pub fn reply(
+        &mut self,
+        status: u16,
+        headers: Vec<(String, String)>,
+        body: String,
+        grpc_status: u32,
+    ) {
+        assert!(self.phase == Phase::Held, "the module replied to a request that it did not hold");
+        self.phase = Phase::Replied;
+        let response = &mut self.response;
+        response.headers = headers;
+        let content_type = self.request.value("content-type").unwrap_or_default();
+        if content_type == b"application/grpc" || content_type.starts_with(b"application/grpc+") {
+            response.status = 200;
+            response.headers.retain(|(name, _)| name != "content-type");
+            response.headers.extend([
+                ("content-type".into(), "application/grpc".into()),
+                ("grpc-status".into(), grpc_status.to_string()),
+                ("grpc-message".into(), body),
+            ]);
+        } else {
+            response.status = status;
+            response.body =
+                if self.request.value(":method") == Some(b"HEAD") { String::new() } else { body };
+        }
+    }
+
+    pub fn take_origin_answer(&mut self) {
+        let headers = self.request.origin_headers.drain(..);
+        self.response.status = self.request.origin_status;
+        self.response.headers = headers
+            .map(|(name, value)| (name.into(), String::from_utf8_lossy(&value).into()))
+            .collect();
+    }
+
+    fn source_address(&self) -> Option<SocketAddr> {
+        let believed =
+            self.request.value(FORWARDED_FOR).filter(|_| !self.use_remote_address).and_then(
+                |list| {
+                    let last = list.rsplit(|&byte| byte == b',').next()?;
+                    Some(SocketAddr::new(str::from_utf8(last).ok()?.trim().parse().ok()?, 0))
+                },
+            );
+        believed.or(self.request.peer.map(|peer| SocketAddr::new(peer, CLIENT_PORT)))
+    }
+}
+
+/// Envoy keeps some headers in one slot, and joins their repeats.
+fn join_repeated(request: &mut Request, name: &'static str, separator: &[u8]) {
+    let values =
+        request.headers.iter().filter(|(present, _)| present == name).map(|(_, value)| &**value);
+    if values.clone().count() > 1 {
+        let joined = values.collect::<Vec<_>>().join(separator);
+        request.headers.retain(|(present, _)| present != name);
+        request.headers.push((name.into(), joined.into()));
+    }
+}
+
+/// Envoy's encoding of dynamic metadata, which does not say what type a value has.
+fn metadata(value: &Value) -> Vec<u8> {
+    let map = |entries: Vec<(Vec<u8>, Vec<u8>)>| {
+        let mut out = Vec::new();
+        pairs::encode(entries.iter().map(|(name, value)| (&**name, &**value)), &mut out);
+        out
+    };
+    match value {
+        Value::Null => Vec::new(),
+        Value::Bool(flag) => vec![u8::from(*flag)],
+        Value::Number(number) => number.as_f64().unwrap_or_default().to_le_bytes().into(),
+        Value::String(text) => text.clone().into(),
+        Value::Array(items) => map(items.iter().map(|item| (metadata(item), Vec::new())).collect()),
+        Value::Object(fields) => {
+            map(fields.iter().map(|(name, item)| (name.clone().into(), metadata(item))).collect())
+        }
+    }
+}

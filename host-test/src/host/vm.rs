@@ -1,0 +1,203 @@
+//! One thread's instance of the module, and the order in which Envoy calls it.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use wasmtime::{Instance, Store, TypedFunc, WasmParams, WasmResults};
+
+use super::Program;
+use super::process::{Clock, Process};
+use super::state::{Effect, Root, State};
+use super::stream::{Phase, Stream};
+use crate::{Request, Response, Ticket};
+
+const CONTINUE: u32 = 0;
+
+/// A callback, if the module exports it.
+struct Export<P, R>(Option<TypedFunc<P, R>>);
+
+impl<P: WasmParams, R: WasmResults> Export<P, R> {
+    fn find(instance: Instance, store: &mut Store<State>, name: &str) -> Export<P, R> {
+        Export(instance.get_typed_func(store, name).ok())
+    }
+
+    fn call(&self, store: &mut Store<State>, context: u32, arguments: P) -> Option<R> {
+        store.data_mut().context = context;
+        let result = self.0.as_ref()?.call(&mut *store, arguments);
+        Some(result.unwrap_or_else(|trap| {
+            let process = store.data().process.borrow();
+            panic!("the module trapped: {trap:?}\nIts last log line: {:?}", process.logs.last())
+        }))
+    }
+}
+
+pub struct Vm {
+    store: Store<State>,
+    last_context: u32,
+    /// The root that new requests go to. Older ones live until their requests end.
+    current_root: u32,
+    on_context_create: Export<(u32, u32), ()>,
+    on_vm_start: Export<(u32, u32), u32>,
+    on_configure: Export<(u32, u32), u32>,
+    on_tick: Export<u32, ()>,
+    on_request_headers: Export<(u32, u32, u32), u32>,
+    on_response_headers: Export<(u32, u32, u32), u32>,
+    on_log: Export<u32, ()>,
+    on_done: Export<u32, u32>,
+    on_delete: Export<u32, ()>,
+}
+
+impl Vm {
+    pub fn new(program: &Program, process: Rc<RefCell<Process>>, clock: Rc<Clock>) -> Vm {
+        let state = State {
+            process,
+            clock,
+            clock_lag: Duration::ZERO,
+            roots: Default::default(),
+            streams: Default::default(),
+            context: 0,
+            effects: Default::default(),
+            guest: None,
+            outgoing: Vec::new(),
+        };
+        let mut store = Store::new(program.0.module().engine(), state);
+        let instance = program.0.instantiate(&mut store).expect("the module should instantiate");
+        let memory =
+            instance.get_memory(&mut store, "memory").expect("the module should export its memory");
+        let malloc =
+            instance.get_typed_func(&mut store, "malloc").expect("the module should export malloc");
+        store.data_mut().guest = Some(Rc::new((memory, malloc)));
+        Export::<(), ()>::find(instance, &mut store, "_initialize").call(&mut store, 0, ());
+        Vm {
+            last_context: 0,
+            current_root: 0,
+            on_context_create: Export::find(instance, &mut store, "proxy_on_context_create"),
+            on_vm_start: Export::find(instance, &mut store, "proxy_on_vm_start"),
+            on_configure: Export::find(instance, &mut store, "proxy_on_configure"),
+            on_tick: Export::find(instance, &mut store, "proxy_on_tick"),
+            on_request_headers: Export::find(instance, &mut store, "proxy_on_request_headers"),
+            on_response_headers: Export::find(instance, &mut store, "proxy_on_response_headers"),
+            on_log: Export::find(instance, &mut store, "proxy_on_log"),
+            on_done: Export::find(instance, &mut store, "proxy_on_done"),
+            on_delete: Export::find(instance, &mut store, "proxy_on_delete"),
+            store,
+        }
+    }
+
+    pub fn state(&mut self) -> &mut State {
+        self.store.data_mut()
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.store.data().guest.as_ref().map_or(0, |guest| guest.0.data_size(&self.store))
+    }
+
+    /// Makes a new root for `policy`, and returns whether the module accepted it.
+    pub fn configure(&mut self, policy: &Rc<[u8]>) -> bool {
+        let root = self.create_context(0, |state, id| {
+            state.roots.insert(id, Root { policy: Rc::clone(policy), ..Root::default() });
+        });
+        self.on_vm_start.call(&mut self.store, root, (root, 0));
+        let accepted =
+            self.on_configure.call(&mut self.store, root, (root, policy.len() as u32)) != Some(0);
+        let unused = if accepted { std::mem::replace(&mut self.current_root, root) } else { root };
+        self.retire_if_drained(unused);
+        accepted
+    }
+
+    /// Runs a timer's tick unless it has been set anew, and returns the time to its next.
+    pub fn tick(&mut self, root: u32, generation: u64) -> Option<Duration> {
+        let period = |state: &mut State| {
+            state
+                .roots
+                .get(&root)
+                .filter(|root| root.timer_generation == generation)
+                .map(|root| root.tick_period)
+        };
+        period(self.state())?;
+        self.on_tick.call(&mut self.store, root, root);
+        period(self.state())
+    }
+
+    /// Gives the module a request, and returns its context.
+    pub fn open(&mut self, ticket: Ticket, request: Request, use_remote_address: bool) -> u32 {
+        let (root, header_count) = (self.current_root, request.headers.len() as u32);
+        let leaves_at_once = request.patience == Some(Duration::ZERO);
+        let context = self.create_context(root, |state, id| {
+            let stream =
+                Stream::new(ticket, root, state.clock.elapsed.get(), request, use_remote_address);
+            state.streams.insert(id, stream);
+            state.roots.entry(root).and_modify(|root| root.open_streams += 1);
+        });
+        // Envoy logs such a stream without ever having shown its headers.
+        if leaves_at_once {
+            return context;
+        }
+        let action =
+            self.on_request_headers.call(&mut self.store, context, (context, header_count, 1));
+        if action.unwrap_or(CONTINUE) == CONTINUE
+            && self.state().streams[&context].phase == Phase::Held
+        {
+            self.state().effects.push_back(Effect::Forward { context });
+        }
+        context
+    }
+
+    /// Passes a request on, and returns how long the origin will take.
+    pub fn forward(&mut self, context: u32) -> Option<Duration> {
+        let now = self.state().clock.elapsed.get();
+        let stream = self.state().streams.get_mut(&context)?;
+        assert!(stream.phase == Phase::Held, "the module resumed a request that it did not hold");
+        stream.phase = Phase::Forwarded;
+        (stream.response.forwarded, stream.response.delay) = (true, now - stream.started);
+        Some(stream.request.duration)
+    }
+
+    /// Shows the module the origin's answer or its own, and ends the stream.
+    pub fn answer(&mut self, context: u32) -> Option<(Ticket, Response)> {
+        let now = self.state().clock.elapsed.get();
+        let stream = self.state().streams.get_mut(&context)?;
+        match stream.phase {
+            Phase::Forwarded => stream.take_origin_answer(),
+            _ => stream.response.delay = now - stream.started,
+        }
+        stream.phase = Phase::Answering;
+        let header_count = stream.response.headers.len() as u32 + 1;
+        self.on_response_headers.call(&mut self.store, context, (context, header_count, 1));
+        self.close(context)
+    }
+
+    /// Ends a stream, at whatever point it has reached.
+    pub fn close(&mut self, context: u32) -> Option<(Ticket, Response)> {
+        self.state().streams.get(&context)?;
+        self.on_log.call(&mut self.store, context, context);
+        self.delete_context(context);
+        let stream = self.state().streams.remove(&context)?;
+        self.state().roots.entry(stream.root).and_modify(|root| root.open_streams -= 1);
+        self.retire_if_drained(stream.root);
+        Some((stream.ticket, stream.response))
+    }
+
+    fn create_context(&mut self, parent: u32, register: impl FnOnce(&mut State, u32)) -> u32 {
+        self.last_context += 1;
+        let id = self.last_context;
+        register(self.state(), id);
+        self.on_context_create.call(&mut self.store, id, (id, parent));
+        id
+    }
+
+    fn delete_context(&mut self, context: u32) {
+        self.on_done.call(&mut self.store, context, context);
+        self.on_delete.call(&mut self.store, context, context);
+    }
+
+    fn retire_if_drained(&mut self, root: u32) {
+        if root != self.current_root
+            && self.state().roots.get(&root).is_some_and(|root| root.open_streams == 0)
+        {
+            self.delete_context(root);
+            self.state().roots.remove(&root);
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! What a test sends, and what it gets back.
+
+use std::borrow::Cow;
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
+
+/// Names are in lower case. Values are bytes, since clients can send any.
+pub type Headers = Vec<(Cow<'static, str>, Cow<'static, [u8]>)>;
+
+/// A request, and how the origin would answer it.
+#[derive(Clone, Debug)]
+pub struct Request {
+    /// The connection's peer. `None` is a Unix socket.
+    pub peer: Option<IpAddr>,
+    /// In order, pseudo-headers such as `:path` included.
+    pub headers: Headers,
+    /// The payload of a JWT that the proxy has verified.
+    pub claims: Option<serde_json::Value>,
+    /// The URI in the client's certificate.
+    pub certificate: Option<String>,
+    /// The origin's status.
+    pub origin_status: u16,
+    /// The origin's headers.
+    pub origin_headers: Headers,
+    /// How long the origin takes.
+    pub duration: Duration,
+    /// How long the client waits before it disconnects. `None` is for ever.
+    pub patience: Option<Duration>,
+    /// The worker that gets the request. `None` leaves it to the seed.
+    pub worker: Option<usize>,
+}
+
+impl Request {
+    /// A request from 192.0.2.1 to `example.com`, which the origin answers at once with 200.
+    pub fn new(method: &str, path: impl AsRef<[u8]>) -> Request {
+        let mut headers = Headers::with_capacity(8);
+        headers.extend([
+            (":authority".into(), b"example.com".into()),
+            (":path".into(), path.as_ref().to_vec().into()),
+            (":method".into(), method.as_bytes().to_vec().into()),
+        ]);
+        Request {
+            peer: Some(Ipv4Addr::new(192, 0, 2, 1).into()),
+            headers,
+            claims: None,
+            certificate: None,
+            origin_status: 200,
+            origin_headers: Headers::new(),
+            duration: Duration::ZERO,
+            patience: None,
+            worker: None,
+        }
+    }
+
+    /// Short for `Request::new("GET", path)`.
+    pub fn get(path: impl AsRef<[u8]>) -> Request {
+        Request::new("GET", path)
+    }
+
+    /// Sets the peer's address. Panics if it is not one.
+    #[track_caller]
+    pub fn from(self, address: &str) -> Request {
+        Request { peer: Some(address.parse().expect("an IP address")), ..self }
+    }
+
+    /// Sets the host.
+    pub fn host(self, host: impl AsRef<[u8]>) -> Request {
+        self.without(":authority").header(":authority", host)
+    }
+
+    /// Adds a header, after any others of that name.
+    pub fn header(mut self, name: &str, value: impl AsRef<[u8]>) -> Request {
+        self.headers.push((name.to_ascii_lowercase().into(), value.as_ref().to_vec().into()));
+        self
+    }
+
+    /// Removes a header or pseudo-header.
+    pub fn without(mut self, name: &str) -> Request {
+        self.headers.retain(|(present, _)| !present.eq_ignore_ascii_case(name));
+        self
+    }
+
+    /// Gives the request a verified JWT with this payload.
+    pub fn claims(self, payload: serde_json::Value) -> Request {
+        Request { claims: Some(payload), ..self }
+    }
+
+    /// Gives the connection a client certificate with this URI.
+    pub fn certificate(self, uri: &str) -> Request {
+        Request { certificate: Some(uri.into()), ..self }
+    }
+
+    /// Sets the origin's status.
+    pub fn origin_status(self, origin_status: u16) -> Request {
+        Request { origin_status, ..self }
+    }
+
+    /// Adds a header to the origin's answer.
+    pub fn origin_header(mut self, name: &str, value: impl AsRef<[u8]>) -> Request {
+        self.origin_headers
+            .push((name.to_ascii_lowercase().into(), value.as_ref().to_vec().into()));
+        self
+    }
+
+    /// Makes the origin take this long.
+    pub fn takes(self, duration: Duration) -> Request {
+        Request { duration, ..self }
+    }
+
+    /// Makes the client disconnect if it has no answer after this long.
+    pub fn leaves_after(self, patience: Duration) -> Request {
+        Request { patience: Some(patience), ..self }
+    }
+
+    /// Sends the request to one worker, counted from 0.
+    pub fn on_worker(self, worker: usize) -> Request {
+        Request { worker: Some(worker), ..self }
+    }
+
+    /// The first value of a header.
+    pub fn value(&self, name: &str) -> Option<&[u8]> {
+        self.headers.iter().find(|(present, _)| present == name).map(|(_, value)| &**value)
+    }
+}
+
+impl From<&Request> for Request {
+    fn from(request: &Request) -> Request {
+        request.clone()
+    }
+}
+
+/// What the client received, and what the proxy's access log would show.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Response {
+    /// 0 if the client left before any answer.
+    pub status: u16,
+    /// With names in lower case.
+    pub headers: Vec<(String, String)>,
+    /// Empty for the origin's answers.
+    pub body: String,
+    /// Whether the request reached the origin.
+    pub forwarded: bool,
+    /// How long the filter held the request.
+    pub delay: Duration,
+    /// The policy that refused: the filter state `wasm.levee.policy`.
+    pub policy: Option<String>,
+    /// Who was refused: the filter state `wasm.levee.client`.
+    pub client: Option<String>,
+    /// The policies that would have refused: the filter state `wasm.levee.shadow`.
+    pub shadow: Vec<String>,
+}
+
+impl Response {
+    /// The first value of a header, in any letter case.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        let found = self.headers.iter().find(|(present, _)| present.eq_ignore_ascii_case(name));
+        found.map(|(_, value)| value.as_str())
+    }
+
+    /// A header's value as a whole number.
+    pub fn number(&self, name: &str) -> Option<u64> {
+        self.header(name)?.parse().ok()
+    }
+}

@@ -1,0 +1,93 @@
+//! The choices that are made before a harness starts.
+
+use std::time::SystemTime;
+
+use crate::Harness;
+
+/// 2027-01-01T00:00:00Z
+const DEFAULT_START: std::time::Duration = std::time::Duration::from_secs(1_798_761_600);
+
+/// A harness yet to be started.
+///
+/// ```
+/// # use levee_host_test::{Request, Setup};
+/// let policy = r#"{"policies": [{"limit": 5, "window": "1m"}]}"#;
+/// let mut proxy = Setup::new(policy).workers(8).seed(7).swap_conflicts(0.3).start()?;
+///
+/// let answers = proxy.race(vec![Request::get("/"); 40]);
+/// assert_eq!(answers.iter().filter(|answer| answer.forwarded).count(), 5);
+/// # Ok::<(), levee_host_test::Rejected>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Setup {
+    pub(crate) policy: Vec<u8>,
+    pub(crate) workers: usize,
+    pub(crate) seed: u64,
+    pub(crate) clock: SystemTime,
+    pub(crate) swap_conflicts: f64,
+    pub(crate) use_remote_address: bool,
+    pub(crate) module: Option<Vec<u8>>,
+}
+
+/// The module refused a policy file. This holds what it logged.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Rejected(pub String);
+
+impl Setup {
+    /// One worker, seed 0, the clock at 2027-01-01T00:00:00Z, and no faults.
+    pub fn new(policy: impl AsRef<[u8]>) -> Setup {
+        Setup {
+            policy: policy.as_ref().into(),
+            workers: 1,
+            seed: 0,
+            clock: SystemTime::UNIX_EPOCH + DEFAULT_START,
+            swap_conflicts: 0.0,
+            use_remote_address: true,
+            module: None,
+        }
+    }
+
+    /// Each worker is a VM of its own, and all share one shared-data map.
+    pub fn workers(self, workers: usize) -> Setup {
+        Setup { workers: workers.max(1), ..self }
+    }
+
+    /// Decides the module's randomness, which worker gets a request, and when faults strike.
+    pub fn seed(self, seed: u64) -> Setup {
+        Setup { seed, ..self }
+    }
+
+    /// Sets the clock to an RFC 3339 time. Panics if it is not one.
+    #[track_caller]
+    pub fn at(self, time: &str) -> Setup {
+        let time: jiff::Timestamp = time.parse().expect("an RFC 3339 time");
+        self.clock(time.try_into().expect("a time that the system can hold"))
+    }
+
+    /// Sets the clock.
+    pub fn clock(self, clock: SystemTime) -> Setup {
+        Setup { clock, ..self }
+    }
+
+    /// Makes this share of compare-and-swaps on counters fail, as if another worker had come first.
+    pub fn swap_conflicts(self, share: f64) -> Setup {
+        Setup { swap_conflicts: share.clamp(0.0, 1.0), ..self }
+    }
+
+    /// Envoy's setting of that name. It is true here and in what `levee export envoy` writes, but
+    /// Envoy's own default is false, which believes X-Forwarded-For.
+    pub fn use_remote_address(self, use_remote_address: bool) -> Setup {
+        Setup { use_remote_address, ..self }
+    }
+
+    /// Runs another build of the module in place of [`MODULE`](crate::MODULE).
+    pub fn module(self, wasm: &[u8]) -> Setup {
+        Setup { module: Some(wasm.into()), ..self }
+    }
+
+    /// Loads the module and gives it the policy file.
+    pub fn start(self) -> Result<Harness, Rejected> {
+        Harness::start(self)
+    }
+}

@@ -1,0 +1,181 @@
+//! The limiting algorithms, in integer arithmetic.
+//!
+//! A store keeps a [`Usage`] and knows nothing of its meaning. A [`Meter`] reads one at a given time
+//! under a given [`Rule`]. Usage records what was spent, never what is left, so it stays true when
+//! a reload changes the limit.
+
+mod fixed_window;
+mod sliding_counter;
+mod token_bucket;
+
+use crate::{Span, Time, Window};
+
+/// What limits and costs are counted in.
+pub type Units = u32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Algorithm {
+    FixedWindow,
+    SlidingCounter,
+    TokenBucket,
+}
+
+impl Algorithm {
+    pub const ALL: [Algorithm; 3] =
+        [Algorithm::FixedWindow, Algorithm::SlidingCounter, Algorithm::TokenBucket];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Algorithm::FixedWindow => "fixed_window",
+            Algorithm::SlidingCounter => "sliding_counter",
+            Algorithm::TokenBucket => "token_bucket",
+        }
+    }
+
+    fn arithmetic(self) -> &'static dyn Arithmetic {
+        match self {
+            Algorithm::FixedWindow => &fixed_window::FixedWindow,
+            Algorithm::SlidingCounter => &sliding_counter::SlidingCounter,
+            Algorithm::TokenBucket => &token_bucket::TokenBucket,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rule {
+    pub algorithm: Algorithm,
+    pub limit: Units,
+    pub burst: Units,
+    pub window: Window,
+}
+
+impl Rule {
+    /// The most that can be spent at one instant.
+    pub fn capacity(&self) -> Units {
+        if self.limit == 0 { 0 } else { self.limit.saturating_add(self.burst) }
+    }
+
+    /// How long a counter at its capacity can take to empty.
+    pub fn memory(&self) -> Span {
+        let windows = self.capacity().div_ceil(self.limit.max(1));
+        self.window.length().times(u64::from(windows) + 1)
+    }
+}
+
+/// One counter as it is stored. The algorithm gives `amount` its meaning; 0 is always "unused".
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub at: Time,
+    pub amount: u64,
+}
+
+/// What differs between algorithms. Each method looks at the counter as of `usage.at`.
+trait Arithmetic {
+    /// The amount at the later time `now`, had nothing been spent in between.
+    fn aged(&self, rule: &Rule, usage: Usage, now: Time) -> u64;
+    /// Units that count against the capacity, rounded up.
+    fn used(&self, rule: &Rule, usage: Usage) -> u64;
+    /// How long until no more than `units` are in use. Only asked while more are.
+    fn until_used_is(&self, rule: &Rule, usage: Usage, units: Units) -> Span;
+    fn charged(&self, rule: &Rule, usage: Usage, units: Units, spent_at: Time) -> u64;
+    fn refunded(&self, rule: &Rule, usage: Usage, units: Units, spent_at: Time) -> u64;
+    /// When clients are told that their allowance renews.
+    fn reset(&self, rule: &Rule, usage: Usage) -> Time {
+        rule.window.around(usage.at).end
+    }
+}
+
+/// A counter, brought up to date.
+#[derive(Clone, Copy, Debug)]
+pub struct Meter {
+    rule: Rule,
+    usage: Usage,
+    /// May be a little before `usage.at`, which never runs backward by less than a clock step.
+    now: Time,
+}
+
+impl Meter {
+    pub fn read(rule: Rule, stored: Usage, now: Time) -> Meter {
+        let usage = if stored.amount == 0 || stored.at.is_before_clock_step(now) {
+            Usage { at: now, amount: stored.amount }
+        } else if stored.at < now {
+            Usage { at: now, amount: rule.algorithm.arithmetic().aged(&rule, stored, now) }
+        } else {
+            stored
+        };
+        Meter { rule, usage, now }
+    }
+
+    pub fn rule(&self) -> &Rule {
+        &self.rule
+    }
+
+    /// What to store.
+    pub fn usage(&self) -> Usage {
+        self.usage
+    }
+
+    pub fn used(&self) -> u64 {
+        self.arithmetic().used(&self.rule, self.usage)
+    }
+
+    pub fn remaining(&self) -> Units {
+        self.rule.capacity().saturating_sub(saturate(self.used()))
+    }
+
+    /// `None` if `cost` fits now, else exactly how long until it does. A cost that can never fit
+    /// waits one window, since only a new policy file can help it.
+    pub fn wait(&self, cost: Units) -> Option<Span> {
+        match self.rule.capacity().checked_sub(cost) {
+            Some(room) if self.rule.limit > 0 => self.until_used_is(room).filter(|_| cost > 0),
+            _ => Some(self.rule.window.length()),
+        }
+    }
+
+    /// How long until the allowance renews: the window's end, or when a bucket is full again.
+    /// Never sooner than the next unit, so a client that waits for it is not refused.
+    pub fn reset(&self) -> Span {
+        let renews = self.arithmetic().reset(&self.rule, self.usage) - self.now;
+        renews.max(self.wait(1).unwrap_or_default())
+    }
+
+    /// When this counter no longer differs from an unused one.
+    pub fn expiry(&self) -> Time {
+        self.now + self.until_used_is(0).unwrap_or_default()
+    }
+
+    /// Spends `units`, whether they fit or not.
+    #[must_use]
+    pub fn charge(self, units: Units) -> Meter {
+        self.charge_as_of(units, self.usage.at)
+    }
+
+    /// Records units that were spent earlier. Those of a window that has closed are dropped.
+    #[must_use]
+    pub fn charge_as_of(mut self, units: Units, spent_at: Time) -> Meter {
+        self.usage.amount = self.arithmetic().charged(&self.rule, self.usage, units, spent_at);
+        self
+    }
+
+    /// Returns units to the window that they were charged to, if it still counts.
+    #[must_use]
+    pub fn refund(mut self, units: Units, spent_at: Time) -> Meter {
+        self.usage.amount = self.arithmetic().refunded(&self.rule, self.usage, units, spent_at);
+        self
+    }
+
+    fn until_used_is(&self, units: Units) -> Option<Span> {
+        (self.used() > u64::from(units)).then(|| {
+            (self.usage.at - self.now)
+                + self.arithmetic().until_used_is(&self.rule, self.usage, units)
+        })
+    }
+
+    fn arithmetic(&self) -> &'static dyn Arithmetic {
+        self.rule.algorithm.arithmetic()
+    }
+}
+
+fn saturate(units: u64) -> Units {
+    Units::try_from(units).unwrap_or(Units::MAX)
+}

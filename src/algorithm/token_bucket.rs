@@ -1,0 +1,42 @@
+use super::{Arithmetic, Rule, Units, Usage};
+use crate::{Span, Time};
+
+/// The amount is the tokens missing from the bucket, times the window's milliseconds. At that
+/// scale exactly `limit` flows back each millisecond, so refill never rounds.
+pub struct TokenBucket;
+
+fn scaled(rule: &Rule, units: Units) -> u64 {
+    u64::from(units).saturating_mul(rule.window.length().0)
+}
+
+fn refill(rule: &Rule, elapsed: Span) -> u64 {
+    elapsed.0.saturating_mul(rule.limit.into())
+}
+
+impl Arithmetic for TokenBucket {
+    fn aged(&self, rule: &Rule, usage: Usage, now: Time) -> u64 {
+        usage.amount.saturating_sub(refill(rule, now - usage.at))
+    }
+
+    fn used(&self, rule: &Rule, usage: Usage) -> u64 {
+        usage.amount.div_ceil(rule.window.length().0)
+    }
+
+    fn until_used_is(&self, rule: &Rule, usage: Usage, units: Units) -> Span {
+        let excess = usage.amount.saturating_sub(scaled(rule, units));
+        Span(excess.div_ceil(rule.limit.max(1).into()))
+    }
+
+    fn charged(&self, rule: &Rule, usage: Usage, units: Units, spent_at: Time) -> u64 {
+        let still_missing = scaled(rule, units).saturating_sub(refill(rule, usage.at - spent_at));
+        usage.amount.saturating_add(still_missing)
+    }
+
+    fn refunded(&self, rule: &Rule, usage: Usage, units: Units, _: Time) -> u64 {
+        usage.amount.saturating_sub(scaled(rule, units))
+    }
+
+    fn reset(&self, rule: &Rule, usage: Usage) -> Time {
+        usage.at + self.until_used_is(rule, usage, 0)
+    }
+}

@@ -1,0 +1,77 @@
+//! Works out which address a request came from.
+
+use core::net::IpAddr;
+
+use crate::address::{self, Networks};
+use crate::prelude::*;
+use crate::request::{Request, split_at_byte, unquoted};
+
+pub const FORWARDED_FOR: &str = "x-forwarded-for";
+
+/// The policy file's `client_ip`.
+#[derive(Clone, Debug, Default)]
+pub enum ClientIp {
+    #[default]
+    Peer,
+    /// Whatever address the host worked out.
+    TrustHost,
+    /// The rightmost entry of `header` that is not one of `proxies`, when the peer is.
+    Forwarded { proxies: Networks, header: String },
+}
+
+impl ClientIp {
+    /// The client's address, or `None` if it is missing or may be forged.
+    pub fn resolve(&self, request: &impl Request) -> Option<IpAddr> {
+        let (source, port) = address::parse(request.source_address()?)?;
+        match self {
+            ClientIp::TrustHost => Some(source),
+            // Envoy reports port 0 for an address that it took from X-Forwarded-For.
+            _ if port == Some(0) => None,
+            ClientIp::Forwarded { proxies, header } if proxies.contains(source) => {
+                let mut client = source;
+                for hop in hops_from_nearest(request, header, source) {
+                    client = address::parse(hop)?.0;
+                    if !proxies.contains(client) {
+                        break;
+                    }
+                }
+                Some(client)
+            }
+            _ => Some(source),
+        }
+    }
+}
+
+/// Whether a peer names other clients in X-Forwarded-For, as a load balancer does.
+pub fn forwards_for_others(request: &impl Request, peer: IpAddr) -> bool {
+    hops_from_nearest(request, FORWARDED_FOR, peer)
+        .filter_map(address::parse)
+        .any(|(hop, _)| hop != peer)
+}
+
+fn hops_from_nearest<'r>(
+    request: &'r impl Request,
+    header: &'r str,
+    peer: IpAddr,
+) -> impl Iterator<Item = &'r [u8]> {
+    let mut hops = request
+        .headers(header)
+        .rev()
+        .flat_map(|value| value.rsplit(|&byte| byte == b','))
+        .map(<[u8]>::trim_ascii)
+        .filter(|hop| !hop.is_empty())
+        .map(move |hop| if header == "forwarded" { for_parameter(hop) } else { hop })
+        .peekable();
+    if peer.is_loopback() && header == FORWARDED_FOR {
+        // For a loopback peer Envoy appends the machine's own address, and never with a port.
+        hops.next_if(|hop| matches!(address::parse(hop), Some((_, None))));
+    }
+    hops
+}
+
+/// The address in one element of an RFC 7239 `Forwarded` header.
+fn for_parameter(element: &[u8]) -> &[u8] {
+    let mut parameters = element.split(|&byte| byte == b';').map(|pair| split_at_byte(pair, b'='));
+    let found = parameters.find(|(name, _)| name.trim_ascii().eq_ignore_ascii_case(b"for"));
+    found.map_or(element, |(_, value)| unquoted(value.trim_ascii()))
+}

@@ -1,0 +1,101 @@
+//! What is wrong with a file, and where.
+
+use core::fmt;
+
+use crate::prelude::*;
+
+/// Past this many the rest are only counted, so that a wrong file cannot flood a log.
+pub const MAX_FAULTS: usize = 200;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    /// In bytes from the start of the file.
+    offset: usize,
+    /// Counted from 1, like the column.
+    pub line: usize,
+    pub column: usize,
+    pub message: String,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "line {}: {}", self.line, self.message)
+    }
+}
+
+/// Faults in the order of the file.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Faults {
+    pub listed: Vec<Fault>,
+    pub unlisted: usize,
+}
+
+impl Faults {
+    /// `message` is built only if the fault is listed.
+    pub(super) fn add(&mut self, offset: usize, message: impl FnOnce() -> String) {
+        if self.listed.len() == MAX_FAULTS {
+            self.unlisted += 1;
+        } else {
+            let place = self.listed.partition_point(|fault| fault.offset <= offset);
+            self.listed.insert(place, Fault { offset, line: 0, column: 0, message: message() });
+        }
+    }
+
+    pub(super) fn with_lines(mut self, file: &[u8]) -> Faults {
+        let (mut line, mut column, mut counted) = (1, 1, 0);
+        for fault in &mut self.listed {
+            for &byte in file.get(counted..fault.offset).unwrap_or_default() {
+                let starts_character = byte.cast_signed() >= -0x40;
+                (line, column) = if byte == b'\n' {
+                    (line + 1, 1)
+                } else {
+                    (line, column + usize::from(starts_character))
+                };
+            }
+            (fault.line, fault.column, counted) = (line, column, fault.offset);
+        }
+        self
+    }
+
+    pub fn count(&self) -> usize {
+        self.listed.len() + self.unlisted
+    }
+}
+
+impl fmt::Display for Faults {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let lines = self.listed.iter().map(Fault::to_string);
+        let rest = (self.unlisted > 0).then(|| format!("and {} more", self.unlisted));
+        f.write_str(&lines.chain(rest).collect::<Vec<_>>().join("\n"))
+    }
+}
+
+impl core::error::Error for Faults {}
+
+/// The user's text in quotes, shortened, and with nothing that could end a line.
+pub fn quoted(text: &str) -> String {
+    let mut characters = text.chars();
+    let mut shown = String::from('"');
+    for character in characters.by_ref().take(80) {
+        match character {
+            ' '..='~' if character != '"' => shown.push(character),
+            _ => shown.extend(character.escape_default()),
+        }
+    }
+    shown + if characters.next().is_some() { "...\"" } else { "\"" }
+}
+
+/// Names the closest of `valid`, or all of them if none is close.
+pub fn suggestion(given: &str, valid: &[&str]) -> String {
+    let given: String = given.chars().take(64).map(|c| c.to_ascii_lowercase()).collect();
+    let distance = |name: &str| {
+        let name = name.to_ascii_lowercase();
+        let is_part = given.len() >= 3 && (name.contains(&given) || given.contains(&name));
+        let edits = strsim::osa_distance(&given, &name);
+        (is_part || edits <= name.len().div_ceil(3)).then_some(edits)
+    };
+    match valid.iter().filter_map(|name| Some((distance(name)?, name))).min() {
+        Some((_, name)) => format!("did you mean \"{name}\"?"),
+        None => format!("expected one of: {}", valid.join(", ")),
+    }
+}

@@ -1,0 +1,275 @@
+//! Reads typed values from JSON, and records a fault with its place for each that is wrong.
+//!
+//! A method that returns `None` has recorded why. Callers go on, so one run finds every fault.
+
+use core::cell::RefCell;
+use core::ops::RangeInclusive;
+
+use jsonc_parser::ast::{ObjectProp, Value};
+use jsonc_parser::common::Ranged;
+use jsonc_parser::{CollectOptions, ParseOptions, parse_to_ast};
+
+use super::fault::{Faults, quoted, suggestion};
+use crate::prelude::*;
+
+const PLAIN_JSON: ParseOptions = ParseOptions {
+    allow_comments: false,
+    allow_loose_object_property_names: false,
+    allow_trailing_commas: false,
+    allow_missing_commas: false,
+    allow_single_quoted_strings: false,
+    allow_hexadecimal_numbers: false,
+    allow_unary_plus_numbers: false,
+    allow_bare_decimal_point_numbers: false,
+    allow_non_finite_numbers: false,
+    allow_extended_string_escapes: false,
+};
+
+#[derive(Default)]
+struct Findings {
+    faults: RefCell<Faults>,
+    notes: RefCell<Faults>,
+}
+
+/// Parses `file` and hands its top value to `interpret`. Success comes with the notes made.
+pub fn read<T>(
+    file: &[u8],
+    max_bytes: usize,
+    interpret: impl FnOnce(Node) -> Option<T>,
+) -> Result<(T, Faults), Faults> {
+    let file = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(file);
+    let findings = Findings::default();
+    let result = match parse(file, max_bytes) {
+        Ok(value) => interpret(Node { value: &value, name: "the file", findings: &findings }),
+        Err((at, message)) => {
+            findings.faults.borrow_mut().add(at, || message);
+            None
+        }
+    };
+    match (result, findings.faults.into_inner()) {
+        (Some(value), faults) if faults.count() == 0 => {
+            Ok((value, findings.notes.into_inner().with_lines(file)))
+        }
+        (_, faults) => Err(faults.with_lines(file)),
+    }
+}
+
+fn parse(body: &[u8], max_bytes: usize) -> Result<Value<'_>, (usize, String)> {
+    if body.len() > max_bytes {
+        return Err((0, format!("the file is larger than the limit of {} MiB", max_bytes >> 20)));
+    }
+    let text = str::from_utf8(body).map_err(|error| {
+        (error.valid_up_to(), "this is not UTF-8; save the file as UTF-8".into())
+    })?;
+    parse_to_ast(text, &CollectOptions::default(), &PLAIN_JSON)
+        .map_err(|error| (error.range().start, format!("not valid JSON: {}", error.kind())))?
+        .value
+        .ok_or((0, "the file is empty; expected a JSON object".into()))
+}
+
+#[derive(Clone, Copy)]
+pub struct Node<'a> {
+    value: &'a Value<'a>,
+    /// What messages call this value.
+    name: &'a str,
+    findings: &'a Findings,
+}
+
+impl<'a> Node<'a> {
+    /// Records a fault that reads "NAME PROBLEM".
+    pub fn fault<T>(self, problem: impl core::fmt::Display) -> Option<T> {
+        self.fault_at(self.value.start(), || format!("{} {problem}", self.name));
+        None
+    }
+
+    /// Like [`Node::fault`], where there is no value to give up on.
+    pub fn reject(self, problem: impl core::fmt::Display) {
+        self.fault::<()>(problem);
+    }
+
+    /// Records something that is accepted but may not be what was meant.
+    pub fn note(self, remark: &str) {
+        self.findings
+            .notes
+            .borrow_mut()
+            .add(self.value.start(), || format!("{} {remark}", self.name));
+    }
+
+    pub fn called(self, name: &'a str) -> Node<'a> {
+        Node { name, ..self }
+    }
+
+    pub fn is_object(self) -> bool {
+        self.value.as_object().is_some()
+    }
+
+    pub fn is_number(self) -> bool {
+        self.value.as_number_lit().is_some()
+    }
+
+    /// The string, if this is one. Records nothing.
+    pub fn as_text(self) -> Option<&'a str> {
+        self.value.as_string_lit().map(|text| &*text.value)
+    }
+
+    pub fn text(self) -> Option<&'a str> {
+        self.as_text().or_else(|| self.fault("must be a string"))
+    }
+
+    /// A string that `parse` accepts. Its error follows the quoted string in the message.
+    pub fn parsed<T, E: core::fmt::Display>(
+        self,
+        parse: impl FnOnce(&'a str) -> Result<T, E>,
+    ) -> Option<T> {
+        let text = self.text()?;
+        parse(text).map_or_else(|why| self.fault(format_args!("{} {why}", quoted(text))), Some)
+    }
+
+    pub fn boolean(self) -> Option<bool> {
+        let value = self.value.as_boolean_lit().map(|literal| literal.value);
+        value.or_else(|| self.fault("must be true or false, without quotes"))
+    }
+
+    pub fn number(self) -> Option<f64> {
+        let number = self.value.as_number_lit().and_then(|number| number.value.parse().ok());
+        number.or_else(|| self.fault("must be a number, without quotes"))
+    }
+
+    /// Takes `20.0` and `4e9` too, as which control planes pass whole numbers on.
+    pub fn integer(self, range: RangeInclusive<u32>) -> Option<u32> {
+        let number = self.number()?;
+        let whole = Some(number as u32).filter(|whole| f64::from(*whole) == number);
+        whole.filter(|whole| range.contains(whole)).or_else(|| {
+            self.fault(format_args!(
+                "must be a whole number from {} to {}",
+                range.start(),
+                range.end()
+            ))
+        })
+    }
+
+    /// One of `options` by name, in any letter case and with `-` or `_`.
+    pub fn choice<T: Copy>(self, options: &[(&str, T)]) -> Option<T> {
+        let spelling = |name: &str| name.trim().to_ascii_lowercase().replace(['-', ' '], "_");
+        self.parsed(|given| {
+            match options.iter().find(|(name, _)| spelling(name) == spelling(given)) {
+                Some((_, value)) => Ok(*value),
+                None => {
+                    let names: Vec<&str> = options.iter().map(|(name, _)| *name).collect();
+                    Err(format!("is unknown; {}", suggestion(given, &names)))
+                }
+            }
+        })
+    }
+
+    /// The elements of a list. A single value stands for a list of one.
+    pub fn items(self) -> impl ExactSizeIterator<Item = Node<'a>> {
+        let values = match self.value.as_array() {
+            Some(array) => array.elements.as_slice(),
+            None => core::slice::from_ref(self.value),
+        };
+        values.iter().map(move |value| Node { value, ..self })
+    }
+
+    /// Reads every item, also those after one that fails.
+    pub fn list<T>(self, max: usize, read: impl FnMut(Node<'a>) -> Option<T>) -> Option<Vec<T>> {
+        if self.items().len() > max {
+            return self.fault(format_args!("has more than the limit of {max} entries"));
+        }
+        let items: Vec<T> = self.items().filter_map(read).collect();
+        (items.len() == self.items().len()).then_some(items)
+    }
+
+    pub fn nonempty_list<T>(
+        self,
+        max: usize,
+        read: impl FnMut(Node<'a>) -> Option<T>,
+    ) -> Option<Vec<T>> {
+        if self.items().len() == 0 {
+            return self.fault("is an empty list; add an entry or remove the field");
+        }
+        self.list(max, read)
+    }
+
+    /// The members of an object whose names are the user's own.
+    pub fn entries(self) -> Option<Vec<(&'a str, Node<'a>)>> {
+        let mut names = alloc::collections::BTreeSet::new();
+        let entries = self.properties()?.iter().map(|property| {
+            let name = property.name.as_str();
+            if !names.insert(name) {
+                self.fault_at(property.name.start(), || {
+                    format!("{} is written twice", quoted(name))
+                });
+            }
+            (name, Node { value: &property.value, ..self })
+        });
+        Some(entries.collect())
+    }
+
+    /// An object with no other fields than `known`.
+    pub fn object(self, known: &'static [&'static str]) -> Option<Object<'a>> {
+        for property in self.properties()? {
+            let name = property.name.as_str();
+            if !known.contains(&name) {
+                self.fault_at(property.name.start(), || {
+                    format!(
+                        "unknown field {} in {}; {}",
+                        quoted(name),
+                        self.name,
+                        suggestion(name, known)
+                    )
+                });
+            }
+        }
+        Some(Object { node: self, fields: self.entries()?, known })
+    }
+
+    fn properties(self) -> Option<&'a [ObjectProp<'a>]> {
+        let properties = self.value.as_object().map(|object| object.properties.as_slice());
+        properties.or_else(|| self.fault("must be a JSON object, {...}"))
+    }
+
+    fn fault_at(self, offset: usize, message: impl FnOnce() -> String) {
+        self.findings.faults.borrow_mut().add(offset, message);
+    }
+}
+
+pub struct Object<'a> {
+    pub node: Node<'a>,
+    fields: Vec<(&'a str, Node<'a>)>,
+    known: &'static [&'static str],
+}
+
+impl<'a> Object<'a> {
+    pub fn get(&self, name: &str) -> Option<Node<'a>> {
+        self.fields.iter().find(|(field, _)| *field == name).map(|(name, node)| node.called(name))
+    }
+
+    pub fn require(&self, name: &str) -> Option<Node<'a>> {
+        // A misspelling of it has had its fault, and a second one would only distract.
+        let is_misspelt = |(field, _): &(&str, Node)| {
+            !self.known.contains(field) && suggestion(field, self.known).contains(&quoted(name))
+        };
+        self.get(name).or_else(|| match self.fields.iter().take(64).any(is_misspelt) {
+            true => None,
+            false => self.node.fault(format_args!("needs the field \"{name}\"")),
+        })
+    }
+
+    /// The field as `read` gives it, or `default` if it is absent.
+    pub fn optional<T>(
+        &self,
+        name: &str,
+        default: T,
+        read: impl FnOnce(Node<'a>) -> Option<T>,
+    ) -> Option<T> {
+        self.get(name).map_or(Some(default), read)
+    }
+
+    /// Rejects the field, if it is written, as one that can never take effect.
+    pub fn useless(&self, name: &str, because: &str) {
+        if let Some(field) = self.get(name) {
+            field.reject(format_args!("can never take effect, because {because}"));
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Which requests a policy covers, and what they cost: routes, methods, hosts and `cost`.
+
+use super::fault::{quoted, suggestion};
+use super::json::{Node, Object};
+use crate::policy::Cost;
+use crate::prelude::*;
+use crate::route::Pattern;
+use crate::{Rule, Units};
+
+/// For each of a policy's lists.
+pub const MAX_ENTRIES: usize = 1_000;
+pub const COST_FIELDS: &[&str] = &["default", "routes"];
+
+const USUAL_METHODS: [&str; 10] =
+    ["get", "head", "post", "put", "patch", "delete", "options", "connect", "trace", "query"];
+
+pub fn routes(policy: &Object) -> Option<Vec<Pattern>> {
+    policy.optional("route", vec![], |list| {
+        list.nonempty_list(MAX_ENTRIES, |node| node.parsed(Pattern::parse))
+    })
+}
+
+pub fn except_routes(policy: &Object, routes: &[Pattern]) -> Option<Vec<Pattern>> {
+    let Some(list) = policy.get("except_route") else { return Some(vec![]) };
+    let exceptions = list.nonempty_list(MAX_ENTRIES, |node| {
+        node.parsed(|text| within(routes, Pattern::parse(text)?))
+    })?;
+    let is_excepted = |route: &Pattern| exceptions.iter().any(|exception| exception.covers(route));
+    if exceptions.iter().any(Pattern::matches_everything) {
+        return list.fault("covers every path, so the policy can never take effect");
+    }
+    if let Some(route) = routes.iter().find(|route| is_excepted(route)) {
+        return list.fault(format_args!(
+            "covers all of the route {}, which can then never take effect",
+            quoted(&route.text)
+        ));
+    }
+    Some(exceptions)
+}
+
+fn within(routes: &[Pattern], pattern: Pattern) -> Result<Pattern, &'static str> {
+    if routes.is_empty() || routes.iter().any(|route| route.overlaps(&pattern)) {
+        Ok(pattern)
+    } else {
+        Err("can never take effect, because it is outside the policy's routes")
+    }
+}
+
+pub fn method(node: Node) -> Option<String> {
+    node.parsed(|text| {
+        let method = text.trim().to_ascii_lowercase();
+        // WebDAV and caches have methods of their own, so only near misses are taken for slips.
+        let is_slip = |usual: &&str| strsim::osa_distance(usual, &method) == 1;
+        if method.len() > 32 || method.is_empty() || !method.bytes().all(|b| b.is_ascii_alphabetic() || b"-_".contains(&b)) {
+            Err("is not one HTTP method; list them as [\"GET\", \"POST\"], or leave the field out for all".into())
+        } else if !USUAL_METHODS.contains(&method.as_str()) && USUAL_METHODS.iter().any(is_slip) {
+            Err(format!("is not an HTTP method; {}", suggestion(&method, &USUAL_METHODS)))
+        } else {
+            Ok(method.to_ascii_uppercase())
+        }
+    })
+}
+
+pub fn host(node: Node) -> Option<String> {
+    node.parsed(|text| {
+        let host = text.trim().to_ascii_lowercase();
+        let host = crate::request::without_port(host.as_bytes());
+        let name = host.strip_prefix(b"*.").unwrap_or(host);
+        let is_ipv6 = name.starts_with(b"[") && crate::address::parse(name).is_some();
+        let is_name = !name.is_empty() && name.iter().all(|b| b.is_ascii_alphanumeric() || b".-_".contains(b));
+        if (is_ipv6 || is_name) && !text.contains('/') {
+            Ok(String::from_utf8_lossy(host).into())
+        } else {
+            Err("is not a host; write one like \"api.example.com\" or \"*.example.com\", with no scheme or path")
+        }
+    })
+}
+
+pub fn cost(policy: &Object, routes: &[Pattern], rule: Option<Rule>) -> Option<Cost> {
+    let units = |node: Node| match (
+        node.integer(0..=Units::MAX)?,
+        rule.map_or(0, |rule| rule.capacity()),
+    ) {
+        (cost, capacity) if capacity > 0 && cost > capacity => node.fault(format_args!(
+            "of {cost} could never pass, because the policy holds at most {capacity}"
+        )),
+        (cost, _) => Some(cost),
+    };
+    let Some(node) = policy.get("cost") else { return Some(Cost { default: 1, routes: vec![] }) };
+    let cost = if node.is_object() {
+        let fields = node.object(COST_FIELDS)?;
+        let default = fields.optional("default", 1, |node| units(node.called("a default cost")));
+        let routes = fields.optional("routes", vec![], |node| priced_routes(node, routes, units));
+        Cost { default: default?, routes: routes? }
+    } else {
+        Cost { default: units(node)?, routes: vec![] }
+    };
+    if cost.all().all(|units| units == 0) {
+        return node.fault("is 0 for every request, so the policy can never take effect");
+    }
+    Some(cost)
+}
+
+fn priced_routes(
+    node: Node,
+    routes: &[Pattern],
+    units: impl Fn(Node) -> Option<Units>,
+) -> Option<Vec<(Pattern, Units)>> {
+    let entries = node.entries()?;
+    if entries.len() > MAX_ENTRIES {
+        return node.fault(format_args!("has more than the limit of {MAX_ENTRIES} entries"));
+    }
+    let priced = entries.iter().map(|(text, price)| {
+        let cost = units(price.called("a cost"));
+        match Pattern::parse(text).and_then(|pattern| within(routes, pattern)) {
+            Ok(pattern) => Some((pattern, cost?)),
+            Err(why) => {
+                price.called("the priced route").fault(format_args!("{} {why}", quoted(text)))
+            }
+        }
+    });
+    let mut priced: Vec<_> = priced.collect::<Vec<_>>().into_iter().collect::<Option<_>>()?;
+    // Never by their order in the file, which control planes do not keep.
+    priced.sort_by_cached_key(|(pattern, cost)| core::cmp::Reverse((pattern.specificity(), *cost)));
+    Some(priced)
+}

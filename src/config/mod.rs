@@ -1,0 +1,154 @@
+//! The policy file, parsed once into types that cannot hold a bad value.
+
+mod callers;
+pub mod duration;
+mod fault;
+pub mod json;
+mod key;
+mod matching;
+mod policy;
+mod rule;
+
+pub use callers::CallerList;
+pub use fault::{Fault, Faults, quoted, suggestion};
+use json::{Node, Object};
+
+use crate::Policy;
+use crate::client::ClientIp;
+use crate::key::{ApiKeySource, Part};
+use crate::policy::{Share, stable_hash};
+use crate::prelude::*;
+use crate::response::{HeaderStyle, Template};
+
+pub const MAX_FILE_BYTES: usize = 4 << 20;
+const DEFAULT_SLOTS: u32 = 262_144;
+const MAX_SLOTS: u32 = 1 << 24;
+const MAX_BODY_BYTES: usize = 64 << 10;
+
+const FILE_FIELDS: &[&str] =
+    &["$schema", "policies", "client_ip", "exempt", "deny", "mode", "api_key", "response", "table"];
+const RESPONSE_FIELDS: &[&str] = &["headers", "body", "content_type"];
+const TABLE_FIELDS: &[&str] = &["slots", "name"];
+
+/// The fields of each kind of object, for holding the schema and the manual to the parser.
+pub const FIELDS: [(&str, &[&str]); 6] = [
+    ("file", FILE_FIELDS),
+    ("policy", policy::POLICY_FIELDS),
+    ("cost", matching::COST_FIELDS),
+    ("client_ip", callers::CLIENT_IP_FIELDS),
+    ("response", RESPONSE_FIELDS),
+    ("table", TABLE_FIELDS),
+];
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub policies: Vec<Policy>,
+    pub client_ip: ClientIp,
+    pub exempt: CallerList,
+    pub deny: CallerList,
+    pub api_key: ApiKeySource,
+    pub response: Template,
+    pub slots: u32,
+    /// `None` means the plugin's name.
+    pub table_name: Option<String>,
+    /// Differs between files.
+    pub digest: u64,
+    /// Spellings that were accepted but could have been meant otherwise.
+    pub notes: Vec<Fault>,
+}
+
+impl Config {
+    pub fn parse(file: &[u8]) -> Result<Config, Faults> {
+        let (config, notes) =
+            json::read(file, MAX_FILE_BYTES, |root| read(&root.object(FILE_FIELDS)?))?;
+        Ok(Config { notes: notes.listed, digest: stable_hash(&[file]), ..config })
+    }
+}
+
+fn read(file: &Object) -> Option<Config> {
+    let policies = match file.get("deny") {
+        Some(_) => file.optional("policies", vec![], policy::policies),
+        None => file.require("policies").and_then(policy::policies),
+    };
+    let client_ip = file.optional("client_ip", ClientIp::Peer, callers::client_ip);
+    let lists = callers::lists(file);
+    let is_shadow = policy::is_shadow(file);
+    let api_key =
+        file.optional("api_key", ApiKeySource::Header("x-api-key".into()), key::api_key_source);
+    let response = file.optional("response", Template::default(), response);
+    let table = file.optional("table", (DEFAULT_SLOTS, None), table);
+
+    let mut policies = policies?;
+    if !policies.iter().any(|policy| policy.key.parts.contains(&Part::ApiKey)) {
+        file.useless("api_key", "no policy has the key \"api_key\"");
+    }
+    if is_shadow? {
+        policies.iter_mut().for_each(|policy| policy.enforced = Share::NONE);
+    }
+    let ((exempt, deny), (slots, table_name)) = (lists?, table?);
+    Some(Config {
+        policies,
+        client_ip: client_ip?,
+        exempt,
+        deny,
+        api_key: api_key?,
+        response: response?,
+        slots,
+        table_name,
+        digest: 0,
+        notes: vec![],
+    })
+}
+
+fn table(node: Node) -> Option<(u32, Option<String>)> {
+    let fields = node.object(TABLE_FIELDS)?;
+    let slots = fields.optional("slots", DEFAULT_SLOTS, |node| node.integer(1..=MAX_SLOTS));
+    let name = fields.optional("name", None, |node| node.text().map(|name| Some(name.into())));
+    Some((slots?, name?))
+}
+
+fn response(node: Node) -> Option<Template> {
+    let fields = node.object(RESPONSE_FIELDS)?;
+    let default = Template::default();
+    let styles = fields.optional("headers", default.styles, |list| {
+        let listed =
+            list.list(HeaderStyle::NAMES.len(), |node| node.choice(&HeaderStyle::NAMES))?;
+        let styles = HeaderStyle::NAMES.into_iter().map(|(_, style)| style);
+        Some(styles.filter(|style| listed.contains(style)).collect())
+    });
+    let body = fields.optional("body", default.body, body);
+    let content_type = fields.optional("content_type", None, |node| {
+        node.parsed(|text| {
+            match text.contains('/')
+                && text.len() <= 256
+                && text.bytes().all(|b| (b' '..=b'~').contains(&b))
+            {
+                true => Ok(Some(text.trim().into())),
+                false => Err("is not a media type such as \"text/html; charset=utf-8\""),
+            }
+        })
+    });
+    let body = body?;
+    let content_type = content_type?.unwrap_or_else(|| Template::content_type_of(&body).into());
+    Some(Template { styles: styles?, body, content_type })
+}
+
+fn body(node: Node) -> Option<String> {
+    let body = node.text()?;
+    if body.len() > MAX_BODY_BYTES {
+        return node
+            .fault(format_args!("is longer than the limit of {} KiB", MAX_BODY_BYTES >> 10));
+    }
+    let is_word = |name: &&str| {
+        !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphabetic() || b"_-".contains(&b))
+    };
+    let names = body.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
+    match names.filter(is_word).find(|name| !Template::PLACEHOLDERS.contains(name)) {
+        Some(name) => node.fault(format_args!(
+            "has the unknown placeholder {}; {}",
+            quoted(name),
+            suggestion(name, &Template::PLACEHOLDERS)
+        )),
+        None => Some(body.into()),
+    }
+}

@@ -1,0 +1,130 @@
+//! Counts that a worker gathers between reports, since each report is a call into the host.
+
+use crate::prelude::*;
+use crate::{Outcome, Policy, Verdict};
+
+/// Something that is counted once for the whole filter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    Denied,
+    RepeatedKey,
+    Eviction,
+    UnverifiedAddress,
+    UntrustedForwarder,
+}
+
+impl Event {
+    const ALL: [Event; 5] = [
+        Event::Denied,
+        Event::RepeatedKey,
+        Event::Eviction,
+        Event::UnverifiedAddress,
+        Event::UntrustedForwarder,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Event::Denied => "denied",
+            Event::RepeatedKey => "repeated_key",
+            Event::Eviction => "live_evictions",
+            Event::UnverifiedAddress => "unverified_address",
+            Event::UntrustedForwarder => "untrusted_forwarder",
+        }
+    }
+
+    /// For an event that points to a fault in the set-up: what happened, and the fix.
+    pub fn advice(self) -> Option<&'static str> {
+        match self {
+            Event::Denied | Event::RepeatedKey => None,
+            Event::Eviction => Some(
+                "the counter table is full, so the least-used live counters are being evicted. \
+                 If this is ordinary traffic, raise table.slots in the policy file",
+            ),
+            Event::UnverifiedAddress => Some(
+                "a request's address is missing or comes from a header that clients can forge. All \
+                 such requests share one counter per policy, and are denied if deny lists addresses. \
+                 Set use_remote_address: true in Envoy and list your load balancers in \
+                 client_ip.trusted_proxies, or set client_ip.trust_proxy_address if Envoy is already \
+                 set up to find the real client",
+            ),
+            Event::UntrustedForwarder => Some(
+                "a peer with a private address forwards for other clients, and they are all counted \
+                 as that one peer. If it is your load balancer, list it in client_ip.trusted_proxies",
+            ),
+        }
+    }
+}
+
+const PER_POLICY: [&str; 3] = ["allowed", "refused", "shadow_refused"];
+
+/// Counters by position: first the events, then each policy's.
+pub struct Tally {
+    counts: Vec<u64>,
+    /// The positions that are not 0, so that a report costs nothing for idle policies.
+    changed: Vec<usize>,
+}
+
+impl Tally {
+    pub fn new(policies: &[Policy]) -> Tally {
+        Tally { counts: vec![0; Tally::names(policies).count()], changed: Vec::new() }
+    }
+
+    /// The metric for each position.
+    pub fn names(policies: &[Policy]) -> impl Iterator<Item = String> {
+        let events = Event::ALL.into_iter().map(|event| format!("levee.{}", event.name()));
+        let of_policy =
+            |policy: &Policy| PER_POLICY.map(|what| format!("levee.policy.{}.{what}", policy.name));
+        events.chain(policies.iter().flat_map(of_policy))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.changed.is_empty()
+    }
+
+    pub fn add(&mut self, event: Event, count: u64) {
+        self.add_at(event as usize, count);
+    }
+
+    pub fn add_verdict(&mut self, verdict: &Verdict) {
+        match verdict.outcome {
+            Outcome::Denied => self.add(Event::Denied, 1),
+            Outcome::RepeatedKey => self.add(Event::RepeatedKey, 1),
+            Outcome::Admitted | Outcome::Limited => {}
+        }
+        for standing in &verdict.standings {
+            match (standing.wait, standing.enforced) {
+                (None, _) if verdict.outcome == Outcome::Admitted => {
+                    self.add_allowed(standing.policy)
+                }
+                (None, _) => {}
+                (Some(_), true) => self.add_for_policy(standing.policy, 1),
+                (Some(_), false) => self.add_for_policy(standing.policy, 2),
+            }
+        }
+    }
+
+    pub fn add_allowed(&mut self, policy: usize) {
+        self.add_for_policy(policy, 0);
+    }
+
+    /// Hands over each count since the last call, with its position and the event, if it is one.
+    pub fn drain(&mut self, mut report: impl FnMut(usize, u64, Option<Event>)) {
+        for position in self.changed.drain(..) {
+            let count = self.counts.get_mut(position).map_or(0, core::mem::take);
+            report(position, count, Event::ALL.get(position).copied());
+        }
+    }
+
+    fn add_for_policy(&mut self, policy: usize, column: usize) {
+        self.add_at(Event::ALL.len() + policy * PER_POLICY.len() + column, 1);
+    }
+
+    fn add_at(&mut self, position: usize, count: u64) {
+        if let Some(total) = self.counts.get_mut(position).filter(|_| count > 0) {
+            if *total == 0 {
+                self.changed.push(position);
+            }
+            *total = total.saturating_add(count);
+        }
+    }
+}

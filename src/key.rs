@@ -1,0 +1,184 @@
+//! Who a policy counts: the parts of a request that name one counter.
+
+use alloc::borrow::Cow;
+use core::cell::OnceCell;
+use core::fmt::{self, Write};
+use core::net::IpAddr;
+
+use ipnet::IpNet;
+use sha2::{Digest, Sha256};
+
+use crate::Config;
+use crate::address::Prefixes;
+use crate::prelude::*;
+use crate::request::{self, Request};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    Ip,
+    ApiKey,
+    Header(String),
+    Query(String),
+    Cookie(String),
+    Claim(String),
+    ClientCert,
+    Global,
+}
+
+impl fmt::Display for Part {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Part::Ip => f.write_str("ip"),
+            Part::ApiKey => f.write_str("api_key"),
+            Part::Header(name) => write!(f, "header:{name}"),
+            Part::Query(name) => write!(f, "query:{name}"),
+            Part::Cookie(name) => write!(f, "cookie:{name}"),
+            Part::Claim(name) => write!(f, "claim:{name}"),
+            Part::ClientCert => f.write_str("client_cert"),
+            Part::Global => f.write_str("global"),
+        }
+    }
+}
+
+/// Where requests carry their API key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ApiKeySource {
+    Header(String),
+    Query(String),
+    Bearer,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Key {
+    /// Sorted, so that their order in the file does not matter.
+    pub parts: Vec<Part>,
+    pub prefixes: Prefixes,
+}
+
+/// The request carries a key twice. The origin might read either copy, so neither can be counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Repeated;
+
+/// A request under a policy file, with its address worked out at most once.
+pub struct Caller<'a, R> {
+    pub request: &'a R,
+    config: &'a Config,
+    address: OnceCell<Option<IpAddr>>,
+}
+
+impl<'a, R: Request> Caller<'a, R> {
+    pub fn new(request: &'a R, config: &'a Config) -> Caller<'a, R> {
+        Caller { request, config, address: OnceCell::new() }
+    }
+
+    /// `None` if the address is missing or may be forged.
+    pub fn address(&self) -> Option<IpAddr> {
+        *self.address.get_or_init(|| self.config.client_ip.resolve(self.request))
+    }
+
+    /// The address, if anything has asked for it.
+    pub fn address_if_used(&self) -> Option<Option<IpAddr>> {
+        self.address.get().copied()
+    }
+
+    pub fn api_key(&self) -> Result<Option<Cow<'a, [u8]>>, Repeated> {
+        match &self.config.api_key {
+            ApiKeySource::Header(name) => single(self.request.headers(name).map(Cow::from)),
+            ApiKeySource::Query(name) => single(request::query_values(self.request, name)),
+            ApiKeySource::Bearer => {
+                let headers = self.request.headers("authorization");
+                single(headers.map(request::bearer_token).map(Cow::from))
+            }
+        }
+    }
+
+    /// `Ok(None)` if the request lacks this part, so that its address has to stand in.
+    fn value(&self, part: &'a Part) -> Result<Option<Cow<'a, [u8]>>, Repeated> {
+        Ok(match part {
+            Part::Ip => None,
+            Part::Global => Some(Cow::from(&[])),
+            Part::ApiKey => self.api_key()?,
+            Part::Header(name) => single(self.request.headers(name).map(Cow::from))?,
+            // Browsers and forms repeat these in good faith, so they are never an error.
+            Part::Query(name) => unanimous(request::query_values(self.request, name)),
+            Part::Cookie(name) => unanimous(request::cookie_values(self.request, name)),
+            Part::Claim(name) => self.request.claim(name).map(Cow::from),
+            Part::ClientCert => self.request.certificate().map(Cow::from),
+        })
+    }
+
+    /// Replaces `subject` with bytes that differ exactly when the counter does. If a part is
+    /// repeated, `subject` is still whole, with the address in that part's place.
+    pub fn subject(&self, key: &'a Key, subject: &mut Vec<u8>) -> Result<(), Repeated> {
+        subject.clear();
+        let mut result = Ok(());
+        for part in &key.parts {
+            let value = self.value(part).inspect_err(|_| result = Err(Repeated));
+            // Each form has its own first byte, so no header can pose as an address.
+            match value.ok().flatten() {
+                Some(text) => {
+                    subject.push(b't');
+                    subject.extend_from_slice(&(text.len() as u32).to_le_bytes());
+                    subject.extend_from_slice(&text);
+                }
+                None => match self.network(key).map(|network| network.addr()) {
+                    Some(IpAddr::V4(v4)) => subject.extend([4].into_iter().chain(v4.octets())),
+                    Some(IpAddr::V6(v6)) => subject.extend([6].into_iter().chain(v6.octets())),
+                    None => subject.push(b'?'),
+                },
+            }
+        }
+        result
+    }
+
+    /// Names the counted client for an access log. What could be a secret appears only as the
+    /// start of its SHA-256.
+    pub fn label(&self, key: &'a Key) -> String {
+        let labels = key.parts.iter().map(|part| match (part, self.value(part).ok().flatten()) {
+            (Part::Global, _) => part.to_string(),
+            (Part::Claim(_) | Part::ClientCert, Some(value)) => {
+                format!("{part}={}", loggable(&value))
+            }
+            (_, Some(value)) => format!("{part}#{}", short_digest(&value)),
+            (_, None) => address_label(self.network(key)),
+        });
+        labels.collect::<Vec<_>>().join(",")
+    }
+
+    fn network(&self, key: &Key) -> Option<IpNet> {
+        self.address().map(|address| key.prefixes.group(address))
+    }
+}
+
+pub(crate) fn address_label(network: Option<IpNet>) -> String {
+    match network {
+        Some(one) if one.prefix_len() == one.max_prefix_len() => one.addr().to_string(),
+        Some(network) => network.to_string(),
+        None => "unverified".into(),
+    }
+}
+
+/// Escapes whatever could end a field or a line in a log.
+fn loggable(value: &[u8]) -> impl fmt::Display {
+    const UNSAFE: &percent_encoding::AsciiSet =
+        &percent_encoding::CONTROLS.add(b' ').add(b'"').add(b'\\').add(b',').add(b'%');
+    percent_encoding::percent_encode(value.get(..256).unwrap_or(value), UNSAFE)
+}
+
+fn short_digest(value: &[u8]) -> String {
+    Sha256::digest(value).iter().take(4).fold(String::new(), |mut hex, byte| {
+        let _ = write!(hex, "{byte:02x}");
+        hex
+    })
+}
+
+fn single<'v>(
+    mut values: impl Iterator<Item = Cow<'v, [u8]>>,
+) -> Result<Option<Cow<'v, [u8]>>, Repeated> {
+    let first = values.next().filter(|value| !value.is_empty());
+    values.next().map_or(Ok(first), |_| Err(Repeated))
+}
+
+fn unanimous<'v>(mut values: impl Iterator<Item = Cow<'v, [u8]>>) -> Option<Cow<'v, [u8]>> {
+    values.next().filter(|first| !first.is_empty() && values.all(|other| other == *first))
+}

@@ -1,0 +1,45 @@
+//! The core of Levee: policy files, matching, the algorithms and the counter table.
+//!
+//! It does no I/O, reads no clock and knows no host, which `no_std` enforces. It runs inside the
+//! proxy, where a panic ends limiting on that worker, which the lints below guard against.
+
+#![no_std]
+#![forbid(unsafe_code)]
+#![cfg_attr(
+    not(test),
+    deny(clippy::panic, clippy::unwrap_used, clippy::expect_used, clippy::indexing_slicing)
+)]
+#![deny(clippy::string_slice, clippy::unreachable)]
+
+extern crate alloc;
+
+pub mod address;
+mod algorithm;
+pub mod client;
+pub mod config;
+pub mod edge;
+pub mod key;
+pub mod policy;
+mod request;
+pub mod response;
+pub mod route;
+pub mod table;
+mod time;
+mod verdict;
+mod window;
+
+pub use algorithm::{Algorithm, Meter, Rule, Units, Usage};
+pub use config::Config;
+pub use policy::Policy;
+pub use request::Request;
+pub use time::{Span, Time};
+pub use verdict::{Outcome, Standing, Verdict};
+pub use window::Window;
+
+mod prelude {
+    pub use alloc::borrow::ToOwned;
+    pub use alloc::boxed::Box;
+    pub use alloc::string::{String, ToString};
+    pub use alloc::vec::Vec;
+    pub use alloc::{format, vec};
+}

@@ -1,0 +1,90 @@
+//! What the core may ask about a request.
+
+use alloc::borrow::Cow;
+
+use percent_encoding::percent_decode;
+
+use crate::prelude::*;
+
+/// A request as the host sees it. Each answer can cost a call into the host, so the core asks only
+/// for what the policy file needs, and an implementation should fetch on first use.
+pub trait Request {
+    /// The address that the host reports, with its port.
+    fn source_address(&self) -> Option<&[u8]>;
+    /// Every value of the header or pseudo-header with this lower-case name, in order.
+    fn headers(&self, name: &str) -> impl DoubleEndedIterator<Item = &[u8]>;
+    /// A claim of a JWT that the host has verified.
+    fn claim(&self, name: &str) -> Option<&[u8]>;
+    /// The identity in the client's certificate.
+    fn certificate(&self) -> Option<&[u8]>;
+
+    /// The first value of a header, or nothing but empty bytes.
+    fn header(&self, name: &str) -> &[u8] {
+        self.headers(name).next().unwrap_or_default()
+    }
+}
+
+/// Splits at the first `separator`. Without one, the second half is empty.
+pub(crate) fn split_at_byte(text: &[u8], separator: u8) -> (&[u8], &[u8]) {
+    let mut halves = text.splitn(2, |&byte| byte == separator);
+    (halves.next().unwrap_or_default(), halves.next().unwrap_or_default())
+}
+
+pub(crate) fn path(request: &impl Request) -> &[u8] {
+    request.header(":path").split(|byte| b"?#".contains(byte)).next().unwrap_or_default()
+}
+
+pub(crate) fn host(request: &impl Request) -> &[u8] {
+    without_port(request.header(":authority"))
+}
+
+/// Drops a final dot too.
+pub(crate) fn without_port(authority: &[u8]) -> &[u8] {
+    let host = match authority.first() {
+        Some(b'[') => authority.split_inclusive(|&byte| byte == b']').next().unwrap_or_default(),
+        _ => split_at_byte(authority, b':').0,
+    };
+    host.strip_suffix(b".").unwrap_or(host)
+}
+
+pub(crate) fn query_values<'r>(
+    request: &'r impl Request,
+    name: &str,
+) -> impl Iterator<Item = Cow<'r, [u8]>> {
+    let target = split_at_byte(request.header(":path"), b'#').0;
+    let pairs = split_at_byte(target, b'?').1.split(|&byte| byte == b'&');
+    pairs
+        .map(|pair| split_at_byte(pair, b'='))
+        .filter(move |(key, _)| *form_decoded(key) == *name.as_bytes())
+        .map(|(_, value)| form_decoded(value))
+}
+
+fn form_decoded(text: &[u8]) -> Cow<'_, [u8]> {
+    if !text.contains(&b'+') {
+        return percent_decode(text).into();
+    }
+    let spaced: Vec<u8> = text.iter().map(|&byte| if byte == b'+' { b' ' } else { byte }).collect();
+    percent_decode(&spaced).collect()
+}
+
+/// Values come unquoted and decoded, as most servers read them, so that respelling a cookie earns
+/// no second counter.
+pub(crate) fn cookie_values<'r>(
+    request: &'r impl Request,
+    name: &'r str,
+) -> impl Iterator<Item = Cow<'r, [u8]>> {
+    let pairs = request.headers("cookie").flat_map(|header| header.split(|&byte| byte == b';'));
+    pairs
+        .map(|pair| split_at_byte(pair, b'='))
+        .filter(move |(key, _)| key.trim_ascii() == name.as_bytes())
+        .map(|(_, value)| percent_decode(unquoted(value.trim_ascii())).into())
+}
+
+pub(crate) fn unquoted(text: &[u8]) -> &[u8] {
+    text.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or(text)
+}
+
+pub(crate) fn bearer_token(authorization: &[u8]) -> &[u8] {
+    let (scheme, token) = split_at_byte(authorization, b' ');
+    if scheme.eq_ignore_ascii_case(b"bearer") { token.trim_ascii() } else { &[] }
+}

@@ -1,0 +1,172 @@
+//! What clients are told: refusals, and the rate-limit headers.
+
+use crate::prelude::*;
+use crate::{Config, Outcome, Span, Standing, Time, Verdict};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HeaderStyle {
+    XRateLimit,
+    RateLimit,
+    /// draft-ietf-httpapi-ratelimit-headers-11
+    Draft11,
+}
+
+impl HeaderStyle {
+    pub const NAMES: [(&str, HeaderStyle); 3] = [
+        ("x-ratelimit", HeaderStyle::XRateLimit),
+        ("ratelimit", HeaderStyle::RateLimit),
+        ("draft-11", HeaderStyle::Draft11),
+    ];
+}
+
+/// The policy file's `response`.
+#[derive(Clone, Debug)]
+pub struct Template {
+    pub styles: Vec<HeaderStyle>,
+    pub body: String,
+    pub content_type: String,
+}
+
+const JSON: &str = "application/json";
+
+impl Default for Template {
+    fn default() -> Template {
+        Template {
+            styles: vec![HeaderStyle::XRateLimit],
+            body: r#"{"error": "rate_limited", "retry_after": {retry_after}}"#.into(),
+            content_type: JSON.into(),
+        }
+    }
+}
+
+impl Template {
+    pub const PLACEHOLDERS: [&str; 2] = ["retry_after", "limit"];
+
+    /// The media type of a body that came without one.
+    pub fn content_type_of(body: &str) -> &'static str {
+        match body.trim_start().as_bytes() {
+            [b'{', rest @ ..] if rest.trim_ascii_start().starts_with(b"\"") => JSON,
+            [b'<', ..] => "text/html; charset=utf-8",
+            _ => "text/plain; charset=utf-8",
+        }
+    }
+}
+
+pub type Headers = Vec<(&'static str, String)>;
+
+/// An answer that the proxy gives in place of the origin's.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reply {
+    pub status: u32,
+    /// What a gRPC caller gets instead.
+    pub grpc_status: u32,
+    /// One word for the proxy's access log.
+    pub details: &'static str,
+    pub headers: Headers,
+    pub body: String,
+}
+
+const INVALID_ARGUMENT: u32 = 3;
+const PERMISSION_DENIED: u32 = 7;
+const RESOURCE_EXHAUSTED: u32 = 8;
+
+impl Reply {
+    /// `None` if the request goes on to the origin.
+    pub fn to(verdict: &Verdict, config: &Config, now: Time) -> Option<Reply> {
+        match verdict.outcome {
+            Outcome::Admitted => None,
+            Outcome::Limited => Some(Reply::limited(verdict.refusal()?, verdict, config, now)),
+            Outcome::Denied => Some(Reply::error(403, PERMISSION_DENIED, "levee_denied")),
+            Outcome::RepeatedKey => Some(Reply::error(400, INVALID_ARGUMENT, "levee_repeated_key")),
+        }
+    }
+
+    fn error(status: u32, grpc_status: u32, details: &'static str) -> Reply {
+        let body = format!(r#"{{"error": "{}"}}"#, details.trim_start_matches("levee_"));
+        Reply { status, grpc_status, details, headers: vec![("content-type", JSON.into())], body }
+    }
+
+    fn limited(refusal: &Standing, verdict: &Verdict, config: &Config, now: Time) -> Reply {
+        let retry_after = refusal.reset.whole_seconds().max(1).to_string();
+        let template = &config.response;
+        let body = template.body.replace("{retry_after}", &retry_after);
+        let mut headers =
+            vec![("content-type", template.content_type.clone()), ("retry-after", retry_after)];
+        let shown = verdict
+            .standings
+            .iter()
+            .filter(|s| s.enforced && (s.wait.is_some() || is_advertised(s, config)));
+        describe(refusal, shown, config, now, &mut headers);
+        Reply {
+            status: 429,
+            grpc_status: RESOURCE_EXHAUSTED,
+            details: "levee_rate_limited",
+            headers,
+            body: body.replace("{limit}", &refusal.limit.to_string()),
+        }
+    }
+}
+
+/// The headers for the origin's answer to an admitted request.
+pub fn advertisement(verdict: &Verdict, config: &Config, now: Time) -> Headers {
+    let shown = verdict.standings.iter().filter(|s| s.enforced && is_advertised(s, config));
+    let mut headers = Headers::new();
+    if let Some(nearest) = shown.clone().min_by_key(|s| (s.remaining, core::cmp::Reverse(s.reset)))
+    {
+        describe(nearest, shown, config, now, &mut headers);
+    }
+    headers
+}
+
+fn is_advertised(standing: &Standing, config: &Config) -> bool {
+    config.policies.get(standing.policy).is_some_and(|policy| policy.advertise)
+}
+
+/// Single-valued headers describe `nearest`; the draft's lists hold all that are `shown`.
+fn describe<'s>(
+    nearest: &Standing,
+    shown: impl Iterator<Item = &'s Standing> + Clone,
+    config: &Config,
+    now: Time,
+    headers: &mut Headers,
+) {
+    let single = |names: [&'static str; 3], reset: Span| {
+        let values = [nearest.limit.into(), nearest.remaining.into(), reset.whole_seconds()];
+        names.into_iter().zip(values.map(|value: u64| value.to_string()))
+    };
+    let list = |parameters: &dyn Fn(&Standing) -> String| {
+        let item = |s: &Standing| {
+            Some(format!("\"{}\";{}", config.policies.get(s.policy)?.name, parameters(s)))
+        };
+        shown.clone().filter_map(item).collect::<Vec<_>>().join(", ")
+    };
+    for style in &config.response.styles {
+        match style {
+            HeaderStyle::XRateLimit => headers.extend(single(
+                ["x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset"],
+                now + nearest.reset - Time(0),
+            )),
+            HeaderStyle::RateLimit => headers.extend(single(
+                ["ratelimit-limit", "ratelimit-remaining", "ratelimit-reset"],
+                nearest.reset,
+            )),
+            HeaderStyle::Draft11 => headers.extend([
+                (
+                    "ratelimit",
+                    list(&|s| format!("r={};t={}", s.remaining, s.reset.whole_seconds())),
+                ),
+                ("ratelimit-policy", list(&|s| quota_policy(s, now))),
+            ]),
+        }
+    }
+}
+
+fn quota_policy(standing: &Standing, now: Time) -> String {
+    let window = standing.window.around(now);
+    let length = window.end - window.start;
+    // The draft's window is optional and in whole seconds, and rounding it would misstate the rate.
+    match length.0.is_multiple_of(Span::SECOND.0) {
+        true => format!("q={};w={}", standing.limit, length.whole_seconds()),
+        false => format!("q={}", standing.limit),
+    }
+}

@@ -1,0 +1,175 @@
+//! The counter table: a fixed set of shared-data values that all of a proxy's workers update.
+//!
+//! Shared data can neither delete nor expire a key, so a key per client would leak.
+
+mod bucket;
+mod header;
+
+use core::hash::Hasher;
+
+use siphasher::sip128::{Hasher128, SipHasher13};
+
+pub use bucket::Rank;
+use bucket::{Bucket, Slot};
+use header::Header;
+
+use crate::policy::stable_hash;
+use crate::prelude::*;
+use crate::{Meter, Rule, Time, Usage};
+
+/// How often one value is read and swapped before giving up. Every lost swap means that another
+/// worker got through, so only extreme contention comes near this.
+pub const ATTEMPTS: usize = 32;
+
+/// The version of the keys and values in shared data. Modules of different versions that meet in
+/// one proxy keep apart.
+const FORMAT: &str = "lv1";
+
+/// A map that all workers share, with compare-and-swap.
+pub trait SharedData {
+    /// The value and its version. A missing key has an empty value and no version.
+    fn get(&self, key: &[u8]) -> (Vec<u8>, Option<u32>);
+    /// Writes `value` unless the key has changed since `get` gave `version`.
+    fn swap(&self, key: &[u8], value: &[u8], version: Option<u32>) -> bool;
+}
+
+/// One subject under one policy, as a keyed hash.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CounterId {
+    place: u64,
+    fingerprint: u64,
+}
+
+impl CounterId {
+    /// Spreads counters evenly over `places`.
+    pub fn place_among(self, places: u64) -> u64 {
+        self.place % places.max(1)
+    }
+}
+
+/// 22 bytes, the most that Envoy's strings hold without an allocation of their own.
+type SharedKey = [u8; 22];
+
+pub struct Table {
+    /// The format and a hash of the table's name.
+    prefix: String,
+    header: Header,
+}
+
+/// A counter as it was read, with what is needed to write it back.
+pub struct Entry {
+    pub usage: Usage,
+    pub rank: Rank,
+    fingerprint: u64,
+    key: SharedKey,
+    bucket: Bucket,
+    version: Option<u32>,
+}
+
+/// Another worker changed the bucket first.
+#[derive(Clone, Copy, Debug)]
+pub struct Conflict;
+
+impl Table {
+    /// Joins the table of this name, or starts it with `secret`. `None` if shared data takes no
+    /// writes.
+    pub fn open(
+        shared: &impl SharedData,
+        name: &[u8],
+        slots: u32,
+        secret: [u8; 16],
+        now: Time,
+    ) -> Option<Table> {
+        let prefix = format!("{FORMAT}:{:012x}:", stable_hash(&[name]) >> 16);
+        let buckets = u64::from(slots).div_ceil(bucket::SLOTS as u64);
+        let proposed = Header { secret, buckets, former_sizes: Vec::new() };
+        let header = Header::agree(shared, prefix.as_bytes(), proposed, now)?;
+        Some(Table { prefix, header })
+    }
+
+    pub fn counter(&self, policy_identity: u64, subject: &[u8]) -> CounterId {
+        let mut hasher = SipHasher13::new_with_key(&self.header.secret);
+        hasher.write_u64(policy_identity);
+        hasher.write(subject);
+        let hash = hasher.finish128();
+        CounterId { place: hash.h1, fingerprint: Slot::fingerprint_from(hash.h2) }
+    }
+
+    pub fn read(&self, shared: &impl SharedData, id: CounterId, rule: &Rule, now: Time) -> Entry {
+        let key = self.key(id.place_among(self.header.buckets));
+        let (stored, version) = shared.get(&key);
+        let bucket = Bucket::new(stored);
+        // After `slots` changes, a counter's latest state may still lie where an older size put it.
+        let former_sizes = self.header.former_sizes.iter();
+        let moved =
+            former_sizes.filter(|size| now - size.until < rule.memory()).filter_map(|size| {
+                Bucket::new(shared.get(&self.key(id.place_among(size.buckets))).0)
+                    .find(id.fingerprint)
+            });
+        let latest = moved
+            .chain(bucket.find(id.fingerprint))
+            .max_by_key(|slot| (slot.usage.at, slot.usage.amount));
+        let Slot { usage, rank, .. } = latest.unwrap_or_default();
+        Entry { usage, rank, fingerprint: id.fingerprint, key, bucket, version }
+    }
+
+    /// True for only the first worker to ask about `topic` with this `token`.
+    pub fn claim(&self, shared: &impl SharedData, topic: &str, token: u64) -> bool {
+        let (key, token) = (format!("{}#{topic}", self.prefix), token.to_le_bytes());
+        (0..ATTEMPTS)
+            .map(|_| shared.get(key.as_bytes()))
+            .take_while(|(stored, _)| *stored != token)
+            .any(|(_, version)| shared.swap(key.as_bytes(), &token, version))
+    }
+
+    fn key(&self, bucket: u64) -> SharedKey {
+        let digits = [16, 12, 8, 4, 0].map(|shift| b'a' + ((bucket >> shift) & 0xf) as u8);
+        let mut key = SharedKey::default();
+        for (place, byte) in key.iter_mut().zip(self.prefix.bytes().chain(digits)) {
+            *place = byte;
+        }
+        key
+    }
+}
+
+impl Entry {
+    /// Stores what `meter` shows. `Ok(true)` means that a live counter was evicted for it.
+    pub fn write(
+        self,
+        shared: &impl SharedData,
+        meter: &Meter,
+        now: Time,
+    ) -> Result<bool, Conflict> {
+        let rank = Rank::of_share(meter.used(), meter.rule().capacity());
+        self.put(shared, meter.usage(), meter.expiry(), rank, now)
+    }
+
+    /// Marks a counter that refused a request, so that a spray of other clients cannot evict it.
+    /// The time of its last charge stays, unless the clock was set back.
+    pub fn mark_refused(
+        self,
+        shared: &impl SharedData,
+        meter: &Meter,
+        now: Time,
+    ) -> Result<bool, Conflict> {
+        let usage =
+            if self.usage.at.is_before_clock_step(now) { meter.usage() } else { self.usage };
+        if usage.amount == 0 || (usage, Rank::REFUSED) == (self.usage, self.rank) {
+            return Ok(false);
+        }
+        self.put(shared, usage, meter.expiry(), Rank::REFUSED, now)
+    }
+
+    fn put(
+        mut self,
+        shared: &impl SharedData,
+        usage: Usage,
+        expiry: Time,
+        rank: Rank,
+        now: Time,
+    ) -> Result<bool, Conflict> {
+        let slot = Slot { fingerprint: self.fingerprint, usage, lifetime: expiry - usage.at, rank };
+        let evicted = self.bucket.put(slot, now);
+        shared.swap(&self.key, self.bucket.bytes(), self.version).then_some(evicted).ok_or(Conflict)
+    }
+}

@@ -1,0 +1,61 @@
+//! The periods that limits are counted over.
+
+use core::fmt;
+use core::num::NonZeroU64;
+use core::ops::Range;
+
+use jiff::tz::Offset;
+use jiff::{Timestamp, civil::Date};
+
+use crate::{Span, Time};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Window {
+    /// This many milliseconds, aligned to the Unix epoch.
+    Every(NonZeroU64),
+    /// A calendar month in UTC.
+    Month,
+}
+
+impl Window {
+    pub fn every(span: Span) -> Option<Window> {
+        NonZeroU64::new(span.0).map(Window::Every)
+    }
+
+    /// The window's length. For a month, that of the longest.
+    pub fn length(self) -> Span {
+        match self {
+            Window::Every(length) => Span(length.get()),
+            Window::Month => Span::DAY.times(31),
+        }
+    }
+
+    /// The window that contains `time`.
+    pub fn around(self, time: Time) -> Range<Time> {
+        match self {
+            Window::Every(length) => {
+                let start = time - Span(time.0 % length);
+                start..start + self.length()
+            }
+            // The calendar ends in the year 9999.
+            Window::Month => month_around(time).unwrap_or(time..Time(u64::MAX)),
+        }
+    }
+}
+
+fn month_around(time: Time) -> Option<Range<Time>> {
+    let instant = Timestamp::from_millisecond(i64::try_from(time.0).ok()?).ok()?;
+    let date: Date = Offset::UTC.to_datetime(instant).date();
+    let midnight = time - Span(time.0 % Span::DAY.0);
+    let start = midnight - Span::DAY.times(u64::try_from(date.day() - 1).ok()?);
+    Some(start..start + Span::DAY.times(u64::try_from(date.days_in_month()).ok()?))
+}
+
+impl fmt::Display for Window {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Window::Every(_) => self.length().fmt(f),
+            Window::Month => f.write_str("month"),
+        }
+    }
+}
