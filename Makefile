@@ -1,9 +1,9 @@
 # Each target installs what it lacks in .tools. ENVOY names an Envoy binary to use instead.
-.PHONY: build demo test lint bench
+.PHONY: build demo test lint bench example
 
 # Evaluated where it is used, so that a target installs only what it needs.
 WASM_TOOLCHAIN = $$(scripts/install-wasm32)
-WASM_CRATES = --package levee-filter
+WASM_CRATES = --package levee-filter --package levee-empty-filter
 
 build:
 	@scripts/install-wasm32 >/dev/null
@@ -30,5 +30,12 @@ test: lint
 
 bench: build
 	@scripts/install-envoy >/dev/null
-	target/release/levee-bench dist/levee
+	PATH="$(WASM_TOOLCHAIN):$$PATH" cargo build --locked --package levee-empty-filter \
+		--target wasm32-unknown-unknown --profile wasm --target-dir target/empty-filter
+	target/release/levee-bench $(BENCH)
 	cargo bench --locked --workspace --bench core
+
+# Envoy cannot include a file, so the example config holds a copy of the example policy file.
+example: build
+	dist/levee export envoy --config envoy-example/levee.json --module dist/levee.wasm \
+		--output envoy-example/envoy.yaml

@@ -86,8 +86,14 @@ impl<'a, R: Request> Caller<'a, R> {
             ApiKeySource::Header(name) => single(self.request.headers(name).map(Cow::from)),
             ApiKeySource::Query(name) => single(request::query_values(self.request, name)),
             ApiKeySource::Bearer => {
+                // Envoy joins repeats of this header with commas, which no bearer token holds.
                 let headers = self.request.headers("authorization");
-                single(headers.map(request::bearer_token).map(Cow::from))
+                let credentials = headers.flat_map(|header| header.split(|&byte| byte == b','));
+                let tokens = credentials.map(request::bearer_token);
+                match tokens.clone().any(|token| !token.is_empty()) {
+                    true => single(tokens.map(Cow::from)),
+                    false => Ok(None),
+                }
             }
         }
     }
@@ -102,7 +108,7 @@ impl<'a, R: Request> Caller<'a, R> {
             // Browsers and forms repeat these in good faith, so they are never an error.
             Part::Query(name) => unanimous(request::query_values(self.request, name)),
             Part::Cookie(name) => unanimous(request::cookie_values(self.request, name)),
-            Part::Claim(name) => self.request.claim(name).map(Cow::from),
+            Part::Claim(name) => self.request.claim(name),
             Part::ClientCert => self.request.certificate().map(Cow::from),
         })
     }

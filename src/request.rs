@@ -12,9 +12,9 @@ pub trait Request {
     /// The address that the host reports, with its port.
     fn source_address(&self) -> Option<&[u8]>;
     /// Every value of the header or pseudo-header with this lower-case name, in order.
-    fn headers(&self, name: &str) -> impl DoubleEndedIterator<Item = &[u8]>;
+    fn headers(&self, name: &str) -> impl DoubleEndedIterator<Item = &[u8]> + Clone;
     /// A claim of a JWT that the host has verified.
-    fn claim(&self, name: &str) -> Option<&[u8]>;
+    fn claim(&self, name: &str) -> Option<Cow<'_, [u8]>>;
     /// The identity in the client's certificate.
     fn certificate(&self) -> Option<&[u8]>;
 
@@ -85,6 +85,6 @@ pub(crate) fn unquoted(text: &[u8]) -> &[u8] {
 }
 
 pub(crate) fn bearer_token(authorization: &[u8]) -> &[u8] {
-    let (scheme, token) = split_at_byte(authorization, b' ');
+    let (scheme, token) = split_at_byte(authorization.trim_ascii(), b' ');
     if scheme.eq_ignore_ascii_case(b"bearer") { token.trim_ascii() } else { &[] }
 }

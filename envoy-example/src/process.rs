@@ -96,7 +96,11 @@ impl Drop for Process {
     fn drop(&mut self) {
         self.stop(Signal::SIGTERM);
         if std::thread::panicking() {
-            eprintln!("{}", self.output());
+            let output = self.output();
+            output
+                .lines()
+                .filter(|line| !line.contains("][info]["))
+                .for_each(|line| eprintln!("{line}"));
         }
     }
 }

@@ -33,3 +33,7 @@ pub use setup::{Rejected, Setup};
 
 /// `levee.wasm`, as built from this source.
 pub const MODULE: &[u8] = include_bytes!(env!("LEVEE_MODULE"));
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/harness.md")]
+struct Manual;

@@ -5,6 +5,14 @@ node: { id: levee, cluster: levee }
 admin:
   address: $ADMIN
 
+# Envoy asks for some cap on open connections. Lower it to suit the machine's memory.
+overload_manager:
+  resource_monitors:
+    - name: envoy.resource_monitors.global_downstream_max_connections
+      typed_config:
+        "@type": type.googleapis.com/envoy.extensions.resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig
+        max_active_downstream_connections: 1000000
+
 static_resources:
   listeners:
     - name: ingress

@@ -34,12 +34,15 @@ impl Admin {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.get("/ready").is_ok_and(|answer| answer.trim_end().ends_with("LIVE"))
+        self.get("/ready").is_ok_and(|answer| answer.starts_with("HTTP/1.1 200"))
     }
 
     fn get(&self, path: &str) -> std::io::Result<String> {
         fn exchange(mut stream: impl Read + Write, path: &str) -> std::io::Result<String> {
-            stream.write_all(format!("GET {path} HTTP/1.0\r\nhost: admin\r\n\r\n").as_bytes())?;
+            stream.write_all(
+                format!("GET {path} HTTP/1.1\r\nhost: admin\r\nconnection: close\r\n\r\n")
+                    .as_bytes(),
+            )?;
             std::io::read_to_string(stream)
         }
         match self {

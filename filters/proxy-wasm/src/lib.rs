@@ -7,6 +7,7 @@
 #![deny(clippy::panic, clippy::unwrap_used, clippy::expect_used, clippy::unreachable)]
 #![deny(clippy::indexing_slicing, clippy::string_slice)]
 
+mod claims;
 mod host;
 mod pairs;
 mod request;

@@ -1,14 +1,12 @@
 //! The current request, fetched from the host a part at a time and only when asked for.
 
+use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::ops::Range;
 
 use proxy_wasm::types::MapType;
 
-use crate::{host, pairs};
-
-/// What Envoy's `jwt_authn` filter has verified, by each provider's `payload_in_metadata`.
-const JWT_PAYLOADS: &[u8] = b"metadata\0filter_metadata\0envoy.filters.http.jwt_authn";
+use crate::{claims, host, pairs};
 
 /// In the order that Envoy's own RBAC tries them.
 const CERTIFICATE_IDENTITIES: [&[u8]; 3] = [
@@ -27,7 +25,7 @@ pub struct HostRequest {
     source_address: OnceCell<Option<Vec<u8>>>,
     /// All at once: one call costs about as much as a single header, and shows repeated ones.
     headers: OnceCell<Headers>,
-    jwt_payloads: OnceCell<Option<Vec<u8>>>,
+    metadata: OnceCell<Option<Vec<u8>>>,
     certificate: OnceCell<Option<Vec<u8>>>,
 }
 
@@ -36,7 +34,7 @@ impl levee::Request for HostRequest {
         self.source_address.get_or_init(|| host::property(b"source\0address")).as_deref()
     }
 
-    fn headers(&self, name: &str) -> impl DoubleEndedIterator<Item = &[u8]> {
+    fn headers(&self, name: &str) -> impl DoubleEndedIterator<Item = &[u8]> + Clone {
         let Headers { bytes, places } = self.headers.get_or_init(|| {
             let bytes = host::headers(MapType::HttpRequestHeaders);
             let mut places = Vec::with_capacity(32);
@@ -52,9 +50,8 @@ impl levee::Request for HostRequest {
             .filter_map(|(_, value)| bytes.get(value.clone()))
     }
 
-    fn claim(&self, name: &str) -> Option<&[u8]> {
-        let payloads = self.jwt_payloads.get_or_init(|| host::property(JWT_PAYLOADS)).as_deref()?;
-        pairs::entries(payloads).find_map(|(_, payload)| nested(payload, name.as_bytes()))
+    fn claim(&self, name: &str) -> Option<Cow<'_, [u8]>> {
+        claims::find(self.metadata.get_or_init(|| host::property(b"metadata")).as_deref()?, name)
     }
 
     fn certificate(&self) -> Option<&[u8]> {
@@ -62,13 +59,4 @@ impl levee::Request for HostRequest {
             .get_or_init(|| CERTIFICATE_IDENTITIES.into_iter().find_map(host::property))
             .as_deref()
     }
-}
-
-/// A dot in `path` may separate levels or belong to a name, as in `https://example.com/plan`.
-fn nested<'m>(map: &'m [u8], path: &[u8]) -> Option<&'m [u8]> {
-    pairs::entries(map).find_map(|(name, value)| match path.strip_prefix(name)? {
-        [] => Some(value).filter(|value| !value.is_empty()),
-        [b'.', rest @ ..] => nested(value, rest),
-        _ => None,
-    })
 }

@@ -1,6 +1,7 @@
 //! A proxy-wasm host that behaves as Envoy does.
 
 mod abi;
+mod metadata;
 mod pairs;
 mod process;
 mod proxy;

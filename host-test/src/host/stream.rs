@@ -4,16 +4,13 @@ use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use serde_json::Value;
-
-use super::pairs;
+use super::{metadata, pairs};
 use crate::{Request, Response, Ticket};
 
 /// What Envoy appends to X-Forwarded-For in place of a loopback peer.
 const MACHINE_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 255, 0, 1));
 const CLIENT_PORT: u16 = 49_152;
 const FORWARDED_FOR: &str = "x-forwarded-for";
-const JWT_PAYLOADS: &[u8] = b"metadata\0filter_metadata\0envoy.filters.http.jwt_authn";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -44,7 +41,9 @@ impl Stream {
         mut request: Request,
         use_remote_address: bool,
     ) -> Stream {
-        join_repeated(&mut request, FORWARDED_FOR, b",");
+        for name in [FORWARDED_FOR, "authorization", "user-agent"] {
+            join_repeated(&mut request, name);
+        }
         let (phase, response) = (Phase::Held, Response::default());
         Stream { ticket, root, phase, started, request, response, use_remote_address }
     }
@@ -78,9 +77,7 @@ impl Stream {
             b"connection\0uri_san_peer_certificate" => {
                 out.extend(self.request.certificate.as_ref()?.bytes())
             }
-            JWT_PAYLOADS => {
-                out.extend(metadata(&serde_json::json!({ "jwt": self.request.claims.as_ref()? })))
-            }
+            b"metadata" => out.extend(metadata::with_jwt(self.request.claims.as_ref()?)),
             _ => return None,
         }
         Some(())
@@ -143,31 +140,12 @@ impl Stream {
 }
 
 /// Envoy keeps some headers in one slot, and joins their repeats.
-fn join_repeated(request: &mut Request, name: &'static str, separator: &[u8]) {
+fn join_repeated(request: &mut Request, name: &'static str) {
     let values =
         request.headers.iter().filter(|(present, _)| present == name).map(|(_, value)| &**value);
     if values.clone().count() > 1 {
-        let joined = values.collect::<Vec<_>>().join(separator);
+        let joined = values.collect::<Vec<_>>().join(&b',');
         request.headers.retain(|(present, _)| present != name);
         request.headers.push((name.into(), joined.into()));
-    }
-}
-
-/// Envoy's encoding of dynamic metadata, which does not say what type a value has.
-fn metadata(value: &Value) -> Vec<u8> {
-    let map = |entries: Vec<(Vec<u8>, Vec<u8>)>| {
-        let mut out = Vec::new();
-        pairs::encode(entries.iter().map(|(name, value)| (&**name, &**value)), &mut out);
-        out
-    };
-    match value {
-        Value::Null => Vec::new(),
-        Value::Bool(flag) => vec![u8::from(*flag)],
-        Value::Number(number) => number.as_f64().unwrap_or_default().to_le_bytes().into(),
-        Value::String(text) => text.clone().into(),
-        Value::Array(items) => map(items.iter().map(|item| (metadata(item), Vec::new())).collect()),
-        Value::Object(fields) => {
-            map(fields.iter().map(|(name, item)| (name.clone().into(), metadata(item))).collect())
-        }
     }
 }

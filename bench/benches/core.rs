@@ -1,0 +1,102 @@
+//! The core beside `governor`, natively and on one thread.
+
+use std::borrow::Cow;
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::hint::black_box;
+use std::net::{IpAddr, Ipv4Addr};
+use std::num::NonZeroU32;
+
+use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
+use governor::{Quota, RateLimiter};
+use levee::edge::Edge;
+use levee::table::{SharedData, Table};
+use levee::{Algorithm, Config, Meter, Request, Rule, Span, Time, Usage, Window};
+
+const START: Time = Time(1_800_000_000_000);
+const QUOTA: Quota = Quota::per_second(NonZeroU32::new(1_000_000_000).unwrap());
+
+/// Copies values in and out, as a proxy's shared data does.
+#[derive(Default)]
+struct Shared(RefCell<HashMap<Vec<u8>, Vec<u8>>>);
+
+impl SharedData for Shared {
+    fn get(&self, key: &[u8]) -> (Vec<u8>, Option<u32>) {
+        (self.0.borrow().get(key).cloned().unwrap_or_default(), None)
+    }
+
+    fn swap(&self, key: &[u8], value: &[u8], _: Option<u32>) -> bool {
+        self.0.borrow_mut().insert(key.into(), value.into());
+        true
+    }
+}
+
+struct Peer(String);
+
+impl Request for Peer {
+    fn source_address(&self) -> Option<&[u8]> {
+        Some(self.0.as_bytes())
+    }
+
+    fn headers(&self, _: &str) -> impl DoubleEndedIterator<Item = &[u8]> + Clone {
+        std::iter::empty()
+    }
+
+    fn claim(&self, _: &str) -> Option<Cow<'_, [u8]>> {
+        None
+    }
+
+    fn certificate(&self) -> Option<&[u8]> {
+        None
+    }
+}
+
+fn one_counter(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("one counter");
+    for algorithm in Algorithm::ALL {
+        let rule = Rule {
+            algorithm,
+            limit: 1_000_000_000,
+            burst: 0,
+            window: Window::every(Span::SECOND).unwrap(),
+        };
+        let (mut stored, mut now) = (Usage::default(), START);
+        group.bench_function(algorithm.name(), |bencher| {
+            bencher.iter(|| {
+                now = now + Span(1);
+                let meter = Meter::read(black_box(rule), stored, now);
+                if meter.wait(1).is_none() {
+                    stored = black_box(meter.charge(1).usage());
+                }
+            })
+        });
+    }
+    let governor = RateLimiter::direct(QUOTA);
+    group.bench_function("governor", |bencher| bencher.iter(|| governor.check()));
+}
+
+fn by_address(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("by address");
+    for clients in [1_000, 100_000] {
+        let addresses: Vec<IpAddr> =
+            (0..clients).map(|n| Ipv4Addr::from_bits(0x2000_0000 + n).into()).collect();
+        let peers: Vec<Peer> =
+            addresses.iter().map(|address| Peer(format!("{address}:4000"))).collect();
+        let config =
+            Config::parse(br#"{"policies": [{"limit": 1000000000, "window": "1s", "burst": 0}]}"#)
+                .unwrap();
+        let shared = Shared::default();
+        let table = Table::open(&shared, b"", config.slots, [7; 16], START).unwrap();
+        let (mut edge, mut peers) = (Edge::new(config, table), peers.iter().cycle());
+        group.bench_function(BenchmarkId::new("levee", clients), |bencher| {
+            bencher.iter(|| edge.decide(peers.next().unwrap(), &shared, START))
+        });
+        let (governor, mut addresses) = (RateLimiter::keyed(QUOTA), addresses.iter().cycle());
+        group.bench_function(BenchmarkId::new("governor", clients), |bencher| {
+            bencher.iter(|| governor.check_key(addresses.next().unwrap()))
+        });
+    }
+}
+
+criterion_group!(benches, one_counter, by_address);
+criterion_main!(benches);

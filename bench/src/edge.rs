@@ -1,0 +1,75 @@
+//! Per-address limits, beside an empty filter and Envoy's `local_ratelimit`.
+
+use serde_json::{Value, json};
+
+use crate::load::Traffic;
+use crate::rounds::{self, Variant};
+use crate::{EMPTY_MODULE, MODULE, judge, proxy};
+
+const GENEROUS: u32 = 1_000_000;
+
+pub fn run(rounds: usize) {
+    println!("\nPer-address limits, 1,000 clients");
+    let variant = |name, filter, status| Variant {
+        name,
+        filter,
+        traffic: Traffic { clients: 1_000, keys: 0, status },
+        server: None,
+    };
+    let levee = |name, policies: Vec<Value>| proxy::levee(name, json!({ "policies": policies }));
+    let per_address = |limit| json!({"name": "flood", "limit": limit, "window": "1m"});
+    let variants = [
+        variant("bare proxy", None, 200),
+        variant("bare proxy again, as a control", None, 200),
+        variant("local_ratelimit, per address", local_ratelimit(GENEROUS), 200),
+        variant("empty wasm filter", proxy::wasm("empty", EMPTY_MODULE, &json!({})), 200),
+        variant("Levee, one policy", levee("one", vec![per_address(GENEROUS)]), 200),
+        variant(
+            "Levee, 50 policies of which two match",
+            levee("fifty", with_routes(per_address(GENEROUS), 50)),
+            200,
+        ),
+        variant(
+            "Levee, 500 policies of which two match",
+            levee("many", with_routes(per_address(GENEROUS), 500)),
+            200,
+        ),
+        variant("local_ratelimit, refusing", local_ratelimit(0), 429),
+        variant("Levee, refusing", levee("refusing", vec![per_address(0)]), 429),
+    ];
+    let proxy = rounds::start(&variants, vec![]);
+    for connections in [32, 1] {
+        let [_, _, _, empty, one, fifty, ..] =
+            rounds::compare(&proxy, &variants, connections, rounds);
+        judge("one policy against the empty filter", one.added / empty.added, 2.1);
+        judge("fifty policies against one", fifty.added / one.added, 1.3);
+    }
+    let requests = 2 * (u64::from(rounds::WARM_UP) + rounds as u64 * u64::from(rounds::SLICE));
+    levee_envoy_example::wait_until("the filters have counted every request", || {
+        let allowed =
+            |policy| proxy.envoy.stat(&format!("wasmcustom.levee.policy.{policy}.allowed"));
+        (allowed("flood"), allowed("search")) == (Some(3 * requests), Some(2 * requests))
+    });
+    judge("levee.wasm in KB", std::fs::metadata(MODULE).unwrap().len() as f64 / 1e3, 500.0);
+}
+
+/// `first`, one policy for the route that the load asks for, and others near it.
+fn with_routes(first: Value, total: usize) -> Vec<Value> {
+    let shapes = ["/api/v1/r#", "/api/v1/r#/{id}", "/api/v2/r#/*", "/r#/*.png"];
+    let others = (2..total).map(|n| json!({"route": shapes[n % 4].replace('#', &n.to_string()), "limit": 10, "window": "1m"}));
+    let search =
+        json!({"name": "search", "route": "/api/v1/search", "limit": GENEROUS, "window": "1m"});
+    [first].into_iter().chain(others).chain([search]).collect()
+}
+
+fn local_ratelimit(tokens: u32) -> Option<Value> {
+    let bucket = |tokens: u32| json!({"max_tokens": tokens, "tokens_per_fill": tokens.max(1), "fill_interval": "60s"});
+    let always = json!({"default_value": {"numerator": 100}, "runtime_key": "bench"});
+    let config = json!({
+        "stat_prefix": "local", "filter_enabled": always, "filter_enforced": always,
+        "token_bucket": bucket(GENEROUS), "always_consume_default_token_bucket": false,
+        "rate_limits": [{"actions": [{"remote_address": {}}]}], "max_dynamic_descriptors": 2_000,
+        "descriptors": [{"entries": [{"key": "remote_address"}], "token_bucket": bucket(tokens)}],
+    });
+    proxy::filter("local_ratelimit.v3.LocalRateLimit", config)
+}

@@ -1,0 +1,78 @@
+//! One Envoy with one worker, and a listener for each filter under test.
+
+use std::net::SocketAddr;
+use std::path::Path;
+
+use levee_envoy_example::{Envoy, Origin, free_address};
+use serde_json::{Value, json};
+
+use crate::machine;
+
+pub struct Proxy {
+    pub envoy: Envoy,
+    /// In the order of the filters.
+    pub listeners: Vec<SocketAddr>,
+    _origin: Origin,
+}
+
+impl Proxy {
+    /// `None` is a bare listener. `clusters` are those that the filters call.
+    pub fn start(filters: &[Option<Value>], mut clusters: Vec<Value>) -> Proxy {
+        let (origin, admin) = (Origin::start(), free_address());
+        let addresses: Vec<SocketAddr> = filters.iter().map(|_| free_address()).collect();
+        let listeners: Vec<Value> = filters
+            .iter()
+            .zip(&addresses)
+            .map(|(filter, address)| listener(*address, filter))
+            .collect();
+        clusters.push(cluster("origin", origin.address));
+        let config = json!({"admin": {"address": socket(admin)}, "static_resources": {"listeners": listeners, "clusters": clusters}});
+        let file = tempfile::NamedTempFile::with_suffix(".json").unwrap();
+        std::fs::write(&file, config.to_string()).unwrap();
+        machine::pin_to(machine::ENVOY_CORE);
+        let envoy = Envoy::start(Path::new("."), file.path(), admin, 1);
+        machine::pin_to(machine::LOAD_CORE);
+        Proxy { envoy, listeners: addresses, _origin: origin }
+    }
+}
+
+/// The config of one of Envoy's HTTP filters, by its type's name.
+pub fn filter(type_name: &str, mut config: Value) -> Option<Value> {
+    config["@type"] =
+        format!("type.googleapis.com/envoy.extensions.filters.http.{type_name}").into();
+    Some(json!({"name": type_name, "typed_config": config}))
+}
+
+pub fn wasm(name: &str, module: &str, configuration: &Value) -> Option<Value> {
+    let vm = json!({"vm_id": name, "runtime": "envoy.wasm.runtime.v8", "code": {"local": {"filename": module}}});
+    let configuration = json!({"@type": "type.googleapis.com/google.protobuf.StringValue", "value": configuration.to_string()});
+    let plugin = json!({"name": name, "failure_policy": "FAIL_RELOAD", "vm_config": vm, "configuration": configuration});
+    filter("wasm.v3.Wasm", json!({ "config": plugin }))
+}
+
+/// Clients are told apart by X-Forwarded-For, so that 32 connections can stand for any number.
+pub fn levee(name: &str, mut file: Value) -> Option<Value> {
+    file["client_ip"] = json!({"trust_proxy_address": true});
+    wasm(name, crate::MODULE, &file)
+}
+
+pub fn cluster(name: &str, server: SocketAddr) -> Value {
+    let endpoints = json!([{"lb_endpoints": [{"endpoint": {"address": socket(server)}}]}]);
+    json!({"name": name, "load_assignment": {"cluster_name": name, "endpoints": endpoints}})
+}
+
+fn listener(address: SocketAddr, under_test: &Option<Value>) -> Value {
+    let router = filter("router.v3.Router", json!({}));
+    let routes = json!([{"match": {"prefix": "/"}, "route": {"cluster": "origin"}}]);
+    let manager = json!({
+        "@type": "type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager",
+        "stat_prefix": "bench",
+        "http_filters": under_test.iter().chain(&router).collect::<Vec<_>>(),
+        "route_config": {"virtual_hosts": [{"name": "all", "domains": ["*"], "routes": routes}]},
+    });
+    json!({"address": socket(address), "filter_chains": [{"filters": [{"name": "http", "typed_config": manager}]}]})
+}
+
+fn socket(address: SocketAddr) -> Value {
+    json!({"socket_address": {"address": address.ip().to_string(), "port_value": address.port()}})
+}

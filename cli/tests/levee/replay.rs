@@ -1,0 +1,63 @@
+use serde_json::{Value, json};
+
+use crate::rig::{Folder, Ran};
+
+const POLICY: &str = r#"{"policies": [
+    {"name": "flood", "limit": 1, "window": "1m", "burst": 0},
+    {"name": "trial", "key": "header:x-user", "route": "/a", "hosts": ["h"], "methods": ["PUT"], "limit": 0, "window": "1m", "mode": "shadow"}]}"#;
+
+pub fn lines(out: &str) -> Vec<Value> {
+    out.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn decisions_come_in_the_order_of_lines_and_are_made_in_the_order_of_time() {
+    let log = "\u{feff}{\"time\": \"2027-01-01T01:00:10+01:00\", \"ip\": \"203.0.113.7:99\"}\r\n\r\n\
+        {\"time\": 1798761600, \"ip\": \"203.0.113.7\", \"status\": 404, \"duration\": 30, \"method\": \"PUT\", \
+         \"host\": \"h\", \"path\": \"/a\", \"headers\": {\"X-User\": [\"u\"]}}";
+    let folder = Folder::with(&[("levee.json", POLICY), ("log", log)]);
+    let headers = json!({"content-type": "application/json", "retry-after": "50", "x-ratelimit-limit": "1",
+        "x-ratelimit-remaining": "0", "x-ratelimit-reset": "1798761660"});
+    assert_eq!(
+        lines(&folder.levee("replay --config levee.json --decisions log").succeeded()),
+        [
+            json!({"line": 1, "allowed": false, "status": 429, "policy": "flood", "shadow": [], "delay": 0.0, "headers": headers}),
+            json!({"line": 3, "allowed": true, "status": 404, "policy": null, "shadow": ["trial"], "delay": 0.0, "headers": {}}),
+        ]
+    );
+}
+
+#[test]
+fn unreadable_lines_are_counted_and_shown_without_their_text() {
+    let good = r#"{"time": 1798761600.5, "ip": "::1"}"#;
+    let bad = [
+        r#"{"time": 1, "ip": "x", "headers": "s3cret"}"#,
+        r#"{"ip": "::1"}"#,
+        r#"{"time": 1798761600000, "ip": "::1"}"#,
+        &"x".repeat(2 << 20),
+    ];
+    let folder =
+        Folder::with(&[("levee.json", POLICY), ("log", &[good, &bad.join("\n"), good].join("\n"))]);
+    let stdin = std::fs::File::open(folder.path("log")).unwrap();
+    let ran = Ran::of(folder.command("replay --config levee.json --json -").stdin(stdin));
+    for expected in [
+        "-:3: skipped: missing field `time`",
+        "-:4: skipped: time is neither",
+        "-:5: skipped: longer than",
+    ] {
+        assert!(ran.err.contains(expected) && !ran.err.contains("s3cret"), "{}", ran.err);
+    }
+    let summary = lines(&ran.succeeded()).remove(0);
+    assert_eq!(
+        ["requests", "allowed", "refused", "skipped"].map(|name| summary[name].as_u64().unwrap()),
+        [2, 1, 1, 4]
+    );
+}
+
+#[test]
+fn input_with_nothing_readable_is_an_error() {
+    let folder = Folder::with(&[("levee.json", POLICY), ("empty", "\n"), ("prose", "hello\n")]);
+    folder.levee("replay --config levee.json empty").failed(2, "the input is empty");
+    folder.levee("replay --config levee.json prose").failed(2, "no line is readable");
+    folder.levee("replay --config levee.json missing").failed(2, "cannot read missing");
+}

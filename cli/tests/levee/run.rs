@@ -1,0 +1,97 @@
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use levee_envoy_example::{Connection, Origin, Process, admitted, free_address, wait_until};
+use levee_host_test::Request;
+use nix::sys::signal::Signal;
+
+use crate::rig::{Folder, Ran};
+
+fn limit(limit: u32) -> String {
+    format!(
+        r#"{{"policies": [{{"name": "p", "route": "/limited", "limit": {limit}, "window": "30d", "burst": 0}}]}}"#
+    )
+}
+
+pub fn start(folder: &Folder, origin: &Origin, options: &str) -> (Process, SocketAddr) {
+    let address = free_address();
+    let arguments = format!(
+        "run --config levee.json --upstream localhost:{} --listen {address} {options}",
+        origin.address.port()
+    );
+    let mut running = Process::start(folder.command(&arguments).env("TMPDIR", folder.path("")));
+    running.wait_for("levee: save", 1);
+    (running, address)
+}
+
+#[test]
+fn saving_applies_the_file_with_usage_kept_and_no_request_dropped() {
+    let (folder, origin) = (Folder::with(&[("levee.json", &limit(5))]), Origin::start());
+    let (mut running, address) = start(&folder, &origin, "--workers 2");
+    let limited = Request::get("/limited");
+    assert_eq!(admitted(address, 9, &limited), 5);
+
+    let is_saving = AtomicBool::new(true);
+    std::thread::scope(|threads| {
+        threads.spawn(|| {
+            let mut connection = Connection::open(address, None);
+            for _ in (0..200_000).take_while(|_| is_saving.load(Ordering::Relaxed)) {
+                assert_eq!(connection.send(&Request::get("/")).status, 200);
+            }
+        });
+        for save in 1..=6 {
+            // In place, and by rename as editors do.
+            folder.write(["levee.json", "next"][save % 2], limit(5 + 2 * save as u32));
+            let _ = std::fs::rename(folder.path("next"), folder.path("levee.json"));
+            running.wait_for("levee: applied", save);
+            wait_until("the new limit holds", || admitted(address, 1, &limited) == 1);
+        }
+        is_saving.store(false, Ordering::Relaxed);
+    });
+    assert_eq!(admitted(address, 20, &limited), 17 - 5 - 6);
+
+    folder.write("levee.json", limit(99).replace("burst", "brust"));
+    running.wait_for("stays in force", 1);
+    assert!(running.output().contains(r#"did you mean "burst"?"#));
+    assert_eq!(admitted(address, 3, &limited), 0);
+
+    for saves in [7, 8] {
+        folder.write("levee.json", limit(18));
+        running.wait_for("levee: applied", saves);
+    }
+    assert_eq!(admitted(address, 3, &limited), 1);
+}
+
+#[test]
+fn no_signal_leaves_envoy_behind() {
+    let (folder, origin) = (Folder::with(&[("levee.json", &limit(5))]), Origin::start());
+    for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {
+        let (mut running, address) = start(&folder, &origin, "");
+        assert!(running.stop(signal).success());
+        assert!(TcpStream::connect(address).is_err());
+        assert_eq!(
+            std::fs::read_dir(folder.path("")).unwrap().count(),
+            1,
+            "its files should be gone"
+        );
+    }
+    let (mut running, address) = start(&folder, &origin, "");
+    running.stop(Signal::SIGKILL);
+    wait_until("Envoy is gone", || TcpStream::connect(address).is_err());
+}
+
+#[test]
+fn what_stops_it_from_starting_is_named() {
+    let folder = Folder::with(&[("levee.json", &limit(5))]);
+    let run = "run --config levee.json --upstream 127.0.0.1:1";
+    Ran::of(folder.command(run).env_remove("ENVOY").env("PATH", ""))
+        .failed(2, "cannot find Envoy. Install it");
+    Ran::of(folder.command(run).env("ENVOY", "/nowhere")).failed(2, "ENVOY is /nowhere");
+    Ran::of(folder.command(&format!("{run} --listen 0")).env("ENVOY", "false"))
+        .failed(2, "Envoy stopped");
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    folder
+        .levee(&format!("{run} --listen {}", taken.local_addr().unwrap()))
+        .failed(2, "cannot listen on");
+    folder.levee("run --config levee.json --upstream origin").failed(2, "expected HOST:PORT");
+}

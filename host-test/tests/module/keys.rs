@@ -1,0 +1,94 @@
+use serde_json::json;
+
+use super::*;
+
+fn keyed(top_level: &str, key: &str) -> Harness {
+    Harness::new(file(top_level, &format!(r#"{ONE_A_MINUTE}, "key": {key}"#)))
+}
+
+#[test]
+fn each_kind_of_key_counts_its_value_from_any_address() {
+    type Carry = fn(&str) -> Request;
+    let kinds: [(&str, &str, Carry); 9] = [
+        ("", "header:X-User", |v| Request::get("/").header("x-user", v)),
+        ("", "query:user", |v| Request::get(format!("/?a=1&user={v}"))),
+        ("", "cookie:id", |v| Request::get("/").header("cookie", format!("xid=1; id={v}"))),
+        ("", "claim:org.id", |v| Request::get("/").claims(json!({"org": {"id": v}}))),
+        ("", "claim:https://a.example/u", |v| {
+            Request::get("/").claims(json!({"https://a.example/u": v}))
+        }),
+        ("", "client_cert", |v| Request::get("/").certificate(v)),
+        ("", "api_key", |v| Request::get("/").header("x-api-key", v)),
+        (r#""api_key": "bearer","#, "api_key", |v| {
+            Request::get("/").header("authorization", format!("bearer {v}"))
+        }),
+        (r#""api_key": "query:k","#, "api_key", |v| Request::get(format!("/?k={v}"))),
+    ];
+    for (top_level, key, carry) in kinds {
+        let mut proxy = keyed(top_level, &format!("\"{key}\""));
+        let requests =
+            [carry("a").from("1.1.1.1"), carry("a").from("2.2.2.2"), carry("b").from("1.1.1.1")];
+        assert_eq!(statuses(&mut proxy, requests), [200, 429, 200], "{key}");
+        let lacking = [from("3.3.3.3"), carry("").from("3.3.3.3"), from("4.4.4.4")];
+        assert_eq!(statuses(&mut proxy, lacking), [200, 429, 200], "{key}");
+    }
+}
+
+#[test]
+fn a_header_cannot_spend_an_address_s_allowance() {
+    let mut proxy = keyed("", r#""header:x-user""#);
+    let posing = [&b"1.2.3.4"[..], b"\x04\x01\x02\x03\x04"]
+        .map(|value| from("6.6.6.6").header("x-user", value));
+    statuses(&mut proxy, posing);
+    assert_eq!(proxy.send(from("1.2.3.4")).status, 200);
+}
+
+#[test]
+fn parts_combine_without_running_together() {
+    let mut proxy = keyed("", r#"["header:a", "header:b"]"#);
+    let with = |(a, b)| Request::get("/").header("a", a).header("b", b);
+    assert_eq!(
+        statuses(&mut proxy, [("x", "yz"), ("xy", "z"), ("x", "yz")].map(with)),
+        [200, 200, 429]
+    );
+}
+
+#[test]
+fn global_is_one_counter() {
+    assert_eq!(statuses(&mut keyed("", r#""global""#), [from("1.1.1.1"), from("::2")]), [200, 429]);
+}
+
+#[test]
+fn respelling_a_value_earns_no_second_counter() {
+    let targets = ["/?u=a+b", "/?u=a%20b", "/?%75=%61+b", "/?u=a+b&u=a+b"];
+    assert_eq!(
+        statuses(&mut keyed("", r#""query:u""#), targets.map(Request::get)),
+        [200, 429, 429, 429]
+    );
+    let cookies = ["id=ab", "id=\"ab\"", " id = %61b "]
+        .map(|cookie| Request::get("/").header("cookie", cookie));
+    assert_eq!(statuses(&mut keyed("", r#""cookie:id""#), cookies), [200, 429, 429]);
+}
+
+#[test]
+fn a_decoy_beside_the_real_value_earns_no_fresh_counter() {
+    let decoys = (0..3).map(|decoy| Request::get(format!("/?u={decoy}&u=real")));
+    assert_eq!(statuses(&mut keyed("", r#""query:u""#), decoys), [200, 429, 429]);
+    let twice = Request::get("/").header("x-api-key", "decoy").header("x-api-key", "real");
+    assert_eq!(keyed("", r#""api_key""#).send(&twice).status, 400);
+    assert_eq!(keyed(r#""mode": "shadow","#, r#""api_key""#).send(&twice).status, 200);
+}
+
+#[test]
+fn logs_get_no_secret_and_no_line_break() {
+    let mut proxy = keyed("", r#"["api_key", "cookie:s", "claim:sub"]"#);
+    let request = Request::get("/")
+        .header("x-api-key", "k-123")
+        .header("cookie", "s=abc")
+        .claims(json!({"sub": "a\nb"}));
+    proxy.send(&request);
+    assert_eq!(
+        proxy.send(&request).client.unwrap(),
+        "api_key#3605a9e4,cookie:s#ba7816bf,claim:sub=a%0Ab"
+    );
+}

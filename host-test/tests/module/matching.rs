@@ -1,0 +1,123 @@
+use super::*;
+
+fn refusing(fields: &str) -> Harness {
+    Harness::new(policy(&format!(r#""limit": 0, "window": "1m", {fields}"#)))
+}
+
+#[track_caller]
+fn assert_paths(fields: &str, counted: &[&str], free: &[&str]) {
+    let mut proxy = refusing(fields);
+    counted
+        .iter()
+        .for_each(|path| assert_eq!(proxy.send(Request::get(path)).status, 429, "{path}"));
+    free.iter().for_each(|path| assert_eq!(proxy.send(Request::get(path)).status, 200, "{path}"));
+}
+
+#[test]
+fn a_route_covers_every_spelling_of_its_path() {
+    assert_paths(
+        r#""route": "/login""#,
+        &[
+            "/login?a=1",
+            "//login",
+            "/login/",
+            "/LOGIN",
+            "/%6cogin",
+            "/a/../login",
+            "/./login;x=1",
+            "/a/..;/login",
+            "/%2e%2e/login",
+            "/a\\..\\login",
+            "/login#x",
+        ],
+        &["/loginx", "/login/x", "/%256cogin", "/", "/?/login"],
+    );
+}
+
+#[test]
+fn patterns_match_segments_subtrees_and_endings() {
+    assert_paths(
+        r#""route": "/u/{id}/posts""#,
+        &["/u/7/posts", "/u/a%2Fb/posts"],
+        &["/u/posts", "/u//posts", "/u/7/8/posts"],
+    );
+    assert_paths(
+        r#""route": "/api/*""#,
+        &["/api", "/api/", "/api/a/b", "/api/../x", "/x/../api/a"],
+        &["/apix", "/"],
+    );
+    assert_paths(
+        r#""route": ["*.css", "/img/*.png"]"#,
+        &["/a/b.CSS", "/a.css?v=1", "/img/a/b.png"],
+        &["/a.cssx", "/b.png"],
+    );
+    assert_paths(r#""route": "/""#, &["/", "//", "/?a", "/a/.."], &["/a"]);
+    assert_paths(r#""route": "/café""#, &["/caf%C3%A9", "/café"], &["/cafe"]);
+}
+
+#[test]
+fn an_exception_holds_only_if_both_spellings_match() {
+    assert_paths(
+        r#""except_route": ["/static/*", "*.css", "/health"]"#,
+        &[
+            "/static/../api",
+            "/static/%2e%2e/api",
+            "/api/../static/a",
+            "/api;.css",
+            "/api?.css",
+            "//health",
+        ],
+        &["/static/a.js", "/a.css", "/health", "/health?full"],
+    );
+}
+
+#[test]
+fn methods_and_hosts_narrow_a_policy() {
+    let mut proxy =
+        refusing(r#""methods": ["post"], "hosts": ["API.example.com", "*.b.example", "[::1]"]"#);
+    let post = |host: &str| Request::new("POST", "/").host(host);
+    let counted = ["api.example.com", "Api.Example.COM.:8443", "x.y.b.example", "[::1]:80"];
+    assert_eq!(statuses(&mut proxy, counted.map(post)), [429; 4]);
+    let free = [
+        post("example.com"),
+        post("b.example"),
+        post("xb.example"),
+        Request::get("/").host("api.example.com"),
+    ];
+    assert_eq!(statuses(&mut proxy, free), [200; 4]);
+}
+
+#[test]
+fn the_most_specific_route_sets_the_cost_and_no_spelling_gets_a_discount() {
+    let cost = r#"{"default": 2, "routes": {"/a/*": 3, "/a/{id}": 4, "/a/b": 5, "/free/*": 0}}"#;
+    let mut proxy = Harness::new(policy(&format!(
+        r#""limit": 100, "window": "1m", "advertise": true, "cost": {cost}"#
+    )));
+    let paths =
+        [("/", 2), ("/a/x/y", 3), ("/a/x", 4), ("/a/b", 5), ("/free/x", 0), ("/free/../a/b", 5)];
+    for (number, (path, cost)) in (0..).zip(paths) {
+        let request = Request { peer: stranger(number).peer, ..Request::get(path) };
+        assert_eq!(proxy.send(request).number("x-ratelimit-remaining"), Some(100 - cost), "{path}");
+    }
+}
+
+#[test]
+fn refusing_a_dear_request_does_not_refuse_a_cheap_one() {
+    let mut proxy = Harness::new(policy(
+        r#""limit": 10, "window": "1h", "cost": {"routes": {"/dear": 6, "/free": 0}}"#,
+    ));
+    proxy.send(Request::get("/dear"));
+    proxy.advance(seconds(1));
+    assert_eq!(proxy.admitted(3, &Request::get("/dear")), 0);
+    assert_eq!(proxy.admitted(9, &Request::get("/")), 4);
+    assert_eq!(proxy.admitted(3, &Request::get("/free")), 3);
+}
+
+#[test]
+fn a_preflight_counts_at_the_edge() {
+    let mut proxy = Harness::new(policy(ONE_A_MINUTE));
+    let preflight = Request::new("OPTIONS", "/")
+        .header("origin", "https://a.example")
+        .header("access-control-request-method", "GET");
+    assert_eq!(statuses(&mut proxy, [preflight, Request::get("/")]), [200, 429]);
+}

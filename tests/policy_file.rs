@@ -1,0 +1,225 @@
+//! What the parser accepts, and what it says about the rest.
+
+use levee::config::MAX_FILE_BYTES;
+use levee::{Algorithm, Config, Policy};
+
+fn file(policy: &str) -> String {
+    format!(r#"{{"policies": [{{{policy}}}]}}"#)
+}
+
+fn policy(fields: &str) -> Policy {
+    Config::parse(file(fields).as_bytes())
+        .unwrap_or_else(|faults| panic!("{fields}: {faults}"))
+        .policies
+        .remove(0)
+}
+
+#[track_caller]
+fn assert_one_fault(file: impl AsRef<[u8]>, expected: &str) {
+    let shown = String::from_utf8_lossy(&file.as_ref()[..file.as_ref().len().min(200)]);
+    let faults = Config::parse(file.as_ref()).err().unwrap_or_else(|| panic!("accepted: {shown}"));
+    assert!(
+        faults.count() == 1 && faults.to_string().contains(expected),
+        "{shown}\ngave: {faults}"
+    );
+}
+
+#[test]
+fn every_fault_is_reported_at_once_with_its_line_and_the_nearest_name() {
+    let faults = Config::parse(
+        br#"{
+  "exmpt": [],
+  "policies": [
+    { "limt": 5, "window": "1m" },
+    { "limit": -1, "window": "1 fortnight",
+      "algorithm": "token_buckit", "key": "heder:x" }
+  ],
+  "deny": ["10.0.0.300"]
+}"#,
+    )
+    .unwrap_err();
+    let expected = [
+        (2, r#"unknown field "exmpt" in the file; did you mean "exempt"?"#),
+        (4, r#"did you mean "limit"?"#),
+        (5, "limit must be a whole number from 0 to 4294967295"),
+        (5, r#"window "1 fortnight" is not a length of time"#),
+        (6, r#"did you mean "token_bucket"?"#),
+        (6, r#"did you mean "header:NAME"?"#),
+        (8, r#"deny "10.0.0.300" is not an address"#),
+    ];
+    assert_eq!(faults.count(), expected.len(), "{faults}");
+    for (fault, (line, cause)) in faults.listed.iter().zip(expected) {
+        assert!(fault.line == line && fault.message.contains(cause), "{fault}");
+    }
+}
+
+#[test]
+fn windows_are_read_as_people_write_them() {
+    let window = |text: &str| {
+        policy(&format!(r#""name": "a", "limit": 1, "window": "{text}""#))
+            .rule
+            .unwrap()
+            .window
+            .to_string()
+    };
+    for (expected, spellings) in [
+        (
+            "1m",
+            &["1m", "1M", "1 min", "60s", " 60 S ", "1 Minute", "minute", "60000ms", "60 secs"][..],
+        ),
+        ("90s", &["1m30s", "1.5m", "1 min 30 sec"]),
+        ("500ms", &["500ms", "0.5s", "500 MS"]),
+        ("1d", &["24h", "1 day", "daily"]),
+        ("month", &["month", "Month", "1mo", "1 month", "monthly"]),
+    ] {
+        spellings.iter().for_each(|text| assert_eq!(window(text), expected, "{text}"));
+    }
+}
+
+#[test]
+fn a_capital_m_is_minutes_and_says_so() {
+    let notes = |window: &str| {
+        Config::parse(file(&format!(r#""limit": 1, "window": "{window}""#)).as_bytes())
+            .unwrap()
+            .notes
+    };
+    assert!(
+        notes("1M")[0].message.contains(r#"read as minutes; for a calendar month write "month""#)
+    );
+    assert_eq!(notes("1m"), []);
+}
+
+#[test]
+fn a_bom_crlf_letter_case_and_floats_read_like_a_clean_file() {
+    let clean = policy(
+        r#""route": "/a", "algorithm": "token_bucket", "limit": 4000000000, "window": "1m", "key": ["ip", "header:x-a"]"#,
+    );
+    let saved = "\u{feff}\r\n{\"policies\": [{\"route\": \"/A\", \"algorithm\": \"Token-Bucket\",\r\n\r\n\
+                 \"limit\": 4e9, \"window\": \"60s\", \"key\": [\"Header: X-A\", \"IP\"]}]}\r\n";
+    let saved = &Config::parse(saved.as_bytes()).unwrap().policies[0];
+    assert_eq!((saved.identity, saved.rule), (clean.identity, clean.rule));
+}
+
+#[test]
+fn the_algorithm_follows_from_burst_and_window() {
+    let algorithm = |fields: &str| {
+        policy(&format!(r#""name": "a", "limit": 1, {fields}"#)).rule.unwrap().algorithm
+    };
+    assert_eq!(algorithm(r#""window": "23h""#), Algorithm::SlidingCounter);
+    assert_eq!(algorithm(r#""window": "1d""#), Algorithm::FixedWindow);
+    assert_eq!(algorithm(r#""window": "1d", "burst": 0"#), Algorithm::TokenBucket);
+}
+
+#[test]
+fn a_derived_name_comes_from_routes_and_window_only() {
+    assert_eq!(policy(r#""limit": 1, "window": "60s""#).name, "all-1m");
+    assert_eq!(
+        policy(r#""limit": 9, "window": "1s", "route": ["/b/{id}", "/a/*"]"#).name,
+        "a_any-b_id-1s"
+    );
+    let long =
+        policy(&format!(r#""limit": 1, "window": "86399999ms", "route": "/{}""#, "é-x".repeat(90)));
+    assert!(long.name.len() <= 64, "{}", long.name);
+}
+
+#[test]
+fn a_policy_that_cannot_work_says_why() {
+    for (fields, cause) in [
+        (r#""burst": 1, "algorithm": "fixed_window""#, r#"only "token_bucket" has a burst"#),
+        (r#""burst": 4294967295"#, "together can be at most 4294967295"),
+        (r#""cost": 6"#, "could never pass"),
+        (r#""cost": 0"#, "is 0 for every request"),
+        (r#""route": "/a/*", "cost": {"routes": {"/b": 2}}"#, "outside the policy's routes"),
+        (r#""route": "/a", "except_route": "/b""#, "outside the policy's routes"),
+        (r#""route": "/a/b.css", "except_route": "*.css""#, "covers all of the route"),
+        (r#""except_route": "/*""#, "covers every path"),
+        (r#""route": "login""#, r#"must start with "/""#),
+        (r#""route": "/a?b=1""#, "cannot hold a query"),
+        (r#""route": "/a/*/b""#, r#"write "{id}""#),
+        (r#""route": "/a/:id""#, r#"write "{id}""#),
+        (r#""route": "/api*""#, r#"only as a final "/*""#),
+        (r#""route": []"#, "empty list"),
+        (r#""methods": "PSOT""#, r#"did you mean "post"?"#),
+        (r#""methods": "GET,POST""#, "not one HTTP method"),
+        (r#""hosts": "https://example.com""#, "no scheme or path"),
+        (r#""key": "global", "ipv6_prefix": 48"#, "uses no address"),
+        (r#""key": ["global", "ip"]"#, "one counter for everybody"),
+        (r#""key": "header""#, "needs a name"),
+        (r#""ipv4_prefix": 33"#, "from 0 to 32"),
+        (r#""enforce_percent": 101"#, "from 0 to 100"),
+        (r#""advertise": "true""#, "without quotes"),
+        (r#""name": "a\nb""#, r#""a\nb" must be 1 to 64 letters"#),
+        (r#""limit": 5"#, "written twice"),
+    ] {
+        assert_one_fault(file(&format!(r#""limit": 5, "window": "1m", {fields}"#)), cause);
+    }
+    for (fields, cause) in [
+        (r#""limit": 5"#, r#"needs the field "window""#),
+        (r#""limit": "5", "window": "1m""#, "without quotes"),
+        (r#""limit": 1.5, "window": "1m""#, "whole number"),
+        (r#""limit": 4294967296, "window": "1m""#, "from 0 to 4294967295"),
+        (r#""limit": 5, "window": 60"#, "seconds or milliseconds"),
+        (r#""limit": 5, "window": "60""#, "seconds or milliseconds"),
+        (r#""limit": 5, "window": "0s""#, "from 1ms to 366d"),
+        (r#""limit": 5, "window": "367d", "name": "a""#, "from 1ms to 366d"),
+        (r#""limit": 5, "window": "1d""#, r#"needs a "name""#),
+        (r#""limit": 5, "window": "32d", "name": "a", "burst": 0"#, "at most 31d"),
+        (r#""limit": 5, "window": "month", "name": "a", "burst": 0"#, "only with \"fixed_window\""),
+        (r#""limit": 0, "window": "1m", "burst": 1"#, "refuses all"),
+        (r#""limit": "unlimited", "burst": 1"#, "can never take effect"),
+    ] {
+        assert_one_fault(file(fields), cause);
+    }
+}
+
+#[test]
+fn a_top_level_field_that_cannot_work_says_why() {
+    for (fields, cause) in [
+        (
+            r#""deny": ["10.1.2.3/16"]"#,
+            r#"the network "10.1.0.0/16" or the one address "10.1.2.3""#,
+        ),
+        (r#""deny": ["10.0.0.0/8"], "exempt": ["10.1.0.0/16"]"#, r#""deny" covers it"#),
+        (r#""client_ip": {"header": "x-real-ip"}"#, r#"no "trusted_proxies""#),
+        (
+            r#""client_ip": {"trust_proxy_address": true, "trusted_proxies": ["::1"]}"#,
+            "can never take effect",
+        ),
+        (r#""api_key": "bearer""#, "can never take effect"),
+        (r#""response": {"headers": ["draft11"]}"#, r#"did you mean "draft-11"?"#),
+        (r#""response": {"body": "wait {retry}"}"#, r#"did you mean "retry_after"?"#),
+        (r#""response": {"content_type": "text/html\r\nx: y"}"#, "not a media type"),
+        (r#""table": {"slots": 16777217}"#, "from 1 to 16777216"),
+        (r#""mode": "shadows""#, r#"did you mean "shadow"?"#),
+        (r#""connections": {}"#, "unknown field"),
+    ] {
+        assert_one_fault(format!(r#"{{"policies": [], {fields}}}"#), cause);
+    }
+}
+
+#[test]
+fn names_may_not_collide() {
+    let twice = r#"{"policies": [{"limit": 1, "window": "1m"}, {"limit": 2, "window": "60s"}]}"#;
+    assert_one_fault(twice, r#""all-1m" is taken"#);
+}
+
+#[test]
+fn shadow_can_always_be_turned_on() {
+    let policy = r#"{"limit": 1, "window": "1m", "advertise": true, "enforce_percent": 5, "mode": "shadow"}"#;
+    assert!(
+        Config::parse(format!(r#"{{"mode": "shadow", "policies": [{policy}]}}"#).as_bytes())
+            .is_ok()
+    );
+}
+
+#[test]
+fn what_is_not_a_policy_file_is_named_as_such() {
+    assert_one_fault("", "empty");
+    assert_one_fault("[]", "must be a JSON object");
+    assert_one_fault("{}", r#"needs the field "policies""#);
+    assert_one_fault("{\n\"policies\": [],\n}", "line 2: not valid JSON: Trailing commas");
+    assert_one_fault(b"\xff\xfe{\0}\0", "save the file as UTF-8");
+    assert_one_fault("[".repeat(100_000), "nesting depth");
+    assert_one_fault(" ".repeat(MAX_FILE_BYTES + 1), "limit of 4 MiB");
+    assert_one_fault(format!(r#"{{"policies": [{}{{}}]}}"#, "{},".repeat(2_000)), "limit of 2000");
+}
