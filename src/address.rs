@@ -1,6 +1,6 @@
 //! IP addresses, as hosts and proxies write them, and sets of networks.
 
-use core::net::{IpAddr, Ipv4Addr, SocketAddr};
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use ipnet::IpNet;
 
@@ -20,7 +20,33 @@ pub fn canonical(address: IpAddr) -> IpAddr {
 }
 
 /// Reads `ip`, `ip:port`, `[ipv6]` or `[ipv6]:port`.
+#[inline]
 pub fn parse(text: &[u8]) -> Option<(IpAddr, Option<u16>)> {
+    parse_ipv4_with_port(text).or_else(|| parse_any(text))
+}
+
+/// The form of nearly every request. Inside a proxy the caches are cold each time, and the standard
+/// parser's size then costs more than the whole decision.
+#[inline]
+fn parse_ipv4_with_port(text: &[u8]) -> Option<(IpAddr, Option<u16>)> {
+    let (mut bits, mut number, mut digits, mut octets) = (0, 0, 0, 0);
+    for &byte in text {
+        match (byte, octets) {
+            (b'0'..=b'9', _) if digits == 0 || (1..10_000).contains(&number) => {
+                (number, digits) = (number * 10 + u32::from(byte - b'0'), digits + 1);
+            }
+            (b'.', 0..=2) | (b':', 3) if digits > 0 && number < 256 => {
+                (bits, number, digits, octets) = (bits << 8 | number, 0, 0, octets + 1);
+            }
+            _ => return None,
+        }
+    }
+    let port = u16::try_from(number).ok().filter(|_| octets == 4 && digits > 0)?;
+    Some((Ipv4Addr::from_bits(bits).into(), Some(port)))
+}
+
+#[inline(never)]
+fn parse_any(text: &[u8]) -> Option<(IpAddr, Option<u16>)> {
     let text = str::from_utf8(text.trim_ascii()).ok()?;
     if let Ok(socket) = text.parse::<SocketAddr>() {
         return Some((canonical(socket.ip()), Some(socket.port())));
@@ -54,9 +80,23 @@ impl Default for Prefixes {
 }
 
 impl Prefixes {
+    /// The first address of the client's network.
+    #[inline]
+    pub fn mask(self, address: IpAddr) -> IpAddr {
+        match address {
+            IpAddr::V4(v4) => {
+                Ipv4Addr::from_bits(v4.to_bits() & !u32::MAX.unbounded_shr(self.ipv4.into())).into()
+            }
+            IpAddr::V6(v6) => {
+                Ipv6Addr::from_bits(v6.to_bits() & !u128::MAX.unbounded_shr(self.ipv6.into()))
+                    .into()
+            }
+        }
+    }
+
     pub fn group(self, address: IpAddr) -> IpNet {
         let length = if address.is_ipv4() { self.ipv4 } else { self.ipv6 };
-        IpNet::new(address, length).map_or(address.into(), |network| network.trunc())
+        IpNet::new(self.mask(address), length).unwrap_or(address.into())
     }
 }
 

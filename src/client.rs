@@ -43,6 +43,7 @@ impl ClientIp {
 }
 
 /// Whether a peer names other clients in X-Forwarded-For, as a load balancer does.
+#[inline(never)]
 pub fn forwards_for_others(request: &impl Request, peer: IpAddr) -> bool {
     hops_from_nearest(request, FORWARDED_FOR, peer)
         .filter_map(address::parse)

@@ -72,6 +72,7 @@ impl<'a, R: Request> Caller<'a, R> {
     }
 
     /// `None` if the address is missing or may be forged.
+    #[inline]
     pub fn address(&self) -> Option<IpAddr> {
         *self.address.get_or_init(|| self.config.client_ip.resolve(self.request))
     }
@@ -99,6 +100,7 @@ impl<'a, R: Request> Caller<'a, R> {
     }
 
     /// `Ok(None)` if the request lacks this part, so that its address has to stand in.
+    #[inline(never)]
     fn value(&self, part: &'a Part) -> Result<Option<Cow<'a, [u8]>>, Repeated> {
         Ok(match part {
             Part::Ip => None,
@@ -119,7 +121,10 @@ impl<'a, R: Request> Caller<'a, R> {
         subject.clear();
         let mut result = Ok(());
         for part in &key.parts {
-            let value = self.value(part).inspect_err(|_| result = Err(Repeated));
+            let value = match part {
+                Part::Ip => Ok(None),
+                _ => self.value(part).inspect_err(|_| result = Err(Repeated)),
+            };
             // Each form has its own first byte, so no header can pose as an address.
             match value.ok().flatten() {
                 Some(text) => {
@@ -127,11 +132,7 @@ impl<'a, R: Request> Caller<'a, R> {
                     subject.extend_from_slice(&(text.len() as u32).to_le_bytes());
                     subject.extend_from_slice(&text);
                 }
-                None => match self.network(key).map(|network| network.addr()) {
-                    Some(IpAddr::V4(v4)) => subject.extend([4].into_iter().chain(v4.octets())),
-                    Some(IpAddr::V6(v6)) => subject.extend([6].into_iter().chain(v6.octets())),
-                    None => subject.push(b'?'),
-                },
+                None => push_address(self.address(), key.prefixes, subject),
             }
         }
         result
@@ -139,6 +140,7 @@ impl<'a, R: Request> Caller<'a, R> {
 
     /// Names the counted client for an access log. What could be a secret appears only as the
     /// start of its SHA-256.
+    #[inline(never)]
     pub fn label(&self, key: &'a Key) -> String {
         let labels = key.parts.iter().map(|part| match (part, self.value(part).ok().flatten()) {
             (Part::Global, _) => part.to_string(),
@@ -153,6 +155,21 @@ impl<'a, R: Request> Caller<'a, R> {
 
     fn network(&self, key: &Key) -> Option<IpNet> {
         self.address().map(|address| key.prefixes.group(address))
+    }
+}
+
+#[inline]
+pub(crate) fn push_address(address: Option<IpAddr>, prefixes: Prefixes, subject: &mut Vec<u8>) {
+    match address.map(|address| prefixes.mask(address)) {
+        Some(IpAddr::V4(v4)) => {
+            let [a, b, c, d] = v4.octets();
+            subject.extend([4, a, b, c, d]);
+        }
+        Some(IpAddr::V6(v6)) => {
+            subject.push(6);
+            subject.extend(v6.octets());
+        }
+        None => subject.push(b'?'),
     }
 }
 

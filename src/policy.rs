@@ -59,6 +59,7 @@ impl Share {
 impl Policy {
     /// Whether refusals are real for this subject. The hash has no secret, so every proxy picks
     /// the same subjects, and a larger share keeps those of a smaller one.
+    #[inline]
     pub fn is_enforced_for(&self, subject: &[u8]) -> bool {
         self.enforced == Share::ALL
             || stable_hash(&[self.name.as_bytes(), subject]) % u64::from(Share::ALL.0)

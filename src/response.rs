@@ -72,6 +72,7 @@ const RESOURCE_EXHAUSTED: u32 = 8;
 
 impl Reply {
     /// `None` if the request goes on to the origin.
+    #[inline]
     pub fn to(verdict: &Verdict, config: &Config, now: Time) -> Option<Reply> {
         match verdict.outcome {
             Outcome::Admitted => None,
@@ -86,6 +87,7 @@ impl Reply {
         Reply { status, grpc_status, details, headers: vec![("content-type", JSON.into())], body }
     }
 
+    #[inline(never)]
     fn limited(refusal: &Standing, verdict: &Verdict, config: &Config, now: Time) -> Reply {
         let retry_after = refusal.reset.whole_seconds().max(1).to_string();
         let template = &config.response;
@@ -108,6 +110,7 @@ impl Reply {
 }
 
 /// The headers for the origin's answer to an admitted request.
+#[inline]
 pub fn advertisement(verdict: &Verdict, config: &Config, now: Time) -> Headers {
     let shown = verdict.standings.iter().filter(|s| s.enforced && is_advertised(s, config));
     let mut headers = Headers::new();
@@ -123,6 +126,7 @@ fn is_advertised(standing: &Standing, config: &Config) -> bool {
 }
 
 /// Single-valued headers describe `nearest`; the draft's lists hold all that are `shown`.
+#[inline(never)]
 fn describe<'s>(
     nearest: &Standing,
     shown: impl Iterator<Item = &'s Standing> + Clone,

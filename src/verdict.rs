@@ -19,6 +19,7 @@ pub struct Standing {
 }
 
 impl Standing {
+    #[inline]
     pub fn of(policy: usize, enforced: bool, meter: &Meter, wait: Option<Span>) -> Standing {
         let (limit, window) = (meter.rule().limit, meter.rule().window);
         let reset = wait.unwrap_or_else(|| meter.reset());
@@ -48,6 +49,7 @@ pub struct Verdict {
 
 impl Verdict {
     /// Of the enforced policies that refuse, the one that does so longest.
+    #[inline]
     pub fn refusal(&self) -> Option<&Standing> {
         let refusing = self.standings.iter().filter(|s| s.enforced && s.wait.is_some());
         refusing.rev().max_by_key(|standing| standing.wait)

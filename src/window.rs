@@ -23,6 +23,7 @@ impl Window {
     }
 
     /// The window's length. For a month, that of the longest.
+    #[inline]
     pub fn length(self) -> Span {
         match self {
             Window::Every(length) => Span(length.get()),
@@ -31,6 +32,7 @@ impl Window {
     }
 
     /// The window that contains `time`.
+    #[inline]
     pub fn around(self, time: Time) -> Range<Time> {
         match self {
             Window::Every(length) => {
@@ -43,6 +45,7 @@ impl Window {
     }
 }
 
+#[inline(never)]
 fn month_around(time: Time) -> Option<Range<Time>> {
     let instant = Timestamp::from_millisecond(i64::try_from(time.0).ok()?).ok()?;
     let date: Date = Offset::UTC.to_datetime(instant).date();

@@ -9,23 +9,27 @@ fn if_same_window(rule: &Rule, usage: Usage, other: Time, amount: u64) -> u64 {
 }
 
 impl Arithmetic for FixedWindow {
-    fn aged(&self, rule: &Rule, usage: Usage, now: Time) -> u64 {
+    #[inline]
+    fn aged(rule: &Rule, usage: Usage, now: Time) -> u64 {
         if_same_window(rule, usage, now, usage.amount)
     }
 
-    fn used(&self, _: &Rule, usage: Usage) -> u64 {
+    #[inline]
+    fn used(_: &Rule, usage: Usage) -> u64 {
         usage.amount
     }
 
-    fn until_used_is(&self, rule: &Rule, usage: Usage, _: Units) -> Span {
+    #[inline]
+    fn until_used_is(rule: &Rule, usage: Usage, _: Units) -> Span {
         rule.window.around(usage.at).end - usage.at
     }
 
-    fn charged(&self, rule: &Rule, usage: Usage, units: Units, spent_at: Time) -> u64 {
+    #[inline]
+    fn charged(rule: &Rule, usage: Usage, units: Units, spent_at: Time) -> u64 {
         usage.amount.saturating_add(if_same_window(rule, usage, spent_at, units.into()))
     }
 
-    fn refunded(&self, rule: &Rule, usage: Usage, units: Units, spent_at: Time) -> u64 {
+    fn refunded(rule: &Rule, usage: Usage, units: Units, spent_at: Time) -> u64 {
         usage.amount.saturating_sub(if_same_window(rule, usage, spent_at, units.into()))
     }
 }

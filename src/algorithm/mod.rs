@@ -8,6 +8,10 @@ mod fixed_window;
 mod sliding_counter;
 mod token_bucket;
 
+use fixed_window::FixedWindow;
+use sliding_counter::SlidingCounter;
+use token_bucket::TokenBucket;
+
 use crate::{Span, Time, Window};
 
 /// What limits and costs are counted in.
@@ -31,14 +35,17 @@ impl Algorithm {
             Algorithm::TokenBucket => "token_bucket",
         }
     }
+}
 
-    fn arithmetic(self) -> &'static dyn Arithmetic {
-        match self {
-            Algorithm::FixedWindow => &fixed_window::FixedWindow,
-            Algorithm::SlidingCounter => &sliding_counter::SlidingCounter,
-            Algorithm::TokenBucket => &token_bucket::TokenBucket,
+/// Calls a method of [`Arithmetic`] for a rule's algorithm. Unlike a trait object's, it is inlined.
+macro_rules! arithmetic {
+    ($rule:expr, $method:ident($($argument:expr),*)) => {
+        match $rule.algorithm {
+            Algorithm::FixedWindow => FixedWindow::$method(&$rule, $($argument),*),
+            Algorithm::SlidingCounter => SlidingCounter::$method(&$rule, $($argument),*),
+            Algorithm::TokenBucket => TokenBucket::$method(&$rule, $($argument),*),
         }
-    }
+    };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,15 +79,16 @@ pub struct Usage {
 /// What differs between algorithms. Each method looks at the counter as of `usage.at`.
 trait Arithmetic {
     /// The amount at the later time `now`, had nothing been spent in between.
-    fn aged(&self, rule: &Rule, usage: Usage, now: Time) -> u64;
+    fn aged(rule: &Rule, usage: Usage, now: Time) -> u64;
     /// Units that count against the capacity, rounded up.
-    fn used(&self, rule: &Rule, usage: Usage) -> u64;
+    fn used(rule: &Rule, usage: Usage) -> u64;
     /// How long until no more than `units` are in use. Only asked while more are.
-    fn until_used_is(&self, rule: &Rule, usage: Usage, units: Units) -> Span;
-    fn charged(&self, rule: &Rule, usage: Usage, units: Units, spent_at: Time) -> u64;
-    fn refunded(&self, rule: &Rule, usage: Usage, units: Units, spent_at: Time) -> u64;
+    fn until_used_is(rule: &Rule, usage: Usage, units: Units) -> Span;
+    fn charged(rule: &Rule, usage: Usage, units: Units, spent_at: Time) -> u64;
+    fn refunded(rule: &Rule, usage: Usage, units: Units, spent_at: Time) -> u64;
     /// When clients are told that their allowance renews.
-    fn reset(&self, rule: &Rule, usage: Usage) -> Time {
+    #[inline]
+    fn reset(rule: &Rule, usage: Usage) -> Time {
         rule.window.around(usage.at).end
     }
 }
@@ -95,11 +103,12 @@ pub struct Meter {
 }
 
 impl Meter {
+    #[inline]
     pub fn read(rule: Rule, stored: Usage, now: Time) -> Meter {
         let usage = if stored.amount == 0 || stored.at.is_before_clock_step(now) {
             Usage { at: now, amount: stored.amount }
         } else if stored.at < now {
-            Usage { at: now, amount: rule.algorithm.arithmetic().aged(&rule, stored, now) }
+            Usage { at: now, amount: arithmetic!(rule, aged(stored, now)) }
         } else {
             stored
         };
@@ -115,16 +124,19 @@ impl Meter {
         self.usage
     }
 
+    #[inline]
     pub fn used(&self) -> u64 {
-        self.arithmetic().used(&self.rule, self.usage)
+        arithmetic!(self.rule, used(self.usage))
     }
 
+    #[inline]
     pub fn remaining(&self) -> Units {
         self.rule.capacity().saturating_sub(saturate(self.used()))
     }
 
     /// `None` if `cost` fits now, else exactly how long until it does. A cost that can never fit
     /// waits one window, since only a new policy file can help it.
+    #[inline]
     pub fn wait(&self, cost: Units) -> Option<Span> {
         match self.rule.capacity().checked_sub(cost) {
             Some(room) if self.rule.limit > 0 => self.until_used_is(room).filter(|_| cost > 0),
@@ -134,45 +146,45 @@ impl Meter {
 
     /// How long until the allowance renews: the window's end, or when a bucket is full again.
     /// Never sooner than the next unit, so a client that waits for it is not refused.
+    #[inline]
     pub fn reset(&self) -> Span {
-        let renews = self.arithmetic().reset(&self.rule, self.usage) - self.now;
+        let renews = arithmetic!(self.rule, reset(self.usage)) - self.now;
         renews.max(self.wait(1).unwrap_or_default())
     }
 
     /// When this counter no longer differs from an unused one.
+    #[inline]
     pub fn expiry(&self) -> Time {
         self.now + self.until_used_is(0).unwrap_or_default()
     }
 
     /// Spends `units`, whether they fit or not.
     #[must_use]
+    #[inline]
     pub fn charge(self, units: Units) -> Meter {
         self.charge_as_of(units, self.usage.at)
     }
 
     /// Records units that were spent earlier. Those of a window that has closed are dropped.
     #[must_use]
+    #[inline]
     pub fn charge_as_of(mut self, units: Units, spent_at: Time) -> Meter {
-        self.usage.amount = self.arithmetic().charged(&self.rule, self.usage, units, spent_at);
+        self.usage.amount = arithmetic!(self.rule, charged(self.usage, units, spent_at));
         self
     }
 
     /// Returns units to the window that they were charged to, if it still counts.
     #[must_use]
     pub fn refund(mut self, units: Units, spent_at: Time) -> Meter {
-        self.usage.amount = self.arithmetic().refunded(&self.rule, self.usage, units, spent_at);
+        self.usage.amount = arithmetic!(self.rule, refunded(self.usage, units, spent_at));
         self
     }
 
+    #[inline]
     fn until_used_is(&self, units: Units) -> Option<Span> {
         (self.used() > u64::from(units)).then(|| {
-            (self.usage.at - self.now)
-                + self.arithmetic().until_used_is(&self.rule, self.usage, units)
+            (self.usage.at - self.now) + arithmetic!(self.rule, until_used_is(self.usage, units))
         })
-    }
-
-    fn arithmetic(&self) -> &'static dyn Arithmetic {
-        self.rule.algorithm.arithmetic()
     }
 }
 

@@ -22,6 +22,7 @@ impl Counts {
 }
 
 /// Applies `change` to the count of the window that contains `spent_at`.
+#[inline]
 fn changed(rule: &Rule, usage: Usage, spent_at: Time, change: impl Fn(Units) -> Units) -> u64 {
     let mut counts = Counts::of(usage);
     let start = rule.window.around(usage.at).start;
@@ -35,12 +36,24 @@ fn changed(rule: &Rule, usage: Usage, spent_at: Time, change: impl Fn(Units) -> 
 
 /// The longest overlap with a past window of `count` units that weighs no more than `units`.
 fn overlap_weighing(units: Units, count: Units, length: Span) -> u64 {
-    // A long window times a large count passes 64 bits.
-    (u128::from(units) * u128::from(length.0) / u128::from(count.max(1))) as u64
+    times_over(units, length.0, count.max(1).into()).0
+}
+
+/// `count * factor / divisor`, and whether there is a remainder. The product can pass 64 bits, but
+/// rarely does, and wasm has no instruction for wider division.
+#[inline]
+fn times_over(count: Units, factor: u64, divisor: u64) -> (u64, bool) {
+    if factor <= u32::MAX.into() {
+        let product = u64::from(count) * factor;
+        return (product / divisor, !product.is_multiple_of(divisor));
+    }
+    let product = u128::from(count) * u128::from(factor);
+    ((product / u128::from(divisor)) as u64, !product.is_multiple_of(divisor.into()))
 }
 
 impl Arithmetic for SlidingCounter {
-    fn aged(&self, rule: &Rule, usage: Usage, now: Time) -> u64 {
+    #[inline]
+    fn aged(rule: &Rule, usage: Usage, now: Time) -> u64 {
         let end = rule.window.around(usage.at).end;
         if now < end {
             usage.amount
@@ -51,17 +64,19 @@ impl Arithmetic for SlidingCounter {
         }
     }
 
-    fn used(&self, rule: &Rule, usage: Usage) -> u64 {
+    #[inline]
+    fn used(rule: &Rule, usage: Usage) -> u64 {
         let Counts { previous, current } = Counts::of(usage);
         if previous == 0 {
             return current.into();
         }
         let overlap = rule.window.around(usage.at).end - usage.at;
-        let weight = u128::from(previous) * u128::from(overlap.0);
-        weight.div_ceil(rule.window.length().0.into()) as u64 + u64::from(current)
+        let (weight, has_fraction) = times_over(previous, overlap.0, rule.window.length().0);
+        weight + u64::from(has_fraction) + u64::from(current)
     }
 
-    fn until_used_is(&self, rule: &Rule, usage: Usage, units: Units) -> Span {
+    #[inline]
+    fn until_used_is(rule: &Rule, usage: Usage, units: Units) -> Span {
         let Counts { previous, current } = Counts::of(usage);
         let (end, length) = (rule.window.around(usage.at).end, rule.window.length());
         let when = match units.checked_sub(current) {
@@ -71,11 +86,12 @@ impl Arithmetic for SlidingCounter {
         when - usage.at
     }
 
-    fn charged(&self, rule: &Rule, usage: Usage, units: Units, spent_at: Time) -> u64 {
+    #[inline]
+    fn charged(rule: &Rule, usage: Usage, units: Units, spent_at: Time) -> u64 {
         changed(rule, usage, spent_at, |count| count.saturating_add(units))
     }
 
-    fn refunded(&self, rule: &Rule, usage: Usage, units: Units, spent_at: Time) -> u64 {
+    fn refunded(rule: &Rule, usage: Usage, units: Units, spent_at: Time) -> u64 {
         changed(rule, usage, spent_at, |count| count.saturating_sub(units))
     }
 }

@@ -14,29 +14,33 @@ fn refill(rule: &Rule, elapsed: Span) -> u64 {
 }
 
 impl Arithmetic for TokenBucket {
-    fn aged(&self, rule: &Rule, usage: Usage, now: Time) -> u64 {
+    #[inline]
+    fn aged(rule: &Rule, usage: Usage, now: Time) -> u64 {
         usage.amount.saturating_sub(refill(rule, now - usage.at))
     }
 
-    fn used(&self, rule: &Rule, usage: Usage) -> u64 {
+    #[inline]
+    fn used(rule: &Rule, usage: Usage) -> u64 {
         usage.amount.div_ceil(rule.window.length().0)
     }
 
-    fn until_used_is(&self, rule: &Rule, usage: Usage, units: Units) -> Span {
+    #[inline]
+    fn until_used_is(rule: &Rule, usage: Usage, units: Units) -> Span {
         let excess = usage.amount.saturating_sub(scaled(rule, units));
         Span(excess.div_ceil(rule.limit.max(1).into()))
     }
 
-    fn charged(&self, rule: &Rule, usage: Usage, units: Units, spent_at: Time) -> u64 {
+    #[inline]
+    fn charged(rule: &Rule, usage: Usage, units: Units, spent_at: Time) -> u64 {
         let still_missing = scaled(rule, units).saturating_sub(refill(rule, usage.at - spent_at));
         usage.amount.saturating_add(still_missing)
     }
 
-    fn refunded(&self, rule: &Rule, usage: Usage, units: Units, _: Time) -> u64 {
+    fn refunded(rule: &Rule, usage: Usage, units: Units, _: Time) -> u64 {
         usage.amount.saturating_sub(scaled(rule, units))
     }
 
-    fn reset(&self, rule: &Rule, usage: Usage) -> Time {
-        usage.at + self.until_used_is(rule, usage, 0)
+    fn reset(rule: &Rule, usage: Usage) -> Time {
+        usage.at + Self::until_used_is(rule, usage, 0)
     }
 }

@@ -21,6 +21,7 @@ pub struct Claim {
 }
 
 impl Claim {
+    #[inline(always)]
     pub fn recalled(id: CounterId, rule: Rule, cost: Units, usage: Usage, now: Time) -> Claim {
         let meter = Meter::read(rule, usage, now);
         Claim { id, cost, meter, wait: meter.wait(cost), entry: None }
@@ -42,6 +43,7 @@ pub struct Counters<'a, S> {
 }
 
 impl<S: SharedData> Counters<'_, S> {
+    #[inline(always)]
     pub fn read(&self, id: CounterId, rule: Rule, cost: Units) -> Claim {
         let entry = self.table.read(self.shared, id, &rule, self.now);
         let claim = Claim::recalled(id, rule, cost, entry.usage, self.now);
@@ -49,6 +51,7 @@ impl<S: SharedData> Counters<'_, S> {
     }
 
     /// Charges every claim and returns true, or leaves none charged and at least one with a wait.
+    #[inline]
     pub fn commit<T: AsMut<Claim>>(&mut self, claims: &mut [T]) -> bool {
         if claims.iter_mut().any(|claim| claim.as_mut().wait.is_some()) {
             return false;
@@ -66,6 +69,7 @@ impl<S: SharedData> Counters<'_, S> {
     }
 
     /// Changes a counter whatever its limit says. `None` if every swap was lost.
+    #[cold]
     pub fn update(
         &mut self,
         id: CounterId,
@@ -80,12 +84,14 @@ impl<S: SharedData> Counters<'_, S> {
     }
 
     /// Protects a refusing counter from eviction. Returns whether that is done.
+    #[cold]
     pub fn mark_refused(&mut self, claim: &mut Claim) -> bool {
         claim.entry.take().is_some_and(|entry| {
             self.count(entry.mark_refused(self.shared, &claim.meter, self.now))
         })
     }
 
+    #[inline]
     fn charge(&mut self, claim: &mut Claim) -> bool {
         if claim.cost == 0 {
             return true;

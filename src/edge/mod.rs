@@ -168,6 +168,7 @@ impl Edge {
 }
 
 /// An unverified address may be anyone's, so it counts as listed where that is the safe answer.
+#[inline(always)]
 fn is_listed(list: &CallerList, caller: &Caller<impl Request>, if_unverified: bool) -> bool {
     let by_address =
         || caller.address().map_or(if_unverified, |address| list.networks.contains(address));

@@ -28,6 +28,7 @@ impl Refusals {
         Refusals(vec![Remembered::default(); PLACES as usize])
     }
 
+    #[inline]
     pub fn recall(&self, id: CounterId, now: Time) -> Option<Usage> {
         let known = self.0.get(id.place_among(PLACES) as usize)?;
         (known.id == id && (known.since..known.until).contains(&now)).then_some(known.usage)

@@ -81,10 +81,12 @@ impl Tally {
         self.changed.is_empty()
     }
 
+    #[inline]
     pub fn add(&mut self, event: Event, count: u64) {
         self.add_at(event as usize, count);
     }
 
+    #[inline]
     pub fn add_verdict(&mut self, verdict: &Verdict) {
         match verdict.outcome {
             Outcome::Denied => self.add(Event::Denied, 1),
@@ -103,6 +105,7 @@ impl Tally {
         }
     }
 
+    #[inline]
     pub fn add_allowed(&mut self, policy: usize) {
         self.add_for_policy(policy, 0);
     }
@@ -115,10 +118,12 @@ impl Tally {
         }
     }
 
+    #[inline]
     fn add_for_policy(&mut self, policy: usize, column: usize) {
         self.add_at(Event::ALL.len() + policy * PER_POLICY.len() + column, 1);
     }
 
+    #[inline]
     fn add_at(&mut self, position: usize, count: u64) {
         if let Some(total) = self.counts.get_mut(position).filter(|_| count > 0) {
             if *total == 0 {

@@ -19,6 +19,7 @@ impl Rank {
     pub const REFUSED: Rank = Rank(0x8000);
 
     /// By the share of its capacity that a counter has used.
+    #[inline]
     pub fn of_share(used: u64, capacity: u32) -> Rank {
         let capacity = u64::from(capacity.max(1));
         Rank((used.min(capacity) * u64::from(Rank::FULL) / capacity) as u16)
@@ -40,6 +41,7 @@ impl Slot {
         hash & LOW_48_BITS
     }
 
+    #[inline]
     fn unpack(bytes: &[u8; SLOT_BYTES]) -> Slot {
         let [first, second, amount] = [0, 1, 2].map(|index| word(bytes, index));
         let (exponent, mantissa) = (second >> 58, (second >> 48) & 0x3ff);
@@ -51,6 +53,7 @@ impl Slot {
         }
     }
 
+    #[inline]
     fn pack(self, bytes: &mut [u8; SLOT_BYTES]) {
         let lifetime = self.lifetime.0.min(LOW_48_BITS);
         let exponent = u64::from(
@@ -74,6 +77,7 @@ impl Slot {
     }
 }
 
+#[inline]
 fn word(bytes: &[u8; SLOT_BYTES], index: usize) -> u64 {
     bytes.as_chunks().0.get(index).map_or(0, |word| u64::from_le_bytes(*word))
 }
@@ -83,6 +87,7 @@ pub struct Bucket(Vec<u8>);
 impl Bucket {
     /// A missing value is an empty bucket. It takes its full size at once, because values that grew
     /// slot by slot would leave the host's allocator with freed blocks of every smaller size.
+    #[inline]
     pub fn new(mut stored: Vec<u8>) -> Bucket {
         stored.resize(SLOTS * SLOT_BYTES, 0);
         Bucket(stored)
@@ -92,18 +97,24 @@ impl Bucket {
         &self.0
     }
 
+    #[inline]
     pub fn find(&self, fingerprint: u64) -> Option<Slot> {
         self.0.as_chunks().0.iter().find(|bytes| holds(bytes, fingerprint)).map(Slot::unpack)
     }
 
     /// Stores `slot`, and tells whether a live counter had to make room.
+    #[inline]
     pub fn put(&mut self, slot: Slot, now: Time) -> bool {
         let slots = self.0.as_chunks_mut().0;
         if let Some(own) = slots.iter_mut().find(|bytes| holds(bytes, slot.fingerprint)) {
             slot.pack(own);
             return false;
         }
-        let candidates = slots.iter_mut().map(|bytes| {
+        self.insert(slot, now)
+    }
+
+    fn insert(&mut self, slot: Slot, now: Time) -> bool {
+        let candidates = self.0.as_chunks_mut().0.iter_mut().map(|bytes| {
             let mut other = Slot::unpack(bytes);
             if other.usage.at.is_before_clock_step(now) {
                 // Otherwise it would hold its place until the clock caught up again.
@@ -120,6 +131,7 @@ impl Bucket {
     }
 }
 
+#[inline]
 fn holds(bytes: &[u8; SLOT_BYTES], fingerprint: u64) -> bool {
     word(bytes, 0) & LOW_48_BITS == fingerprint
 }

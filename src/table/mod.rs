@@ -53,6 +53,8 @@ type SharedKey = [u8; 22];
 pub struct Table {
     /// The format and a hash of the table's name.
     prefix: String,
+    /// The prefix, and room for a bucket's number.
+    blank_key: SharedKey,
     header: Header,
 }
 
@@ -84,9 +86,11 @@ impl Table {
         let buckets = u64::from(slots).div_ceil(bucket::SLOTS as u64);
         let proposed = Header { secret, buckets, former_sizes: Vec::new() };
         let header = Header::agree(shared, prefix.as_bytes(), proposed, now)?;
-        Some(Table { prefix, header })
+        let blank_key = format!("{prefix}.....").into_bytes().try_into().ok()?;
+        Some(Table { prefix, blank_key, header })
     }
 
+    #[inline]
     pub fn counter(&self, policy_identity: u64, subject: &[u8]) -> CounterId {
         let mut hasher = SipHasher13::new_with_key(&self.header.secret);
         hasher.write_u64(policy_identity);
@@ -95,21 +99,23 @@ impl Table {
         CounterId { place: hash.h1, fingerprint: Slot::fingerprint_from(hash.h2) }
     }
 
+    #[inline]
     pub fn read(&self, shared: &impl SharedData, id: CounterId, rule: &Rule, now: Time) -> Entry {
         let key = self.key(id.place_among(self.header.buckets));
         let (stored, version) = shared.get(&key);
         let bucket = Bucket::new(stored);
+        let mut slot = bucket.find(id.fingerprint).unwrap_or_default();
         // After `slots` changes, a counter's latest state may still lie where an older size put it.
-        let former_sizes = self.header.former_sizes.iter();
-        let moved =
-            former_sizes.filter(|size| now - size.until < rule.memory()).filter_map(|size| {
-                Bucket::new(shared.get(&self.key(id.place_among(size.buckets))).0)
-                    .find(id.fingerprint)
-            });
-        let latest = moved
-            .chain(bucket.find(id.fingerprint))
-            .max_by_key(|slot| (slot.usage.at, slot.usage.amount));
-        let Slot { usage, rank, .. } = latest.unwrap_or_default();
+        for size in &self.header.former_sizes {
+            if now - size.until < rule.memory()
+                && let (stored, _) = shared.get(&self.key(id.place_among(size.buckets)))
+                && let Some(moved) = Bucket::new(stored).find(id.fingerprint)
+                && (moved.usage.at, moved.usage.amount) > (slot.usage.at, slot.usage.amount)
+            {
+                slot = moved;
+            }
+        }
+        let Slot { usage, rank, .. } = slot;
         Entry { usage, rank, fingerprint: id.fingerprint, key, bucket, version }
     }
 
@@ -122,11 +128,11 @@ impl Table {
             .any(|(_, version)| shared.swap(key.as_bytes(), &token, version))
     }
 
+    #[inline]
     fn key(&self, bucket: u64) -> SharedKey {
-        let digits = [16, 12, 8, 4, 0].map(|shift| b'a' + ((bucket >> shift) & 0xf) as u8);
-        let mut key = SharedKey::default();
-        for (place, byte) in key.iter_mut().zip(self.prefix.bytes().chain(digits)) {
-            *place = byte;
+        let mut key = self.blank_key;
+        for (place, digit) in key.iter_mut().rev().take(5).enumerate() {
+            *digit = b'a' + ((bucket >> (4 * place)) & 0xf) as u8;
         }
         key
     }
@@ -134,6 +140,7 @@ impl Table {
 
 impl Entry {
     /// Stores what `meter` shows. `Ok(true)` means that a live counter was evicted for it.
+    #[inline]
     pub fn write(
         self,
         shared: &impl SharedData,
@@ -160,6 +167,7 @@ impl Entry {
         self.put(shared, usage, meter.expiry(), Rank::REFUSED, now)
     }
 
+    #[inline]
     fn put(
         mut self,
         shared: &impl SharedData,

@@ -8,17 +8,10 @@
 #![deny(clippy::indexing_slicing, clippy::string_slice)]
 
 mod claims;
+mod exports;
 mod host;
 mod pairs;
+mod plugins;
 mod request;
-mod root;
 mod stream;
 mod worker;
-
-use proxy_wasm::traits::RootContext;
-use proxy_wasm::types::LogLevel;
-
-proxy_wasm::main! {{
-    proxy_wasm::set_log_level(LogLevel::Info);
-    proxy_wasm::set_root_context(|_| -> Box<dyn RootContext> { Box::<root::Root>::default() });
-}}

@@ -18,11 +18,6 @@ pub fn decode(bytes: &[u8]) -> impl Iterator<Item = (Range<usize>, Range<usize>)
     lengths.map_while(move |[name, value]| Some((take(name)?, take(value)?)))
 }
 
-/// Each name and value.
-pub fn entries(bytes: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
-    decode(bytes).filter_map(|(name, value)| Some((bytes.get(name)?, bytes.get(value)?)))
-}
-
 pub fn encode(pairs: &[(&str, impl AsRef<str>)]) -> Vec<u8> {
     let texts = || pairs.iter().flat_map(|(name, value)| [*name, value.as_ref()]);
     let mut bytes = Vec::with_capacity(256);

@@ -4,8 +4,6 @@ use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::ops::Range;
 
-use proxy_wasm::types::MapType;
-
 use crate::{claims, host, pairs};
 
 /// In the order that Envoy's own RBAC tries them.
@@ -36,7 +34,7 @@ impl levee::Request for HostRequest {
 
     fn headers(&self, name: &str) -> impl DoubleEndedIterator<Item = &[u8]> + Clone {
         let Headers { bytes, places } = self.headers.get_or_init(|| {
-            let bytes = host::headers(MapType::HttpRequestHeaders);
+            let bytes = host::request_headers();
             let mut places = Vec::with_capacity(32);
             places.extend(pairs::decode(&bytes));
             Headers { places, bytes }

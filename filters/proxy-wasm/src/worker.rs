@@ -1,20 +1,17 @@
 //! What one thread keeps for one policy file, and how it reports to the host.
 
-use std::time::Duration;
-
 use levee::edge::{Edge, Tally};
 use levee::table::Table;
-use levee::{Config, Time, Verdict};
-use proxy_wasm::hostcalls;
-use proxy_wasm::types::MetricType;
+use levee::{Config, Span, Time, Verdict};
 
-use crate::host::{self, Shared};
+use crate::host::{self, Level, Shared};
 use crate::request::HostRequest;
 
 /// How far metrics may lag under load.
-const REPORT_INTERVAL: Duration = Duration::from_millis(100);
+const REPORT_INTERVAL: Span = Span(100);
 
 pub struct Worker {
+    pub root: u32,
     pub edge: Edge,
     /// The host's id for each position in the tally.
     metrics: Vec<Option<u32>>,
@@ -23,7 +20,7 @@ pub struct Worker {
 
 impl Worker {
     /// The error names what the host lacks.
-    pub fn start(config: Config) -> Result<Worker, &'static str> {
+    pub fn start(root: u32, config: Config) -> Result<Worker, &'static str> {
         let name = match &config.table_name {
             Some(name) => name.clone().into_bytes(),
             None => host::property(b"plugin_name").unwrap_or_default(),
@@ -32,11 +29,12 @@ impl Worker {
         let table =
             Table::open(&Shared, &name, config.slots, secret, host::now()).ok_or("shared data")?;
         if !config.notes.is_empty() && table.claim(&Shared, "notes", config.digest) {
-            config.notes.iter().for_each(|note| log::warn!("levee: {note}"));
+            config.notes.iter().for_each(|note| host::log(Level::Warn, &note.to_string()));
         }
-        let define = |name: String| hostcalls::define_metric(MetricType::Counter, &name).ok();
-        let metrics = Tally::names(&config.policies).map(define).collect();
-        Ok(Worker { edge: Edge::new(config, table), metrics, is_ticking: false })
+
+        let metrics =
+            Tally::names(&config.policies).map(|name| host::define_counter(&name)).collect();
+        Ok(Worker { root, edge: Edge::new(config, table), metrics, is_ticking: false })
     }
 
     pub fn decide(&mut self, now: Time) -> Verdict {
@@ -56,25 +54,25 @@ impl Worker {
         self.report();
     }
 
+    #[inline(never)]
     pub fn report(&mut self) {
         let Edge { tally, table, config, .. } = &mut self.edge;
         tally.drain(|position, count, event| {
             if let Some(&Some(metric)) = self.metrics.get(position) {
-                let _ = hostcalls::increment_metric(metric, count.cast_signed());
+                host::increment_counter(metric, count);
             }
             // Once for each proxy and policy file, so that a flood cannot fill the log.
             if let Some((topic, advice)) =
                 event.and_then(|event| Some((event.name(), event.advice()?)))
                 && table.claim(&Shared, topic, config.digest)
             {
-                log::warn!("levee: {advice}");
+                host::log(Level::Warn, advice);
             }
         });
     }
 
     fn set_ticking(&mut self, is_ticking: bool) {
         self.is_ticking = is_ticking;
-        let _ =
-            hostcalls::set_tick_period(if is_ticking { REPORT_INTERVAL } else { Duration::ZERO });
+        host::set_tick_period(if is_ticking { REPORT_INTERVAL } else { Span::ZERO });
     }
 }

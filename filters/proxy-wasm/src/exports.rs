@@ -1,0 +1,72 @@
+//! The callbacks that the host makes, as in version 0.2.1 of the proxy-wasm ABI.
+//!
+//! The SDK would export every callback, and the host pays for each one on each request. It also
+//! panics on much that hosts really do. So the few that Levee needs are exported here directly.
+
+use std::cell::RefCell;
+
+use crate::host::{self, Level};
+use crate::plugins::Plugins;
+
+const CONTINUE: u32 = 0;
+const PAUSE: u32 = 1;
+
+thread_local! {
+    static PLUGINS: RefCell<Plugins> = const { RefCell::new(Plugins::new()) };
+}
+
+/// Hosts queue whatever would call back in until the module has returned, so this never fails.
+fn with<T>(act: impl FnOnce(&mut Plugins) -> T) -> Option<T> {
+    PLUGINS.with(|plugins| Some(act(&mut *plugins.try_borrow_mut().ok()?)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn proxy_abi_version_0_2_1() {}
+
+#[unsafe(no_mangle)]
+extern "C" fn _initialize() {
+    std::panic::set_hook(Box::new(|panic| host::log(Level::Critical, &panic.to_string())));
+}
+
+/// Room for a value that the host returns. [`host`] takes it back as a `Vec` of that capacity.
+#[unsafe(no_mangle)]
+extern "C" fn malloc(size: usize) -> *mut u8 {
+    Box::into_raw(Box::<[u8]>::new_uninit_slice(size)).cast()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn proxy_on_context_create(context: u32, root: u32) {
+    if root != 0 {
+        with(|plugins| plugins.open_stream(context, root));
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn proxy_on_configure(root: u32, size: usize) -> bool {
+    with(|plugins| plugins.configure(root, &host::configuration(size))).unwrap_or(false)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn proxy_on_tick(root: u32) {
+    with(|plugins| plugins.tick(root));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn proxy_on_request_headers(stream: u32, _count: usize, _is_end: u32) -> u32 {
+    match with(|plugins| plugins.on_request(stream)) {
+        Some(false) => PAUSE,
+        _ => CONTINUE,
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn proxy_on_response_headers(stream: u32, _count: usize, _is_end: u32) -> u32 {
+    with(|plugins| plugins.on_response(stream));
+    CONTINUE
+}
+
+/// Comes once for every context, however it ends.
+#[unsafe(no_mangle)]
+extern "C" fn proxy_on_done(context: u32) -> bool {
+    with(|plugins| plugins.close(context)).unwrap_or(true)
+}
