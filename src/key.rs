@@ -6,9 +6,9 @@ use core::fmt::{self, Write};
 use core::net::IpAddr;
 
 use ipnet::IpNet;
-use sha2::{Digest, Sha256};
 
 use crate::Config;
+use crate::account::{Account, key_hash};
 use crate::address::Prefixes;
 use crate::prelude::*;
 use crate::request::{self, Request};
@@ -16,6 +16,7 @@ use crate::request::{self, Request};
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Part {
     Ip,
+    Account,
     ApiKey,
     Header(String),
     Query(String),
@@ -29,6 +30,7 @@ impl fmt::Display for Part {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Part::Ip => f.write_str("ip"),
+            Part::Account => f.write_str("account"),
             Part::ApiKey => f.write_str("api_key"),
             Part::Header(name) => write!(f, "header:{name}"),
             Part::Query(name) => write!(f, "query:{name}"),
@@ -103,25 +105,28 @@ impl<'a, R: Request> Caller<'a, R> {
     #[inline(never)]
     fn value(&self, part: &'a Part) -> Result<Option<Cow<'a, [u8]>>, Repeated> {
         Ok(match part {
-            Part::Ip => None,
+            Part::Ip | Part::Account => None,
             Part::Global => Some(Cow::from(&[])),
             Part::ApiKey => self.api_key()?,
             Part::Header(name) => single(self.request.headers(name).map(Cow::from))?,
-            // Browsers and forms repeat these in good faith, so they are never an error.
-            Part::Query(name) => unanimous(request::query_values(self.request, name)),
-            Part::Cookie(name) => unanimous(request::cookie_values(self.request, name)),
+            Part::Query(name) => unanimous(request::query_values(self.request, name))?,
+            // A browser sends two cookies of one name in good faith, and its user cannot help it.
+            Part::Cookie(name) => {
+                unanimous(request::cookie_values(self.request, name)).unwrap_or(None)
+            }
             Part::Claim(name) => self.request.claim(name),
             Part::ClientCert => self.request.certificate().map(Cow::from),
         })
     }
 
-    /// Replaces `subject` with bytes that differ exactly when the counter does. If a part is
-    /// repeated, `subject` is still whole, with the address in that part's place.
+    /// Replaces `subject` with bytes that differ exactly when the counter does, leaving out the
+    /// account. If a part is repeated, `subject` is still whole, with the address in its place.
     pub fn subject(&self, key: &'a Key, subject: &mut Vec<u8>) -> Result<(), Repeated> {
         subject.clear();
         let mut result = Ok(());
         for part in &key.parts {
             let value = match part {
+                Part::Account => continue,
                 Part::Ip => Ok(None),
                 _ => self.value(part).inspect_err(|_| result = Err(Repeated)),
             };
@@ -141,13 +146,14 @@ impl<'a, R: Request> Caller<'a, R> {
     /// Names the counted client for an access log. What could be a secret appears only as the
     /// start of its SHA-256.
     #[inline(never)]
-    pub fn label(&self, key: &'a Key) -> String {
+    pub fn label(&self, key: &'a Key, account: Option<Account>) -> String {
         let labels = key.parts.iter().map(|part| match (part, self.value(part).ok().flatten()) {
             (Part::Global, _) => part.to_string(),
+            (Part::Account, _) if let Some(account) = account => account_label(account),
             (Part::Claim(_) | Part::ClientCert, Some(value)) => {
                 format!("{part}={}", loggable(&value))
             }
-            (_, Some(value)) => format!("{part}#{}", short_digest(&value)),
+            (_, Some(value)) => format!("{part}#{}", short_hex(&key_hash(&value))),
             (_, None) => address_label(self.network(key)),
         });
         labels.collect::<Vec<_>>().join(",")
@@ -188,8 +194,12 @@ fn loggable(value: &[u8]) -> impl fmt::Display {
     percent_encoding::percent_encode(value.get(..256).unwrap_or(value), UNSAFE)
 }
 
-fn short_digest(value: &[u8]) -> String {
-    Sha256::digest(value).iter().take(4).fold(String::new(), |mut hex, byte| {
+pub(crate) fn account_label(account: Account) -> String {
+    format!("account#{}", short_hex(&account.id.0))
+}
+
+fn short_hex(hash: &[u8]) -> String {
+    hash.iter().take(4).fold(String::new(), |mut hex, byte| {
         let _ = write!(hex, "{byte:02x}");
         hex
     })
@@ -202,6 +212,10 @@ fn single<'v>(
     values.next().map_or(Ok(first), |_| Err(Repeated))
 }
 
-fn unanimous<'v>(mut values: impl Iterator<Item = Cow<'v, [u8]>>) -> Option<Cow<'v, [u8]>> {
-    values.next().filter(|first| !first.is_empty() && values.all(|other| other == *first))
+fn unanimous<'v>(
+    values: impl Iterator<Item = Cow<'v, [u8]>>,
+) -> Result<Option<Cow<'v, [u8]>>, Repeated> {
+    let mut values = values.filter(|value| !value.is_empty());
+    let first = values.next();
+    if values.all(|other| Some(other) == first) { Ok(first) } else { Err(Repeated) }
 }

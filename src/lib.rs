@@ -13,27 +13,35 @@
 
 extern crate alloc;
 
+pub mod account;
 pub mod address;
 mod algorithm;
 pub mod client;
 pub mod config;
-pub mod edge;
+mod edge;
+pub mod fleet;
+mod gate;
 pub mod key;
+pub mod plans;
 pub mod policy;
+pub mod recent;
 mod request;
 pub mod response;
 pub mod route;
 pub mod table;
+pub mod tally;
 mod time;
 mod verdict;
 mod window;
+pub mod wire;
 
-pub use algorithm::{Algorithm, Meter, Rule, Units, Usage};
+pub use algorithm::{Algorithm, Meter, Rule, SlidingLog, Units, Usage};
 pub use config::Config;
+pub use gate::Gate;
 pub use policy::Policy;
 pub use request::Request;
 pub use time::{Span, Time};
-pub use verdict::{Outcome, Standing, Verdict};
+pub use verdict::{Charge, Outcome, Standing, Verdict};
 pub use window::Window;
 
 mod prelude {

@@ -1,14 +1,17 @@
 //! One limit, and the requests that it applies to.
 
 use core::hash::Hasher;
+use core::net::IpAddr;
 
 use siphasher::sip::SipHasher13;
 
-use crate::key::Key;
+use crate::account::{Account, Subject, subject_hash};
+use crate::key::{Key, Part, push_address};
+use crate::plans::Tiers;
 use crate::prelude::*;
 use crate::request::{self, Request};
 use crate::route::Pattern;
-use crate::{Rule, Units};
+use crate::{Algorithm, Rule, Units};
 
 #[derive(Clone, Debug)]
 pub struct Policy {
@@ -22,11 +25,31 @@ pub struct Policy {
     pub methods: Vec<String>,
     pub hosts: Vec<String>,
     pub key: Key,
-    /// `None` is `"unlimited"`.
-    pub rule: Option<Rule>,
+    pub tiers: Tiers,
+    /// Whether it has a tier or is keyed by account.
+    pub needs_caller: bool,
+    /// `None` is the scope `proxy`.
+    pub central: Option<CentralScope>,
+    /// The rule. An unlimited policy has one only if it has a window, for overrides to fill in.
+    pub shape: Option<Rule>,
+    pub is_unlimited: bool,
     pub cost: Cost,
     pub enforced: Share,
     pub advertise: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct CentralScope {
+    pub on_failure: OnFailure,
+    pub is_strict: bool,
+}
+
+/// What a central policy does without an answer from the limiter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnFailure {
+    Local,
+    Open,
+    Closed,
 }
 
 #[derive(Clone, Debug)]
@@ -34,11 +57,19 @@ pub struct Cost {
     pub default: Units,
     /// The most specific first.
     pub routes: Vec<(Pattern, Units)>,
+    /// The origin's header whose value replaces what was charged up front.
+    pub response_header: Option<String>,
 }
 
 impl Cost {
     pub fn all(&self) -> impl Iterator<Item = Units> {
         self.routes.iter().map(|(_, cost)| *cost).chain([self.default])
+    }
+
+    /// What must fit for a request to pass. One whose cost comes later needs some room at least.
+    #[inline]
+    pub fn needed(&self, cost: Units) -> Units {
+        cost.max(self.response_header.is_some().into())
     }
 
     /// The least that a request which spends anything spends.
@@ -48,7 +79,7 @@ impl Cost {
 }
 
 /// A share of a policy's keys, in hundredths of a percent. A shadow policy enforces on none.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Share(pub u16);
 
 impl Share {
@@ -57,6 +88,56 @@ impl Share {
 }
 
 impl Policy {
+    /// `None` if it is unlimited.
+    #[inline]
+    pub fn rule(&self) -> Option<Rule> {
+        self.shape.filter(|_| !self.is_unlimited)
+    }
+
+    /// Whether the proxy counts it alone, and without knowing who the caller is.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        !self.needs_caller && self.central.is_none()
+    }
+
+    pub fn falls_back_locally(&self) -> bool {
+        self.central.is_some_and(|scope| scope.on_failure == OnFailure::Local)
+    }
+
+    /// Whether a worker may spend units that the limiter debited ahead.
+    pub fn allows_leases(&self) -> bool {
+        self.central.is_some_and(|scope| !scope.is_strict)
+            && self.cost.response_header.is_none()
+            && self.shape.is_some_and(|rule| rule.algorithm != Algorithm::SlidingLog)
+    }
+
+    /// Whether only a valid key or token can have a counter of its own.
+    pub fn counts_accounts(&self) -> bool {
+        self.needs_caller
+            && self.key.parts.iter().any(|part| matches!(part, Part::Account | Part::ApiKey))
+    }
+
+    /// Joins who the caller is to the hash of the key's other `parts`.
+    pub fn subject(
+        &self,
+        parts: Option<Subject>,
+        account: Option<Account>,
+        address: Option<IpAddr>,
+    ) -> Subject {
+        let has = |part| self.key.parts.contains(&part);
+        let mut joined = Vec::new();
+        match (account, parts) {
+            _ if !self.counts_accounts() => return parts.unwrap_or_default(),
+            (Some(_), Some(parts)) if !has(Part::Account) => return parts,
+            (Some(account), None) => return account.id.0,
+            (Some(account), Some(_)) => joined.extend(b"+".iter().chain(&account.id.0)),
+            (None, _) => push_address(address, self.key.prefixes, &mut joined),
+        }
+        // An invented key must not earn a counter of its own.
+        joined.extend(parts.filter(|_| account.is_some() || !has(Part::ApiKey)).iter().flatten());
+        subject_hash(&joined)
+    }
+
     /// Whether refusals are real for this subject. The hash has no secret, so every proxy picks
     /// the same subjects, and a larger share keeps those of a smaller one.
     #[inline]

@@ -34,6 +34,12 @@ pub(crate) fn path(request: &impl Request) -> &[u8] {
     request.header(":path").split(|byte| b"?#".contains(byte)).next().unwrap_or_default()
 }
 
+/// A browser's CORS preflight, which never carries the caller's key.
+pub(crate) fn is_preflight(request: &impl Request) -> bool {
+    request.header(":method") == b"OPTIONS"
+        && !request.header("access-control-request-method").is_empty()
+}
+
 pub(crate) fn host(request: &impl Request) -> &[u8] {
     without_port(request.header(":authority"))
 }

@@ -69,6 +69,7 @@ pub struct Reply {
 const INVALID_ARGUMENT: u32 = 3;
 const PERMISSION_DENIED: u32 = 7;
 const RESOURCE_EXHAUSTED: u32 = 8;
+const UNAVAILABLE: u32 = 14;
 
 impl Reply {
     /// `None` if the request goes on to the origin.
@@ -77,6 +78,11 @@ impl Reply {
         match verdict.outcome {
             Outcome::Admitted => None,
             Outcome::Limited => Some(Reply::limited(verdict.refusal()?, verdict, config, now)),
+            Outcome::Unavailable(_) => {
+                let mut reply = Reply::error(503, UNAVAILABLE, "levee_limiter_unavailable");
+                reply.headers.push(("retry-after", "1".into()));
+                Some(reply)
+            }
             Outcome::Denied => Some(Reply::error(403, PERMISSION_DENIED, "levee_denied")),
             Outcome::RepeatedKey => Some(Reply::error(400, INVALID_ARGUMENT, "levee_repeated_key")),
         }

@@ -3,12 +3,18 @@
 use core::fmt;
 use core::ops::{Add, Sub};
 
+use serde::{Deserialize, Serialize};
+
 /// Milliseconds since the Unix epoch.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Time(pub u64);
 
 /// A length of time in milliseconds. Arithmetic on it saturates.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Span(pub u64);
 
 impl Span {
@@ -33,6 +39,11 @@ impl Span {
 }
 
 impl Time {
+    /// Whether `now` is less than `span` after this instant. After a step back of the clock it is not.
+    pub fn is_within(self, span: Span, now: Time) -> bool {
+        self <= now && now - self < span
+    }
+
     /// Whether this instant lies so far ahead of `now` that the clock must have been set back.
     pub fn is_before_clock_step(self, now: Time) -> bool {
         self - now > Span::CLOCK_JITTER

@@ -6,10 +6,11 @@ use core::ops::Range;
 
 use jiff::tz::Offset;
 use jiff::{Timestamp, civil::Date};
+use serde::{Deserialize, Serialize};
 
 use crate::{Span, Time};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Window {
     /// This many milliseconds, aligned to the Unix epoch.
     Every(NonZeroU64),

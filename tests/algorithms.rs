@@ -1,6 +1,6 @@
 //! Each algorithm against a naive model that keeps every request.
 
-use levee::{Algorithm, Meter, Rule, Span, Time, Units, Usage, Window};
+use levee::{Algorithm, Meter, Rule, SlidingLog, Span, Time, Units, Usage, Window};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -23,6 +23,7 @@ impl Model {
         let current = spent(&|at| at / length == now / length);
         match algorithm {
             Algorithm::FixedWindow => current + cost <= limit,
+            Algorithm::SlidingLog => spent(&|at| at + length > now) + cost <= limit,
             Algorithm::SlidingCounter => {
                 let previous = spent(&|at| at / length + 1 == now / length);
                 previous * (length - now % length) + (current + cost) * length <= limit * length
@@ -37,7 +38,7 @@ impl Model {
 }
 
 fn rules() -> impl Strategy<Value = Rule> {
-    (prop::sample::select(&Algorithm::ALL[..]), 4..40u32, 0..10u32, 1..300u64).prop_map(
+    (prop::sample::select(&Algorithm::ALL[..3]), 4..40u32, 0..10u32, 1..300u64).prop_map(
         |(algorithm, limit, burst, length)| {
             let burst = if algorithm == Algorithm::TokenBucket { burst } else { 0 };
             Rule { algorithm, limit, burst, window: Window::every(Span(length)).unwrap() }
@@ -65,6 +66,22 @@ proptest! {
             prop_assert_eq!(meter.remaining() as usize, remaining);
             if exact_wait.is_none() {
                 stored = meter.charge(cost).usage();
+                model.admitted.push((now, cost));
+            }
+        }
+    }
+
+    #[test]
+    fn a_sliding_log_matches_the_model(rule in rules(), traffic in traffic()) {
+        let rule = Rule { algorithm: Algorithm::SlidingLog, burst: 0, ..rule };
+        let (mut model, mut log, mut now) = (Model { rule, admitted: Vec::new() }, SlidingLog::default(), 1_000_000);
+        for (gap, cost) in traffic {
+            now += gap;
+            log.age(&rule, Time(now));
+            let exact_wait = (0..).find(|wait| model.admits(now + wait, cost)).filter(|&wait| wait > 0);
+            prop_assert_eq!(log.wait(&rule, cost, Time(now)), exact_wait.map(Span));
+            if exact_wait.is_none() {
+                log.change(Time(now), cost.into());
                 model.admitted.push((now, cost));
             }
         }

@@ -57,7 +57,7 @@ fn every_fault_is_reported_at_once_with_its_line_and_the_nearest_name() {
 fn windows_are_read_as_people_write_them() {
     let window = |text: &str| {
         policy(&format!(r#""name": "a", "limit": 1, "window": "{text}""#))
-            .rule
+            .rule()
             .unwrap()
             .window
             .to_string()
@@ -97,13 +97,13 @@ fn a_bom_crlf_letter_case_and_floats_read_like_a_clean_file() {
     let saved = "\u{feff}\r\n{\"policies\": [{\"route\": \"/A\", \"algorithm\": \"Token-Bucket\",\r\n\r\n\
                  \"limit\": 4e9, \"window\": \"60s\", \"key\": [\"Header: X-A\", \"IP\"]}]}\r\n";
     let saved = &Config::parse(saved.as_bytes()).unwrap().policies[0];
-    assert_eq!((saved.identity, saved.rule), (clean.identity, clean.rule));
+    assert_eq!((saved.identity, saved.rule()), (clean.identity, clean.rule()));
 }
 
 #[test]
 fn the_algorithm_follows_from_burst_and_window() {
     let algorithm = |fields: &str| {
-        policy(&format!(r#""name": "a", "limit": 1, {fields}"#)).rule.unwrap().algorithm
+        policy(&format!(r#""name": "a", "limit": 1, {fields}"#)).rule().unwrap().algorithm
     };
     assert_eq!(algorithm(r#""window": "23h""#), Algorithm::SlidingCounter);
     assert_eq!(algorithm(r#""window": "1d""#), Algorithm::FixedWindow);
@@ -133,6 +133,14 @@ fn a_policy_that_cannot_work_says_why() {
         (r#""route": "/a", "except_route": "/b""#, "outside the policy's routes"),
         (r#""route": "/a/b.css", "except_route": "*.css""#, "covers all of the route"),
         (r#""except_route": "/*""#, "covers every path"),
+        (r#""except_route": "/a/*", "cost": {"routes": {"/a/b": 2}}"#, "covers it"),
+        (r#""route": "/a", "cost": {"routes": {"/a": 0}}"#, "is 0 for every request"),
+        (r#""key": "header::user""#, "does not name an HTTP header"),
+        (r#""algorithm": "slidng""#, "did you mean"),
+        (r#""algorithm": "sliding_log""#, r#"needs "scope": "central""#),
+        (r#""on_failure": "closed""#, r#""scope" is not "central""#),
+        (r#""tier": "free", "scope": "proxy", "strict": true"#, r#""scope" is not "central""#),
+        (r#""tier": ["*", "free"]"#, "every caller"),
         (r#""route": "login""#, r#"must start with "/""#),
         (r#""route": "/a?b=1""#, "cannot hold a query"),
         (r#""route": "/a/*/b""#, r#"write "{id}""#),
@@ -201,6 +209,45 @@ fn a_top_level_field_that_cannot_work_says_why() {
 fn names_may_not_collide() {
     let twice = r#"{"policies": [{"limit": 1, "window": "1m"}, {"limit": 2, "window": "60s"}]}"#;
     assert_one_fault(twice, r#""all-1m" is taken"#);
+}
+
+#[test]
+fn plans_that_cannot_work_say_why() {
+    let plans = |tiers: [&str; 2], fields: &str| {
+        let policies = tiers.map(|tier| {
+            format!(r#"{{"name": "quota", "tier": "{tier}", "limit": 1, "window": "1d"}}"#)
+        });
+        format!(
+            r#"{{{fields} "policies": [{}, {{"name": "flood", "limit": 1, "window": "1s"}}]}}"#,
+            policies.join(",")
+        )
+    };
+    assert!(Config::parse(plans(["free", "pro"], "").as_bytes()).is_ok());
+    assert_one_fault(plans(["basic", "pro"], ""), r#"needs "anonymous_tier""#);
+    assert_one_fault(plans(["pro", "PRO"], ""), "taken by an earlier policy for the same callers");
+    assert_one_fault(plans(["pro", "*"], ""), "taken by an earlier policy for the same callers");
+    for (fields, cause) in [
+        (r#""anonymous_tier": "fre","#, r#"did you mean "free"?"#),
+        (r#""overrides": {"acme": {"qouta": 5}},"#, r#"did you mean "quota"?"#),
+        (r#""overrides": {"acme": {"flood": 5}},"#, "not keyed by account"),
+        (r#""identity": {"account": "header:x-user"},"#, "must be a claim"),
+        (r#""identity": {"account": "claim:sub"}, "api_key": "bearer","#, "no key is looked up"),
+        (r#""central": {"timeout": "1m"},"#, "from 1ms to 10s"),
+        (r#""deny": ["account:"],"#, "names no account"),
+    ] {
+        assert_one_fault(plans(["free", "pro"], fields), cause);
+    }
+    assert_one_fault(r#"{"policies": [], "central": {}}"#, "no policy is central");
+}
+
+#[test]
+fn a_file_s_digest_ignores_spacing_order_and_the_spelling_of_numbers() {
+    let digest = |fields: &str| Config::parse(file(fields).as_bytes()).unwrap().digest;
+    assert_eq!(
+        digest(r#""limit": 20, "window": "1m""#),
+        digest("\"window\":\"1m\",\r\n\"limit\":2e1")
+    );
+    assert_ne!(digest(r#""limit": 20, "window": "1m""#), digest(r#""limit": 21, "window": "1m""#));
 }
 
 #[test]

@@ -9,9 +9,8 @@ use std::num::NonZeroU32;
 
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
 use governor::{Quota, RateLimiter};
-use levee::edge::Edge;
 use levee::table::{SharedData, Table};
-use levee::{Algorithm, Config, Meter, Request, Rule, Span, Time, Usage, Window};
+use levee::{Algorithm, Config, Gate, Meter, Request, Rule, Span, Time, Usage, Window};
 
 const START: Time = Time(1_800_000_000_000);
 const QUOTA: Quota = Quota::per_second(NonZeroU32::new(1_000_000_000).unwrap());
@@ -53,7 +52,7 @@ impl Request for Peer {
 
 fn one_counter(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("one counter");
-    for algorithm in Algorithm::ALL {
+    for algorithm in [Algorithm::FixedWindow, Algorithm::SlidingCounter, Algorithm::TokenBucket] {
         let rule = Rule {
             algorithm,
             limit: 1_000_000_000,
@@ -87,9 +86,9 @@ fn by_address(criterion: &mut Criterion) {
                 .unwrap();
         let shared = Shared::default();
         let table = Table::open(&shared, b"", config.slots, [7; 16], START).unwrap();
-        let (mut edge, mut peers) = (Edge::new(config, table), peers.iter().cycle());
+        let (mut edge, mut peers) = (Gate::new(config, b"", table, 0), peers.iter().cycle());
         group.bench_function(BenchmarkId::new("levee", clients), |bencher| {
-            bencher.iter(|| edge.decide(peers.next().unwrap(), &shared, START))
+            bencher.iter(|| edge.decide(0, peers.next().unwrap(), &shared, START))
         });
         let (governor, mut addresses) = (RateLimiter::keyed(QUOTA), addresses.iter().cycle());
         group.bench_function(BenchmarkId::new("governor", clients), |bencher| {

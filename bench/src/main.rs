@@ -1,12 +1,17 @@
 //! `make bench`: Levee beside its peers, on two cores. docs/performance.md gives the method.
 
 mod edge;
+mod limiter;
 mod load;
 mod machine;
 mod memory;
+mod plans;
 mod proxy;
 mod replay;
+mod rls;
 mod rounds;
+
+use std::net::SocketAddr;
 
 use clap::{Parser, ValueEnum};
 
@@ -17,12 +22,22 @@ struct Arguments {
     /// Slices of requests for each variant
     #[arg(long, default_value_t = 100)]
     rounds: usize,
+    /// Compare with this rate-limit server, such as Limitador, rather than one that always says OK
+    #[arg(long, value_name = "ADDR", requires = "rls_pid")]
+    rls: Option<SocketAddr>,
+    /// That server's process id, to read its CPU time
+    #[arg(long, value_name = "PID", requires = "rls")]
+    rls_pid: Option<u32>,
+    #[arg(long, hide = true)]
+    serve_rls: Option<SocketAddr>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Suite {
     Edge,
     Memory,
+    Plans,
+    Limiter,
     Replay,
 }
 
@@ -33,12 +48,17 @@ const EMPTY_MODULE: &str =
     "target/empty-filter/wasm32-unknown-unknown/wasm/levee_empty_filter.wasm";
 
 fn main() {
-    let Arguments { suites, rounds } = Arguments::parse();
+    let Arguments { suites, rounds, rls, rls_pid, serve_rls } = Arguments::parse();
+    if let Some(address) = serve_rls {
+        return rls::serve(address);
+    }
     machine::pin_to(machine::LOAD_CORE);
     for suite in if suites.is_empty() { Suite::value_variants() } else { &suites } {
         match suite {
             Suite::Edge => edge::run(rounds),
             Suite::Memory => memory::run(),
+            Suite::Plans => plans::run(rounds, rls.zip(rls_pid)),
+            Suite::Limiter => limiter::run(),
             Suite::Replay => replay::run(),
         }
     }

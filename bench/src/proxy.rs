@@ -44,7 +44,8 @@ pub fn filter(type_name: &str, mut config: Value) -> Option<Value> {
 }
 
 pub fn wasm(name: &str, module: &str, configuration: &Value) -> Option<Value> {
-    let vm = json!({"vm_id": name, "runtime": "envoy.wasm.runtime.v8", "code": {"local": {"filename": module}}});
+    let environment = json!({"host_env_keys": ["LEVEE_TOKEN"]});
+    let vm = json!({"vm_id": name, "environment_variables": environment, "runtime": "envoy.wasm.runtime.v8", "code": {"local": {"filename": module}}});
     let configuration = json!({"@type": "type.googleapis.com/google.protobuf.StringValue", "value": configuration.to_string()});
     let plugin = json!({"name": name, "failure_policy": "FAIL_RELOAD", "vm_config": vm, "configuration": configuration});
     filter("wasm.v3.Wasm", json!({ "config": plugin }))

@@ -25,6 +25,9 @@ pub struct Variant {
 pub struct Figures {
     /// CPU time in Envoy, over that of the first variant.
     pub added: f64,
+    pub in_server: f64,
+    /// The median.
+    pub latency: f64,
 }
 
 pub fn start(variants: &[Variant], clusters: Vec<Value>) -> Proxy {
@@ -85,7 +88,7 @@ pub fn compare<const N: usize>(
             "  {:<44}{total:>9.1}{added:>+9.1}{in_server:>11.1}{latency:>9.0}{tail:>9.0}",
             variants[i].name
         );
-        Figures { added }
+        Figures { added, in_server, latency }
     })
 }
 

@@ -1,5 +1,6 @@
 //! `levee check`: a policy file in plain words.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io::Write;
 use std::path::PathBuf;
@@ -9,11 +10,12 @@ use anyhow::Result;
 use levee::client::ClientIp;
 use levee::config::CallerList;
 use levee::key::{ApiKeySource, Key, Part};
-use levee::policy::Share;
+use levee::plans::Central;
+use levee::policy::{CentralScope, OnFailure, Share};
 use levee::route::Pattern;
 use levee::{Algorithm, Config, Policy, Rule, Window};
 
-use crate::policy_file::{Invalid, PolicyFile};
+use crate::input_file::{Invalid, PolicyFile};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -44,13 +46,16 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
 
 fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
     let mut sentences = vec![format!("Applies to {}.", coverage(policy))];
-    let Some(rule) = policy.rule else {
+    let Some(rule) = policy.rule() else {
         sentences.push("Admits them all.".into());
         return sentences;
     };
-    let is_weighted = policy.cost.all().any(|cost| cost != 1);
-    sentences.push(allowance(&rule, if is_weighted { "units" } else { "requests" }));
-    sentences.push(format!("Counts {}, on each proxy alone.", subject(&policy.key, config)));
+    let is_weighted =
+        policy.cost.response_header.is_some() || policy.cost.all().any(|cost| cost != 1);
+    sentences.push(allowance(&rule, if is_weighted { "unit" } else { "request" }));
+    let place = if policy.central.is_some() { "across all proxies" } else { "on each proxy alone" };
+    sentences.push(format!("Counts {}, {place}.", subject(&policy.key, config)));
+    sentences.extend(policy.central.map(describe_central));
     if is_weighted {
         let priced =
             policy.cost.routes.iter().map(|(route, cost)| format!("; {} costs {cost}", route.text));
@@ -58,6 +63,11 @@ fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
             "A request costs {}{}.",
             policy.cost.default,
             priced.collect::<String>()
+        ));
+    }
+    if let Some(header) = &policy.cost.response_header {
+        sentences.push(format!(
+            "The origin's header {header} then gives the real cost, and is removed."
         ));
     }
     match policy.enforced {
@@ -74,6 +84,18 @@ fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
     sentences
 }
 
+fn describe_central(scope: CentralScope) -> String {
+    let failure = match scope.on_failure {
+        OnFailure::Local => "each proxy enforces it alone",
+        OnFailure::Open => "it admits all",
+        OnFailure::Closed => "it answers 503",
+    };
+    format!(
+        "{}Without the limiter, {failure}.",
+        if scope.is_strict { "Asks the limiter every time. " } else { "" }
+    )
+}
+
 fn coverage(policy: &Policy) -> String {
     let paths = |routes: &[Pattern]| listed(routes.iter().map(|route| &route.text), "or");
     let mut text = match policy.methods.is_empty() {
@@ -85,6 +107,9 @@ fn coverage(policy: &Policy) -> String {
     }
     if !policy.hosts.is_empty() {
         text += &format!(" on {}", listed(&policy.hosts, "or"));
+    }
+    if let tiers @ [_, ..] = policy.tiers.named() {
+        text += &format!(" from the tier {}", listed(tiers.iter().map(|(_, name)| name), "or"));
     }
     if !policy.except_routes.is_empty() {
         text += &format!(", except those for {}", paths(&policy.except_routes));
@@ -99,11 +124,13 @@ fn allowance(rule: &Rule, unit: &str) -> String {
         (_, Window::Month) => "in each calendar month, UTC".into(),
         (Algorithm::FixedWindow, _) => format!("in each {window}, aligned to the clock"),
         (Algorithm::SlidingCounter, _) => format!("per sliding {window}"),
+        (Algorithm::SlidingLog, _) => format!("in any {window}"),
         (Algorithm::TokenBucket, _) => {
             format!("per {window}, and up to {} at once", rule.capacity())
         }
     };
-    format!("Admits {limit} {unit} {words} ({}).", rule.algorithm.name())
+    let plural = if *limit == 1 { "" } else { "s" };
+    format!("Admits {limit} {unit}{plural} {words} ({}).", rule.algorithm.name())
 }
 
 fn subject(key: &Key, config: &Config) -> String {
@@ -122,11 +149,13 @@ fn subject(key: &Key, config: &Config) -> String {
         (Part::Query(name), _) => format!("value of the query parameter {name}"),
         (Part::Cookie(name), _) => format!("value of the cookie {name}"),
         (Part::Claim(name), _) => format!("value of the JWT claim {name}"),
+        (Part::Account, _) => "account".into(),
         (Part::ClientCert, _) => "client certificate".into(),
     });
     match key.parts[..] {
         [Part::Global] => "everybody together".into(),
         [Part::Ip] => format!("each {address}"),
+        [Part::Account] => "each account, and callers without one by address".into(),
         _ => format!(
             "each {}, with the address in place of what a request lacks",
             listed(parts, "and")
@@ -149,12 +178,39 @@ fn describe_callers(config: &Config) -> Vec<String> {
             sentences.push(format!("{fate}: {}.", listed(members, "and")));
         }
     }
+    sentences.extend(describe_plans(config));
     sentences.push(format!("Each proxy holds up to {} counters.", config.slots));
     sentences
 }
 
+fn describe_plans(config: &Config) -> impl Iterator<Item = String> {
+    let plans = &config.plans;
+    let source = match &plans.identity {
+        Some(claims) => Some(format!("A caller's account is the JWT claim {}.", claims.account)),
+        None => config
+            .needs_key_directory()
+            .then(|| "A caller's account and tier come from the key directory (--keys).".into()),
+    };
+    let anonymous = plans.anonymous_tier.and_then(|tier| plans.tiers.get(&tier));
+    let anonymous = anonymous.map(|tier| {
+        format!("Callers with no account, or a tier that no policy names, get the tier {tier}.")
+    });
+    let overrides = (!plans.overrides.is_empty())
+        .then(|| format!("Accounts with limits of their own: {}.", plans.overrides.len()));
+    let Central { cluster, timeout } = &config.central;
+    let limiter = config.needs_limiter().then(|| {
+        format!(
+            "Proxies ask `levee serve` through the cluster {cluster}, and wait up to {timeout}."
+        )
+    });
+    [source, anonymous, overrides, limiter].into_iter().flatten()
+}
+
 fn members(list: &CallerList) -> Vec<String> {
     let identities = list.spiffe_ids.iter().map(|id| id.escape_ascii().to_string());
+    let accounts =
+        list.accounts.values().map(|name| format!("the account {}", name.escape_debug()));
+    let identities: BTreeSet<String> = identities.chain(accounts).collect();
     list.networks.as_slice().iter().map(ToString::to_string).chain(identities).collect()
 }
 

@@ -1,8 +1,10 @@
 //! Network addresses on the command line.
 
 use std::fmt;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::str::FromStr;
+
+use anyhow::Context;
 
 /// A server to connect to, by name or address.
 #[derive(Clone, Debug)]
@@ -43,6 +45,10 @@ impl fmt::Display for Endpoint {
             false => write!(f, "{}:{}", self.host, self.port),
         }
     }
+}
+
+pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))
 }
 
 /// An address to listen on. A bare port means loopback.

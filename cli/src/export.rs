@@ -8,8 +8,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 
 use crate::endpoint::{Endpoint, listen_address};
-use crate::envoy::config::{self, Bootstrap};
-use crate::policy_file::PolicyFile;
+use crate::envoy::config::{self, Bootstrap, LimiterCluster};
+use crate::input_file::PolicyFile;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -44,6 +44,12 @@ struct EnvoyArguments {
     /// Where Envoy serves its admin interface and counters
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9901", value_parser = listen_address)]
     envoy_admin: SocketAddr,
+    /// Where `levee serve` listens, if the policy file needs it
+    #[arg(long, value_name = "HOST:PORT", default_value = crate::serve::DEFAULT_ADDRESS)]
+    limiter: Endpoint,
+    /// Reach the limiter over TLS, and trust this PEM certificate authority
+    #[arg(long, value_name = "FILE")]
+    limiter_ca: Option<PathBuf>,
     /// Where Envoy will find the module that `levee export module` writes
     #[arg(long, value_name = "FILE", default_value = "levee.wasm")]
     module: PathBuf,
@@ -68,11 +74,17 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
 
 fn envoy_config(arguments: &EnvoyArguments) -> Result<String> {
     let file = PolicyFile::load(&arguments.config)?;
+    let limiter = file.config.needs_limiter().then(|| LimiterCluster {
+        name: &file.config.central.cluster,
+        address: &arguments.limiter,
+        authority_file: arguments.limiter_ca.as_deref(),
+    });
     let bootstrap = Bootstrap {
         listen: arguments.listen.into(),
         admin: config::tcp_address(&arguments.envoy_admin.into()),
         upstream: arguments.upstream.as_ref(),
-        filter: config::filter(&arguments.module, &file.text),
+        filter: config::filter(&arguments.module, &file.text, limiter.is_some()),
+        limiter,
     };
     Ok(bootstrap.to_yaml())
 }

@@ -4,9 +4,13 @@ mod check;
 mod endpoint;
 mod envoy;
 mod export;
-mod policy_file;
+mod input_file;
+mod limiter;
+mod logging;
 mod replay;
 mod run;
+mod serve;
+mod signals;
 mod watch;
 
 use std::io::ErrorKind;
@@ -22,6 +26,8 @@ enum Command {
     Check(check::Arguments),
     /// Start Envoy with the filter before an origin; saving the policy file applies it live
     Run(run::Arguments),
+    /// Run the central limiter, which holds plan limits for a fleet of proxies
+    Serve(serve::Arguments),
     /// Write the module, an Envoy config or the policy file's JSON Schema
     Export(export::Arguments),
     /// Run logged traffic through the filter
@@ -31,9 +37,11 @@ enum Command {
 const EXIT_STATUS: &str = "Exit status: 0 for success, 1 for a failed check or test, 2 for bad usage or unreadable input.";
 
 fn main() -> ExitCode {
+    logging::start();
     let result = match Command::parse() {
         Command::Check(arguments) => check::run(&arguments),
         Command::Run(arguments) => run::run(&arguments),
+        Command::Serve(arguments) => serve::run(&arguments),
         Command::Export(arguments) => export::run(&arguments),
         Command::Replay(arguments) => replay::run(&arguments),
     };

@@ -1,24 +1,23 @@
-//! `levee run`: Envoy with the filter, kept in step with the policy file.
+//! `levee run`: Envoy with the filter, and the limiter if needed, kept in step with the policy file.
 
 use std::fs;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use anyhow::{Result, bail, ensure};
+use levee::Config;
 use tempfile::TempDir;
 
-use crate::endpoint::{Endpoint, listen_address};
-use crate::envoy::config::{self, Bootstrap};
+use crate::endpoint::{Endpoint, bind, listen_address};
+use crate::envoy::config::{self, Bootstrap, LimiterCluster};
 use crate::envoy::{Admin, Envoy};
-use crate::policy_file::PolicyFile;
-use crate::watch::{POLL_INTERVAL, Watch};
+use crate::input_file::PolicyFile;
+use crate::limiter::{self, Running};
+use crate::watch::{self, POLL_INTERVAL, Watch};
 
-const RELOAD_TIMEOUT: Duration = Duration::from_secs(30);
+const RELOAD_TIMEOUT: Duration = Duration::from_secs(10);
 const BRIEFLY: Duration = Duration::from_millis(20);
 
 #[derive(clap::Args)]
@@ -33,6 +32,11 @@ pub struct Arguments {
     /// Where Envoy takes requests
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:10000", value_parser = listen_address)]
     listen: SocketAddr,
+    #[command(flatten)]
+    own_limiter: limiter::Options,
+    /// Use a running `levee serve`, with LEVEE_TOKEN, instead of starting a limiter
+    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["keys", "store"])]
+    limiter: Option<Endpoint>,
     /// Serve Envoy's admin interface and counters here
     #[arg(long, value_name = "ADDR", value_parser = listen_address)]
     envoy_admin: Option<SocketAddr>,
@@ -52,22 +56,74 @@ impl Files {
     fn publish(&self, policy: &PolicyFile) -> Result<()> {
         // Written each time, since a cleaner of temporary files may have been by.
         fs::write(self.path("levee.wasm"), levee_host_test::MODULE)?;
-        let filter = config::filter(&self.path("levee.wasm"), &policy.text);
+        // The token is always passed, since a change of environment would make Envoy build new VMs.
+        let filter = config::filter(&self.path("levee.wasm"), &policy.text, true);
         fs::write(self.path("next.yaml"), config::discovery_file(&filter))?;
         Ok(fs::rename(self.path("next.yaml"), self.path("filter.yaml"))?)
     }
 }
 
+/// The limiter that Envoy is pointed at. If it is this process's, it starts when a file first needs it.
+struct Central<'a> {
+    options: &'a limiter::Options,
+    address: Endpoint,
+    token: String,
+    /// `None` if the limiter is someone else's.
+    listener: Option<TcpListener>,
+    running: Option<Running>,
+}
+
+impl Central<'_> {
+    fn new(arguments: &Arguments) -> Result<Central<'_>> {
+        let (address, token, listener) = match &arguments.limiter {
+            Some(address) => (address.clone(), limiter::token_from_environment()?, None),
+            None => {
+                let listener = bind((Ipv4Addr::LOCALHOST, 0).into())?;
+                let token = format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?);
+                (listener.local_addr()?.into(), token, Some(listener))
+            }
+        };
+        Ok(Central { options: &arguments.own_limiter, address, token, listener, running: None })
+    }
+
+    fn apply(&mut self, config: &Config) -> Result<()> {
+        match (&self.running, &self.listener) {
+            (Some(running), _) => running.reload(config.clone()),
+            (None, Some(listener)) if config.needs_limiter() => {
+                self.running = Some(Running::start(
+                    self.options,
+                    config.clone(),
+                    listener.try_clone()?,
+                    &self.token,
+                    None,
+                )?);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let mut watch = Watch::new(&arguments.config);
+    let watch = Watch::new(&arguments.config);
     let policy = PolicyFile::load(&arguments.config)?;
+    let mut central = Central::new(arguments)?;
+    let result = run_envoy(arguments, &policy, watch, &mut central);
+    // After Envoy, whose last calls it still answers.
+    let stopped = central.running.map_or(Ok(()), Running::stop);
+    result.and(stopped).map(|()| ExitCode::SUCCESS)
+}
+
+fn run_envoy(
+    arguments: &Arguments,
+    policy: &PolicyFile,
+    mut watch: Watch,
+    central: &mut Central,
+) -> Result<()> {
     let program = Envoy::locate()?;
     let listen = vacant(arguments.listen)?;
-    let should_stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
-        signal_hook::flag::register(signal, Arc::clone(&should_stop))?;
-    }
-    let should_stop = || should_stop.load(Ordering::Relaxed);
+    let should_stop = crate::signals::catch_stop()?;
+    central.apply(&policy.config)?;
 
     let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
     let files = Files(tempfile::Builder::new().prefix("levee-").permissions(private).tempdir()?);
@@ -75,50 +131,56 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         Some(address) => Admin::Tcp(vacant(address)?),
         None => Admin::Socket(files.path("admin")),
     };
+    let cluster = &policy.config.central.cluster;
     let bootstrap = Bootstrap {
         listen: listen.into(),
         admin: admin.address(),
         upstream: Some(&arguments.upstream),
+        limiter: Some(LimiterCluster {
+            name: cluster,
+            address: &central.address,
+            authority_file: None,
+        }),
         filter: config::filter_from_file(&files.path("filter.yaml")),
     };
-    files.publish(&policy)?;
+    files.publish(policy)?;
     fs::write(files.path("envoy.yaml"), bootstrap.to_yaml())?;
 
-    let mut envoy = Envoy::start(&program, &files.path("envoy.yaml"), arguments.workers)?;
+    let mut envoy =
+        Envoy::start(&program, &files.path("envoy.yaml"), arguments.workers, &central.token)?;
     while !admin.is_ready() {
         if should_stop() {
-            return Ok(ExitCode::SUCCESS);
+            return Ok(());
         }
         envoy.ensure_running()?;
         std::thread::sleep(BRIEFLY);
     }
-    let path = arguments.config.display();
-    eprintln!("levee: listening on http://{listen} before {}", arguments.upstream);
-    eprintln!("levee: save {path} to apply it, or press Ctrl-C to stop");
+    log::info!("listening on http://{listen} before {}", arguments.upstream);
+    log::info!("save {} to apply it, or press Ctrl-C to stop", arguments.config.display());
 
     while !should_stop() {
         envoy.ensure_running()?;
         if watch.was_saved() {
-            match PolicyFile::load(&arguments.config)
-                .and_then(|policy| reload(&policy, &files, &admin))
-            {
-                Ok(()) => eprintln!("levee: applied {path}"),
-                Err(error) => {
-                    eprintln!("levee: {error:#}\nlevee: the previous policy file stays in force")
-                }
-            }
+            let applied = PolicyFile::load(&arguments.config).and_then(|policy| {
+                ensure!(
+                    policy.config.central.cluster == *cluster || !policy.config.needs_limiter(),
+                    "a new central.cluster needs a restart"
+                );
+                central.apply(&policy.config)?;
+                reload(&policy, &files, &admin)
+            });
+            watch::report(&arguments.config, applied);
         }
+        central.running.iter_mut().for_each(Running::follow_keys);
         std::thread::sleep(POLL_INTERVAL);
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 /// Envoy would share a port with another Envoy without a word, and each would get some requests.
 /// This also turns port 0 into a free one.
 fn vacant(address: SocketAddr) -> Result<SocketAddr> {
-    let listener =
-        TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
-    Ok(listener.local_addr()?)
+    Ok(bind(address)?.local_addr()?)
 }
 
 fn reload(policy: &PolicyFile, files: &Files, admin: &Admin) -> Result<()> {

@@ -33,6 +33,16 @@ impl Watch {
     }
 }
 
+/// Says what came of a save.
+pub fn report(path: &Path, applied: anyhow::Result<()>) {
+    match applied {
+        Ok(()) => log::info!("applied {}", path.display()),
+        Err(error) => {
+            log::error!("{error:#}\nlevee: the previous {} stays in force", path.display())
+        }
+    }
+}
+
 fn stamp(path: &Path) -> Stamp {
     path.metadata().ok().map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
 }

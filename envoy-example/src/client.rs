@@ -47,6 +47,20 @@ impl Connection {
     }
 
     pub fn write(&mut self, request: &Request) {
+        self.write_with_body(request, &[]);
+    }
+
+    /// Sends a POST, and returns the answer's status and body.
+    pub fn post(&mut self, request: &Request, body: &[u8]) -> (u16, Vec<u8>) {
+        self.write_with_body(
+            &request.clone().header("content-length", body.len().to_string()),
+            body,
+        );
+        let (response, body) = self.read_bytes();
+        (response.status, body)
+    }
+
+    fn write_with_body(&mut self, request: &Request, body: &[u8]) {
         let pseudo = |name| request.value(name).unwrap_or_default();
         let mut bytes = [pseudo(":method"), b" ", pseudo(":path"), b" HTTP/1.1\r\n"].concat();
         let mut header = |name: &str, value: &[u8]| {
@@ -68,11 +82,16 @@ impl Connection {
         for (name, value) in &request.origin_headers {
             header(&format!("{}{name}", origin::ECHO), value);
         }
-        bytes.extend(b"\r\n");
+        bytes.extend([b"\r\n", body].concat());
         self.0.get_mut().write_all(&bytes).unwrap();
     }
 
     pub fn read(&mut self) -> Response {
+        let (response, body) = self.read_bytes();
+        Response { body: String::from_utf8_lossy(&body).into(), ..response }
+    }
+
+    fn read_bytes(&mut self) -> (Response, Vec<u8>) {
         let mut head = Vec::new();
         while !head.ends_with(b"\r\n\r\n") {
             assert!(
@@ -94,25 +113,27 @@ impl Connection {
         };
         // Envoy adds this only to answers that came from upstream.
         response.forwarded = response.header("x-envoy-upstream-service-time").is_some();
-        response.body = match response.number("content-length") {
-            Some(length) => self.read_text(length),
+        let body = match response.number("content-length") {
+            Some(length) => self.read_exactly(length),
             None if response.header("transfer-encoding").is_some() => self.read_chunks(),
-            None => String::new(),
+            None => Vec::new(),
         };
-        response
+        (response, body)
     }
 
-    fn read_text(&mut self, length: u64) -> String {
-        std::io::read_to_string((&mut self.0).take(length)).unwrap()
+    fn read_exactly(&mut self, length: u64) -> Vec<u8> {
+        let mut bytes = vec![0; length as usize];
+        self.0.read_exact(&mut bytes).unwrap();
+        bytes
     }
 
-    fn read_chunks(&mut self) -> String {
-        let mut body = String::new();
+    fn read_chunks(&mut self) -> Vec<u8> {
+        let mut body = Vec::new();
         loop {
             let mut size = Vec::new();
             self.0.read_until(b'\n', &mut size).unwrap();
             let (_, size) = httparse::parse_chunk_size(&size).unwrap().unwrap();
-            body += &self.read_text(size);
+            body.extend(self.read_exactly(size));
             self.0.skip_until(b'\n').unwrap();
             if size == 0 {
                 return body;

@@ -7,4 +7,4 @@ mod process;
 
 pub use client::{Connection, admitted, send};
 pub use origin::Origin;
-pub use process::{Envoy, Process, envoy_program, free_address, wait_until};
+pub use process::{Envoy, Process, TOKEN, envoy_program, free_address, wait_until};

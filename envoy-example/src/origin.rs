@@ -6,7 +6,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use axum::Router;
+use axum::extract::Request;
+use axum::handler::Handler;
 use axum::http::{HeaderMap, HeaderName, StatusCode, Uri};
+use axum::middleware::map_request;
 use tokio::runtime::Runtime;
 
 /// Request headers with this prefix tell the origin how to answer.
@@ -24,6 +27,11 @@ pub struct Origin {
 impl Origin {
     /// Its answers' body is the request's target.
     pub fn start() -> Origin {
+        Origin::serve(answer)
+    }
+
+    /// Stands in for some other server.
+    pub fn serve<T: 'static>(handler: impl Handler<T, ()>) -> Origin {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(1)
             .enable_all()
@@ -34,10 +42,10 @@ impl Origin {
         let address = listener.local_addr().unwrap();
         let received = Arc::new(AtomicUsize::new(0));
         let counter = Arc::clone(&received);
-        let app = Router::new().fallback(move |target: Uri, headers: HeaderMap| {
+        let app = Router::new().fallback(handler).layer(map_request(move |request: Request| {
             counter.fetch_add(1, Ordering::Relaxed);
-            answer(target, headers)
-        });
+            std::future::ready(request)
+        }));
         runtime.spawn(axum::serve(listener, app).into_future());
         Origin { address, received, _runtime: runtime }
     }

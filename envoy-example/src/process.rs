@@ -12,6 +12,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
+/// What every Envoy that starts here has for the limiter, which listens only on loopback.
+pub const TOKEN: &str = "loopback-only";
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// `ENVOY`, else the one on PATH, else one installed in the checkout.
@@ -119,7 +121,11 @@ impl Envoy {
             .arg("-c")
             .arg(config)
             .args(["--concurrency", &workers.to_string()]);
-        command.args(["--disable-hot-restart", "--file-flush-interval-msec", "20"]);
+        command.env("LEVEE_TOKEN", TOKEN).args([
+            "--disable-hot-restart",
+            "--file-flush-interval-msec",
+            "20",
+        ]);
         let mut process = Process::start(&mut command);
         process.wait_for("starting workers", 1);
         let is_ready = || {

@@ -18,6 +18,10 @@ impl<T> Agenda<T> {
         self.due.insert((at, self.scheduled), event);
     }
 
+    pub fn retain(&mut self, mut keep: impl FnMut(&mut T) -> bool) {
+        self.due.retain(|_, event| keep(event));
+    }
+
     /// The next event, unless it comes after `until`.
     pub fn pop(&mut self, until: Duration) -> Option<(Duration, T)> {
         let first = self.due.first_entry().filter(|first| first.key().0 <= until)?;

@@ -16,19 +16,22 @@
 //! assert_eq!(proxy.admitted(20, &flooder), 1);
 //! ```
 //!
-//! The host behaves as Envoy does, and [`Setup`] chooses its workers, seed, clock and faults. The
-//! same seed gives the same run. A trap in the module panics, which fails the test.
+//! The host behaves as Envoy does, and the real central limiter runs beside it on the same clock.
+//! [`Setup`] chooses proxies, workers, keys, seed, clock and faults. The same seed gives the same run. A trap in the module panics, which fails the test.
 
 #![warn(missing_docs)]
 
 mod agenda;
 mod harness;
 mod host;
+mod limiter;
 mod message;
+mod network;
 mod setup;
 
 pub use harness::{Harness, Ticket};
 pub use message::{Request, Response};
+pub use network::Outage;
 pub use setup::{Rejected, Setup};
 
 /// `levee.wasm`, as built from this source.

@@ -26,7 +26,9 @@ pub struct Request {
     pub duration: Duration,
     /// How long the client waits before it disconnects. `None` is for ever.
     pub patience: Option<Duration>,
-    /// The worker that gets the request. `None` leaves it to the seed.
+    /// The proxy that gets the request. `None` leaves it to the seed.
+    pub proxy: Option<usize>,
+    /// Likewise, the worker in that proxy.
     pub worker: Option<usize>,
 }
 
@@ -48,6 +50,7 @@ impl Request {
             origin_headers: Headers::new(),
             duration: Duration::ZERO,
             patience: None,
+            proxy: None,
             worker: None,
         }
     }
@@ -110,6 +113,16 @@ impl Request {
     /// Makes the client disconnect if it has no answer after this long.
     pub fn leaves_after(self, patience: Duration) -> Request {
         Request { patience: Some(patience), ..self }
+    }
+
+    /// Adds the header `x-api-key`.
+    pub fn key(self, key: &str) -> Request {
+        self.header("x-api-key", key)
+    }
+
+    /// Sends the request to one proxy, counted from 0.
+    pub fn on_proxy(self, proxy: usize) -> Request {
+        Request { proxy: Some(proxy), ..self }
     }
 
     /// Sends the request to one worker, counted from 0.

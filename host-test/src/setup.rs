@@ -1,5 +1,6 @@
 //! The choices that are made before a harness starts.
 
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use crate::Harness;
@@ -21,6 +22,10 @@ const DEFAULT_START: std::time::Duration = std::time::Duration::from_secs(1_798_
 #[derive(Clone, Debug)]
 pub struct Setup {
     pub(crate) policy: Vec<u8>,
+    pub(crate) keys: Option<Vec<u8>>,
+    pub(crate) store: Option<PathBuf>,
+    pub(crate) token: Option<String>,
+    pub(crate) proxies: usize,
     pub(crate) workers: usize,
     pub(crate) seed: u64,
     pub(crate) clock: SystemTime,
@@ -29,16 +34,20 @@ pub struct Setup {
     pub(crate) module: Option<Vec<u8>>,
 }
 
-/// The module refused a policy file. This holds what it logged.
+/// A policy file or keys file was refused. This holds the reasons.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Rejected(pub String);
 
 impl Setup {
-    /// One worker, seed 0, the clock at 2027-01-01T00:00:00Z, and no faults.
+    /// One proxy with one worker, seed 0, the clock at 2027-01-01T00:00:00Z, and no faults.
     pub fn new(policy: impl AsRef<[u8]>) -> Setup {
         Setup {
             policy: policy.as_ref().into(),
+            keys: None,
+            store: None,
+            token: Some(crate::limiter::TOKEN.into()),
+            proxies: 1,
             workers: 1,
             seed: 0,
             clock: SystemTime::UNIX_EPOCH + DEFAULT_START,
@@ -48,7 +57,27 @@ impl Setup {
         }
     }
 
-    /// Each worker is a VM of its own, and all share one shared-data map.
+    /// Gives the limiter a keys file. Without one, no key is valid.
+    pub fn keys(self, file: impl AsRef<[u8]>) -> Setup {
+        Setup { keys: Some(file.as_ref().into()), ..self }
+    }
+
+    /// Gives the limiter its real store on disk, in place of one in memory.
+    pub fn store(self, folder: &Path) -> Setup {
+        Setup { store: Some(folder.into()), ..self }
+    }
+
+    /// Sets the proxies' `LEVEE_TOKEN`, which is otherwise the limiter's.
+    pub fn token(self, token: Option<&str>) -> Setup {
+        Setup { token: token.map(String::from), ..self }
+    }
+
+    /// Each proxy has its own shared data, and all call one limiter.
+    pub fn proxies(self, proxies: usize) -> Setup {
+        Setup { proxies: proxies.max(1), ..self }
+    }
+
+    /// For each proxy. Each worker is a VM of its own, and they share one shared-data map.
     pub fn workers(self, workers: usize) -> Setup {
         Setup { workers: workers.max(1), ..self }
     }

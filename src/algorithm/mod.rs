@@ -6,10 +6,12 @@
 
 mod fixed_window;
 mod sliding_counter;
+mod sliding_log;
 mod token_bucket;
 
 use fixed_window::FixedWindow;
 use sliding_counter::SlidingCounter;
+pub use sliding_log::SlidingLog;
 use token_bucket::TokenBucket;
 
 use crate::{Span, Time, Window};
@@ -22,17 +24,24 @@ pub enum Algorithm {
     FixedWindow,
     SlidingCounter,
     TokenBucket,
+    /// Kept as a [`SlidingLog`]. Where there is only a [`Meter`], the sliding counter stands in.
+    SlidingLog,
 }
 
 impl Algorithm {
-    pub const ALL: [Algorithm; 3] =
-        [Algorithm::FixedWindow, Algorithm::SlidingCounter, Algorithm::TokenBucket];
+    pub const ALL: [Algorithm; 4] = [
+        Algorithm::FixedWindow,
+        Algorithm::SlidingCounter,
+        Algorithm::TokenBucket,
+        Algorithm::SlidingLog,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
             Algorithm::FixedWindow => "fixed_window",
             Algorithm::SlidingCounter => "sliding_counter",
             Algorithm::TokenBucket => "token_bucket",
+            Algorithm::SlidingLog => "sliding_log",
         }
     }
 }
@@ -42,7 +51,7 @@ macro_rules! arithmetic {
     ($rule:expr, $method:ident($($argument:expr),*)) => {
         match $rule.algorithm {
             Algorithm::FixedWindow => FixedWindow::$method(&$rule, $($argument),*),
-            Algorithm::SlidingCounter => SlidingCounter::$method(&$rule, $($argument),*),
+            Algorithm::SlidingCounter | Algorithm::SlidingLog => SlidingCounter::$method(&$rule, $($argument),*),
             Algorithm::TokenBucket => TokenBucket::$method(&$rule, $($argument),*),
         }
     };
@@ -74,6 +83,22 @@ impl Rule {
 pub struct Usage {
     pub at: Time,
     pub amount: u64,
+}
+
+impl Usage {
+    /// For a bucket that was due to be full again by `expiry`, and would not be under `rule`: its
+    /// usage as of `now` at the earlier, faster refill. A lowered limit must not bring back tokens
+    /// that had already returned.
+    #[inline]
+    pub fn under_former_rate(self, rule: &Rule, expiry: Time, now: Time) -> Option<Usage> {
+        let lifetime = (expiry - self.at).0;
+        let was_faster = rule.algorithm == Algorithm::TokenBucket
+            && self.amount > lifetime.saturating_mul(rule.limit.into());
+        was_faster.then(|| Usage {
+            at: now,
+            amount: (self.amount / lifetime.max(1)).saturating_mul((expiry - now).0.min(lifetime)),
+        })
+    }
 }
 
 /// What differs between algorithms. Each method looks at the counter as of `usage.at`.

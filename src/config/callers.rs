@@ -1,12 +1,13 @@
 //! Who callers are, and who is let past or shut out: `client_ip`, `exempt` and `deny`.
 
-use alloc::collections::BTreeSet;
 use core::net::IpAddr;
 
+use hashbrown::{HashMap, HashSet};
 use ipnet::IpNet;
 
 use super::json::{Node, Object};
 use super::key::header_name;
+use crate::account::AccountId;
 use crate::address::{self, Networks};
 use crate::client::{ClientIp, FORWARDED_FOR};
 use crate::prelude::*;
@@ -18,12 +19,15 @@ const MAX_ENTRIES: usize = 100_000;
 #[derive(Clone, Debug, Default)]
 pub struct CallerList {
     pub networks: Networks,
-    pub spiffe_ids: BTreeSet<Vec<u8>>,
+    pub spiffe_ids: HashSet<Vec<u8>>,
+    /// With their names.
+    pub accounts: HashMap<AccountId, String>,
 }
 
 enum Entry<'a> {
     Network(IpNet),
     SpiffeId(&'a str),
+    Account(&'a str),
 }
 
 /// `exempt` and `deny`, in that order.
@@ -41,6 +45,9 @@ fn list(file: &Object, field: &str, denied: &CallerList) -> Option<CallerList> {
                 let entry = entry(text.trim())?;
                 let is_denied = match entry {
                     Entry::Network(network) => denied.networks.contains(network),
+                    Entry::Account(name) => {
+                        denied.accounts.contains_key(&AccountId::of(name.as_bytes()))
+                    }
                     Entry::SpiffeId(id) => denied.spiffe_ids.contains(id.as_bytes()),
                 };
                 if is_denied {
@@ -56,6 +63,9 @@ fn list(file: &Object, field: &str, denied: &CallerList) -> Option<CallerList> {
     for entry in entries {
         match entry {
             Entry::Network(network) => networks.push(network),
+            Entry::Account(name) => {
+                drop(list.accounts.insert(AccountId::of(name.as_bytes()), name.into()))
+            }
             Entry::SpiffeId(id) => drop(list.spiffe_ids.insert(id.into())),
         }
     }
@@ -63,6 +73,14 @@ fn list(file: &Object, field: &str, denied: &CallerList) -> Option<CallerList> {
 }
 
 fn entry(text: &str) -> Result<Entry<'_>, String> {
+    if let Some((_, name)) =
+        text.split_once(':').filter(|(kind, _)| kind.eq_ignore_ascii_case("account"))
+    {
+        return Some(name.trim())
+            .filter(|name| !name.is_empty())
+            .map(Entry::Account)
+            .ok_or("names no account".into());
+    }
     match text.strip_prefix("spiffe://") {
         Some(rest) if rest.is_empty() || rest.contains(['*', ' ']) => {
             Err("must be one whole identity, such as \"spiffe://example.org/billing\"".into())

@@ -32,7 +32,7 @@ pub struct Faults {
 
 impl Faults {
     /// `message` is built only if the fault is listed.
-    pub(super) fn add(&mut self, offset: usize, message: impl FnOnce() -> String) {
+    pub fn add(&mut self, offset: usize, message: impl FnOnce() -> String) {
         if self.listed.len() == MAX_FAULTS {
             self.unlisted += 1;
         } else {
@@ -41,7 +41,8 @@ impl Faults {
         }
     }
 
-    pub(super) fn with_lines(mut self, file: &[u8]) -> Faults {
+    /// Works out each fault's line and column.
+    pub fn with_lines(mut self, file: &[u8]) -> Faults {
         let (mut line, mut column, mut counted) = (1, 1, 0);
         for fault in &mut self.listed {
             for &byte in file.get(counted..fault.offset).unwrap_or_default() {
@@ -92,10 +93,13 @@ pub fn suggestion(given: &str, valid: &[&str]) -> String {
         let name = name.to_ascii_lowercase();
         let is_part = given.len() >= 3 && (name.contains(&given) || given.contains(&name));
         let edits = strsim::osa_distance(&given, &name);
-        (is_part || edits <= name.len().div_ceil(3)).then_some(edits)
+        let is_like_a_word =
+            name.split('_').any(|word| word.len() > 4 && strsim::osa_distance(&given, word) == 1);
+        (is_part || is_like_a_word || edits <= name.len().div_ceil(3)).then_some(edits)
     };
     match valid.iter().filter_map(|name| Some((distance(name)?, name))).min() {
         Some((_, name)) => format!("did you mean \"{name}\"?"),
+        None if valid.len() > 32 => "none is like it".into(),
         None => format!("expected one of: {}", valid.join(", ")),
     }
 }

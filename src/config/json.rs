@@ -10,6 +10,7 @@ use jsonc_parser::common::Ranged;
 use jsonc_parser::{CollectOptions, ParseOptions, parse_to_ast};
 
 use super::fault::{Faults, quoted, suggestion};
+use crate::policy::stable_hash;
 use crate::prelude::*;
 
 const PLAIN_JSON: ParseOptions = ParseOptions {
@@ -97,6 +98,32 @@ impl<'a> Node<'a> {
 
     pub fn called(self, name: &'a str) -> Node<'a> {
         Node { name, ..self }
+    }
+
+    /// Whether further faults would only be counted, so that no work need go into their messages.
+    pub fn has_too_many_faults(self) -> bool {
+        self.findings.faults.borrow().unlisted > 0
+    }
+
+    /// A hash of the value that survives a control plane's rewriting of the text.
+    pub fn digest(self) -> u64 {
+        let inner = |value| Node { value, ..self }.digest().to_le_bytes();
+        match self.value {
+            Value::Object(object) => object.properties.iter().fold(0, |sum, property| {
+                sum.wrapping_add(stable_hash(&[
+                    property.name.as_str().as_bytes(),
+                    &inner(&property.value),
+                ]))
+            }),
+            Value::Array(array) => array
+                .elements
+                .iter()
+                .fold(1, |hash, item| stable_hash(&[&hash.to_le_bytes(), &inner(item)])),
+            Value::StringLit(text) => stable_hash(&[text.value.as_bytes()]),
+            Value::NumberLit(number) => number.value.parse().map_or(2, f64::to_bits),
+            Value::BooleanLit(flag) => 3 + u64::from(flag.value),
+            Value::NullKeyword(_) => 5,
+        }
     }
 
     pub fn is_object(self) -> bool {
@@ -193,7 +220,7 @@ impl<'a> Node<'a> {
 
     /// The members of an object whose names are the user's own.
     pub fn entries(self) -> Option<Vec<(&'a str, Node<'a>)>> {
-        let mut names = alloc::collections::BTreeSet::new();
+        let mut names = hashbrown::HashSet::new();
         let entries = self.properties()?.iter().map(|property| {
             let name = property.name.as_str();
             if !names.insert(name) {

@@ -7,8 +7,9 @@ use crate::key::{ApiKeySource, Key, Part};
 use crate::prelude::*;
 
 const MAX_PARTS: usize = 8;
-const KINDS: [&str; 8] = [
+const KINDS: [&str; 9] = [
     "ip",
+    "account",
     "api_key",
     "header:NAME",
     "query:NAME",
@@ -19,7 +20,8 @@ const KINDS: [&str; 8] = [
 ];
 
 pub fn key(policy: &Object) -> Option<Key> {
-    let parts = policy.optional("key", vec![Part::Ip], |list| {
+    let default = if policy.get("tier").is_some() { Part::Account } else { Part::Ip };
+    let parts = policy.optional("key", vec![default], |list| {
         let mut parts = list.nonempty_list(MAX_PARTS, |node| node.parsed(part))?;
         parts.sort();
         parts.dedup();
@@ -47,6 +49,7 @@ pub fn part(text: &str) -> Result<Part, String> {
         text.split_once(':').map_or((text, None), |(kind, name)| (kind, Some(name.trim())));
     match (kind.trim().to_ascii_lowercase().replace('-', "_").as_str(), name) {
         ("ip", None) => Ok(Part::Ip),
+        ("account", None) => Ok(Part::Account),
         ("api_key", None) => Ok(Part::ApiKey),
         ("client_cert", None) => Ok(Part::ClientCert),
         ("global", None) => Ok(Part::Global),
@@ -68,11 +71,11 @@ pub fn part(text: &str) -> Result<Part, String> {
 /// In lower case, and as the proxy names it.
 pub fn header_name(text: &str) -> Result<String, String> {
     let name = text.trim().to_ascii_lowercase();
-    let token = name.strip_prefix(':').unwrap_or(&name);
     let is_token = |byte: u8| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte);
     match name.as_str() {
         "host" => Ok(":authority".into()),
-        _ if !token.is_empty() && token.bytes().all(is_token) => Ok(name),
+        ":authority" | ":method" | ":path" | ":scheme" => Ok(name),
+        _ if !name.is_empty() && name.bytes().all(is_token) => Ok(name),
         _ => Err("does not name an HTTP header".into()),
     }
 }

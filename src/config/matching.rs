@@ -2,6 +2,7 @@
 
 use super::fault::{quoted, suggestion};
 use super::json::{Node, Object};
+use super::key::header_name;
 use crate::policy::Cost;
 use crate::prelude::*;
 use crate::route::Pattern;
@@ -9,7 +10,7 @@ use crate::{Rule, Units};
 
 /// For each of a policy's lists.
 pub const MAX_ENTRIES: usize = 1_000;
-pub const COST_FIELDS: &[&str] = &["default", "routes"];
+pub const COST_FIELDS: &[&str] = &["default", "routes", "response_header"];
 
 const USUAL_METHODS: [&str; 10] =
     ["get", "head", "post", "put", "patch", "delete", "options", "connect", "trace", "query"];
@@ -76,7 +77,12 @@ pub fn host(node: Node) -> Option<String> {
     })
 }
 
-pub fn cost(policy: &Object, routes: &[Pattern], rule: Option<Rule>) -> Option<Cost> {
+pub fn cost(
+    policy: &Object,
+    routes: &[Pattern],
+    exceptions: &[Pattern],
+    rule: Option<Rule>,
+) -> Option<Cost> {
     let units = |node: Node| match (
         node.integer(0..=Units::MAX)?,
         rule.map_or(0, |rule| rule.capacity()),
@@ -86,16 +92,35 @@ pub fn cost(policy: &Object, routes: &[Pattern], rule: Option<Rule>) -> Option<C
         )),
         (cost, _) => Some(cost),
     };
-    let Some(node) = policy.get("cost") else { return Some(Cost { default: 1, routes: vec![] }) };
+    let Some(node) = policy.get("cost") else {
+        return Some(Cost { default: 1, routes: vec![], response_header: None });
+    };
     let cost = if node.is_object() {
         let fields = node.object(COST_FIELDS)?;
         let default = fields.optional("default", 1, |node| units(node.called("a default cost")));
         let routes = fields.optional("routes", vec![], |node| priced_routes(node, routes, units));
-        Cost { default: default?, routes: routes? }
+        let header =
+            fields.optional("response_header", None, |node| node.parsed(header_name).map(Some));
+        Cost { default: default?, routes: routes?, response_header: header? }
     } else {
-        Cost { default: units(node)?, routes: vec![] }
+        Cost { default: units(node)?, routes: vec![], response_header: None }
     };
-    if cost.all().all(|units| units == 0) {
+    if let Some((route, _)) = cost
+        .routes
+        .iter()
+        .find(|(route, _)| exceptions.iter().any(|exception| exception.covers(route)))
+    {
+        return node.fault(format_args!(
+            "for {} can never take effect, because \"except_route\" covers it",
+            quoted(&route.text)
+        ));
+    }
+    let is_priced = |route: &Pattern| cost.routes.iter().any(|(priced, _)| priced.covers(route));
+    let is_default_free = cost.default == 0 || (!routes.is_empty() && routes.iter().all(is_priced));
+    if cost.response_header.is_none()
+        && is_default_free
+        && cost.routes.iter().all(|(_, units)| *units == 0)
+    {
         return node.fault("is 0 for every request, so the policy can never take effect");
     }
     Some(cost)

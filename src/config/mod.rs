@@ -6,6 +6,8 @@ mod fault;
 pub mod json;
 mod key;
 mod matching;
+mod name;
+mod plans;
 mod policy;
 mod rule;
 
@@ -16,7 +18,8 @@ use json::{Node, Object};
 use crate::Policy;
 use crate::client::ClientIp;
 use crate::key::{ApiKeySource, Part};
-use crate::policy::{Share, stable_hash};
+use crate::plans::{Central, Plans};
+use crate::policy::Share;
 use crate::prelude::*;
 use crate::response::{HeaderStyle, Template};
 
@@ -25,19 +28,34 @@ const DEFAULT_SLOTS: u32 = 262_144;
 const MAX_SLOTS: u32 = 1 << 24;
 const MAX_BODY_BYTES: usize = 64 << 10;
 
-const FILE_FIELDS: &[&str] =
-    &["$schema", "policies", "client_ip", "exempt", "deny", "mode", "api_key", "response", "table"];
+const FILE_FIELDS: &[&str] = &[
+    "$schema",
+    "policies",
+    "client_ip",
+    "exempt",
+    "deny",
+    "mode",
+    "api_key",
+    "response",
+    "table",
+    "identity",
+    "anonymous_tier",
+    "overrides",
+    "central",
+];
 const RESPONSE_FIELDS: &[&str] = &["headers", "body", "content_type"];
 const TABLE_FIELDS: &[&str] = &["slots", "name"];
 
 /// The fields of each kind of object, for holding the schema and the manual to the parser.
-pub const FIELDS: [(&str, &[&str]); 6] = [
+pub const FIELDS: [(&str, &[&str]); 8] = [
     ("file", FILE_FIELDS),
     ("policy", policy::POLICY_FIELDS),
     ("cost", matching::COST_FIELDS),
     ("client_ip", callers::CLIENT_IP_FIELDS),
     ("response", RESPONSE_FIELDS),
     ("table", TABLE_FIELDS),
+    ("identity", plans::IDENTITY_FIELDS),
+    ("central", plans::CENTRAL_FIELDS),
 ];
 
 #[derive(Clone, Debug)]
@@ -47,11 +65,13 @@ pub struct Config {
     pub exempt: CallerList,
     pub deny: CallerList,
     pub api_key: ApiKeySource,
+    pub plans: Plans,
+    pub central: Central,
     pub response: Template,
     pub slots: u32,
     /// `None` means the plugin's name.
     pub table_name: Option<String>,
-    /// Differs between files.
+    /// Differs between files, but not by their spacing or the order of their fields.
     pub digest: u64,
     /// Spellings that were accepted but could have been meant otherwise.
     pub notes: Vec<Fault>,
@@ -61,7 +81,7 @@ impl Config {
     pub fn parse(file: &[u8]) -> Result<Config, Faults> {
         let (config, notes) =
             json::read(file, MAX_FILE_BYTES, |root| read(&root.object(FILE_FIELDS)?))?;
-        Ok(Config { notes: notes.listed, digest: stable_hash(&[file]), ..config })
+        Ok(Config { notes: notes.listed, ..config })
     }
 }
 
@@ -78,26 +98,44 @@ fn read(file: &Object) -> Option<Config> {
     let response = file.optional("response", Template::default(), response);
     let table = file.optional("table", (DEFAULT_SLOTS, None), table);
 
+    let plans = plans::plans(file, policies.as_deref());
+    let central = plans::central(file);
+
     let mut policies = policies?;
-    if !policies.iter().any(|policy| policy.key.parts.contains(&Part::ApiKey)) {
-        file.useless("api_key", "no policy has the key \"api_key\"");
-    }
     if is_shadow? {
         policies.iter_mut().for_each(|policy| policy.enforced = Share::NONE);
     }
     let ((exempt, deny), (slots, table_name)) = (lists?, table?);
-    Some(Config {
+    let config = Config {
         policies,
         client_ip: client_ip?,
         exempt,
         deny,
         api_key: api_key?,
+        plans: plans?,
+        central: central?,
         response: response?,
         slots,
         table_name,
-        digest: 0,
+        digest: file.node.digest(),
         notes: vec![],
-    })
+    };
+    reject_unused_fields(file, &config);
+    Some(config)
+}
+
+fn reject_unused_fields(file: &Object, config: &Config) {
+    if !config.needs_key_directory()
+        && !config.policies.iter().any(|policy| policy.key.parts.contains(&Part::ApiKey))
+    {
+        file.useless("api_key", "no policy has the key \"api_key\", and no key is looked up");
+    }
+    if !config.needs_callers() {
+        file.useless("identity", "nothing has a tier or names an account");
+    }
+    if !config.needs_limiter() {
+        file.useless("central", "no policy is central, and no key is looked up");
+    }
 }
 
 fn table(node: Node) -> Option<(u32, Option<String>)> {

@@ -2,22 +2,31 @@
 
 use super::duration;
 use super::json::{Node, Object};
+use crate::prelude::*;
 use crate::{Algorithm, Rule, Span, Units, Window};
 
 /// A bucket's state is its tokens times its window's milliseconds, and has to fit 64 bits.
 const MAX_BUCKET_WINDOW: Span = Span::DAY.times(31);
+/// A log can take 16 bytes for each unit.
+const MAX_LOG_LIMIT: Units = 100_000;
 
-/// The rule of a policy, which is `None` if it is unlimited, and its window.
-pub fn read(policy: &Object) -> Option<(Option<Rule>, Option<Window>)> {
+#[derive(Clone, Copy)]
+pub struct Numbers {
+    /// As [`Policy::shape`](crate::Policy::shape).
+    pub shape: Option<Rule>,
+    pub is_unlimited: bool,
+}
+
+pub fn read(policy: &Object) -> Option<Numbers> {
     let limit = policy.require("limit").and_then(limit);
-    if limit == Some(None) {
-        for field in ["algorithm", "burst", "cost", "enforce_percent"] {
+    let is_unlimited = limit == Some(None);
+    if is_unlimited {
+        for field in ["algorithm", "burst", "cost", "enforce_percent", "on_failure", "strict"] {
             policy.useless(field, "the limit is \"unlimited\"");
         }
-        return Some((
-            None,
-            policy.optional("window", None, |node| duration::window(node).map(Some))?,
-        ));
+        if policy.get("window").is_none() {
+            return Some(Numbers { shape: None, is_unlimited });
+        }
     }
     let window = policy.require("window").and_then(duration::window);
     let burst = policy.optional("burst", 0, |node| node.integer(0..=Units::MAX));
@@ -42,16 +51,24 @@ pub fn read(policy: &Object) -> Option<(Option<Rule>, Option<Window>)> {
             .get("window")?
             .fault(format_args!("of a token bucket can be at most {MAX_BUCKET_WINDOW}"));
     }
-    let (limit, burst) = (limit??, burst?);
-    if limit == 0 && burst > 0 {
+    let rule = Rule { algorithm, limit: limit?.unwrap_or(0), burst: burst?, window };
+    if limit == Some(Some(0)) && rule.burst > 0 {
         policy.useless("burst", "a limit of 0 refuses all");
     }
-    if limit.checked_add(burst).is_none() {
-        return policy
-            .get("burst")?
-            .fault(format_args!("and limit together can be at most {}", Units::MAX));
+    if let Some(problem) = excess(&rule) {
+        return policy.get("limit")?.fault(problem);
     }
-    Some((Some(Rule { algorithm, limit, burst, window }), Some(window)))
+    Some(Numbers { shape: Some(rule), is_unlimited })
+}
+
+/// What is too large about the rule's limit, if anything.
+pub fn excess(rule: &Rule) -> Option<String> {
+    if rule.limit.checked_add(rule.burst).is_none() {
+        return Some(format!("and burst together can be at most {}", Units::MAX));
+    }
+    (rule.algorithm == Algorithm::SlidingLog && rule.limit > MAX_LOG_LIMIT).then(|| {
+        format!("of a \"sliding_log\" can be at most {MAX_LOG_LIMIT}; use \"sliding_counter\"")
+    })
 }
 
 /// A number, or `None` for `"unlimited"`.

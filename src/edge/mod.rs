@@ -1,40 +1,44 @@
-//! One worker's decisions on the proxy's own counters.
+//! One worker's use of the proxy's own counters.
 
 mod commit;
 mod refusals;
-mod tally;
 
 use alloc::rc::Rc;
 
 use commit::{Claim, Counters};
 use refusals::Refusals;
-pub use tally::{Event, Tally};
 
-use crate::client::{self, ClientIp};
-use crate::config::CallerList;
-use crate::key::{self, Caller, Repeated};
 use crate::prelude::*;
-use crate::route::{Match, Matcher};
-use crate::table::{SharedData, Table};
-use crate::{Config, Outcome, Request, Standing, Time, Verdict};
-
-/// Looking for an untrusted load balancer needs the request's headers, which a plain per-address
-/// policy would not fetch at all. So only this many requests a second are looked at.
-const FORWARDER_CHECKS_PER_SECOND: u32 = 64;
+use crate::table::{CounterId, SharedData, Table};
+use crate::tally::{Event, Tally};
+use crate::verdict::{Charge, Ledger};
+use crate::{Config, Meter, Outcome, Policy, Rule, Standing, Time, Units, Usage, Verdict};
 
 pub struct Edge {
     pub config: Rc<Config>,
     pub table: Table,
     pub tally: Tally,
-    matcher: Matcher,
     refusals: Refusals,
-    /// A second, and the checks made in it.
-    forwarder_checks: (u64, u32),
+    /// Whether what is learnt about a caller later can undo a charge made here.
+    keeps_all_charges: bool,
     // Kept between requests, to spare allocations.
-    matches: Vec<Match>,
-    subject: Vec<u8>,
     enforced: Vec<PolicyClaim>,
     shadowed: Vec<PolicyClaim>,
+}
+
+/// The worker's side of the proxy, at one instant.
+pub struct Site<'a, S> {
+    pub edge: &'a mut Edge,
+    pub shared: &'a S,
+    pub now: Time,
+}
+
+/// A counter in the table, and the rule to read it by.
+#[derive(Clone, Copy, Debug)]
+pub struct Counter {
+    pub id: CounterId,
+    pub rule: Rule,
+    pub is_shadow: bool,
 }
 
 struct PolicyClaim {
@@ -50,129 +54,104 @@ impl AsMut<Claim> for PolicyClaim {
 
 impl Edge {
     pub fn new(config: Config, table: Table) -> Edge {
+        let counts_callers_here =
+            config.policies.iter().any(|policy| policy.needs_caller && policy.central.is_none());
         Edge {
             table,
             tally: Tally::new(&config.policies),
-            matcher: Matcher::new(&config.policies),
             refusals: Refusals::new(),
+            keeps_all_charges: counts_callers_here || !config.exempt.accounts.is_empty(),
             config: Rc::new(config),
-            forwarder_checks: (0, 0),
-            matches: Vec::new(),
-            subject: Vec::new(),
             enforced: Vec::new(),
             shadowed: Vec::new(),
         }
     }
-
-    pub fn decide(
-        &mut self,
-        request: &impl Request,
-        shared: &impl SharedData,
-        now: Time,
-    ) -> Verdict {
-        let config = Rc::clone(&self.config);
-        let caller = Caller::new(request, &config);
-        let mut verdict = Verdict::default();
-        if is_listed(&config.deny, &caller, true) {
-            verdict.outcome = Outcome::Denied;
-            verdict.client = Some(key::address_label(caller.address().map(Into::into)));
-        } else if !is_listed(&config.exempt, &caller, false) {
-            self.matcher.find(&config.policies, request, &mut self.matches);
-            self.apply_policies(&config, &caller, shared, now, &mut verdict);
-            let refusal = verdict.refusal().or_else(|| verdict.shadow_refusals().next());
-            let policy = refusal.and_then(|standing| config.policies.get(standing.policy));
-            verdict.client = policy.map(|policy| caller.label(&policy.key));
-        }
-        self.tally.add_verdict(&verdict);
-        self.inspect_address(&caller, now);
-        verdict
-    }
-
-    fn apply_policies<'a>(
-        &mut self,
-        config: &'a Config,
-        caller: &Caller<'a, impl Request>,
-        shared: &impl SharedData,
-        now: Time,
-        verdict: &mut Verdict,
-    ) {
-        let mut counters = Counters { table: &self.table, shared, now, evictions: 0 };
-        self.enforced.clear();
-        self.shadowed.clear();
-        for &Match { policy: index, cost } in &self.matches {
-            let Some(policy) = config.policies.get(index) else { continue };
-            let Some(rule) = policy.rule else { continue };
-            let repeated = caller.subject(&policy.key, &mut self.subject);
-            let is_enforced = policy.is_enforced_for(&self.subject);
-            if is_enforced && repeated == Err(Repeated) {
-                verdict.outcome = Outcome::RepeatedKey;
-                return;
-            }
-            let id = self.table.counter(policy.identity, &self.subject);
-            let claim = match self.refusals.recall(id, now) {
-                Some(usage) => Claim::recalled(id, rule, cost, usage, now),
-                None => counters.read(id, rule, cost),
-            };
-            let group = if is_enforced { &mut self.enforced } else { &mut self.shadowed };
-            group.push(PolicyClaim { policy: index, claim });
-        }
-
-        // Shadow policies are charged as they would be if all of them were enforced.
-        if counters.commit(&mut self.enforced) {
-            counters.commit(&mut self.shadowed);
-            let policies = self.matches.iter().map(|matched| matched.policy);
-            let is_unlimited =
-                |&index: &usize| config.policies.get(index).is_some_and(|p| p.rule.is_none());
-            policies.filter(is_unlimited).for_each(|index| self.tally.add_allowed(index));
-        } else {
-            verdict.outcome = Outcome::Limited;
-        }
-
-        for (group, is_enforced) in [(&mut self.enforced, true), (&mut self.shadowed, false)] {
-            for PolicyClaim { policy, claim } in group {
-                verdict.standings.push(Standing::of(
-                    *policy,
-                    is_enforced,
-                    &claim.meter,
-                    claim.wait,
-                ));
-                if let (Some(usage), Some(_)) = (claim.stored(), claim.wait)
-                    && counters.mark_refused(claim)
-                    && let Some(cheapest) = config.policies.get(*policy).map(|p| p.cost.cheapest())
-                    && let Some(spent_for) = claim.meter.wait(cheapest)
-                {
-                    self.refusals.remember(claim.id, usage, spent_for, now);
-                }
-            }
-        }
-        self.tally.add(Event::Eviction, counters.evictions);
-    }
-
-    /// Counts the signs that addresses are not what the operator thinks they are.
-    fn inspect_address(&mut self, caller: &Caller<impl Request>, now: Time) {
-        match caller.address_if_used() {
-            Some(None) => self.tally.add(Event::UnverifiedAddress, 1),
-            Some(Some(peer)) if matches!(self.config.client_ip, ClientIp::Peer) => {
-                let second = now.0 / 1_000;
-                let made =
-                    if self.forwarder_checks.0 == second { self.forwarder_checks.1 } else { 0 };
-                if made < FORWARDER_CHECKS_PER_SECOND && crate::address::is_private(peer) {
-                    self.forwarder_checks = (second, made + 1);
-                    let forwards = client::forwards_for_others(caller.request, peer);
-                    self.tally.add(Event::UntrustedForwarder, forwards.into());
-                }
-            }
-            _ => {}
-        }
-    }
 }
 
-/// An unverified address may be anyone's, so it counts as listed where that is the safe answer.
-#[inline(always)]
-fn is_listed(list: &CallerList, caller: &Caller<impl Request>, if_unverified: bool) -> bool {
-    let by_address =
-        || caller.address().map_or(if_unverified, |address| list.networks.contains(address));
-    let by_identity =
-        || caller.request.certificate().is_some_and(|id| list.spiffe_ids.contains(id));
-    (!list.networks.is_empty() && by_address()) || (!list.spiffe_ids.is_empty() && by_identity())
+impl<S: SharedData> Site<'_, S> {
+    /// Reads a counter for the next [`commit`](Site::commit). `index` is that of `policy`.
+    #[inline(always)]
+    pub fn stage(&mut self, index: usize, policy: &Policy, counter: Counter, cost: Units) {
+        let Edge { table, refusals, enforced, shadowed, .. } = self.edge;
+        let claim = match refusals.recall(counter.id, self.now) {
+            Some(usage) => {
+                Claim::recalled(counter, cost, policy.cost.needed(cost), usage, self.now)
+            }
+            None => Counters::new(table, self.shared, self.now).read(
+                counter,
+                cost,
+                policy.cost.needed(cost),
+            ),
+        };
+        (if counter.is_shadow { shadowed } else { enforced })
+            .push(PolicyClaim { policy: index, claim });
+    }
+
+    /// Forgets what was staged.
+    pub fn abandon(&mut self) {
+        self.edge.enforced.clear();
+        self.edge.shadowed.clear();
+    }
+
+    /// Charges all that was staged or none of it, and returns whether the request may go on.
+    #[inline(always)]
+    pub fn commit(&mut self, verdict: &mut Verdict) -> bool {
+        let Edge { config, table, tally, refusals, keeps_all_charges, enforced, shadowed } =
+            self.edge;
+        let mut counters = Counters::new(table, self.shared, self.now);
+        let mut is_charged = true;
+        // Shadow policies are charged as they would be if all of them were enforced.
+        for (group, is_enforced) in [(enforced, true), (shadowed, false)] {
+            is_charged = is_charged && counters.commit(group);
+            if is_enforced && !is_charged {
+                verdict.outcome = Outcome::Limited;
+            }
+            for PolicyClaim { policy: index, claim } in group.iter_mut() {
+                let Some(policy) = config.policies.get(*index) else { continue };
+                verdict.standings.push(Standing::of(*index, is_enforced, &claim.meter, claim.wait));
+                let is_provisional = policy.cost.response_header.is_some();
+                if is_charged && (is_provisional || *keeps_all_charges) {
+                    let ledger =
+                        Ledger::Edge { counter: claim.counter(), at: claim.meter.usage().at };
+                    verdict.charges.push(Charge { policy: *index, cost: claim.cost, ledger });
+                }
+                if let (Some(usage), Some(_)) = (claim.stored(), claim.wait)
+                    && counters.mark_refused(claim)
+                    && !is_provisional
+                    && let Some(spent_for) = claim.meter.wait(policy.cost.cheapest())
+                {
+                    refusals.remember(claim.id, usage, spent_for, self.now);
+                }
+            }
+            group.clear();
+        }
+        tally.add(Event::Eviction, counters.evictions);
+        verdict.outcome == Outcome::Admitted
+    }
+
+    /// Changes a charge of `cost`, made at `at`, into one of `actual`.
+    pub fn correct(&mut self, counter: Counter, at: Time, cost: Units, actual: Units) {
+        self.update(counter, &|_, meter| {
+            Some(match actual.checked_sub(cost) {
+                Some(more) => meter.charge(more),
+                None => meter.refund(cost - actual, at),
+            })
+        });
+    }
+
+    /// Refunds every charge that was kept.
+    pub fn undo(&mut self, verdict: &mut Verdict) {
+        for Charge { cost, ledger, .. } in verdict.charges.drain(..) {
+            if let Ledger::Edge { counter, at } = ledger {
+                self.correct(counter, at, cost, 0);
+            }
+        }
+    }
+
+    /// Stores what `change` makes of a counter, given also as it is stored. `None` leaves it be.
+    pub fn update(&mut self, counter: Counter, change: &dyn Fn(Usage, Meter) -> Option<Meter>) {
+        let mut counters = Counters::new(&self.edge.table, self.shared, self.now);
+        counters.update(counter, change);
+        self.edge.tally.add(Event::Eviction, counters.evictions);
+    }
 }

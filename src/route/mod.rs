@@ -26,18 +26,13 @@ enum Role {
     Price(usize),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Spelling {
-    Raw,
-    Clean,
-}
-
-type Hit = (usize, Role, Spelling);
+/// A policy, what the pattern is to it, and which spelling of the path matched.
+type Hit = (usize, Role, usize);
 
 #[derive(Clone, Debug, Default)]
 pub struct Matcher {
-    raw: Tree<Hit>,
-    clean: Tree<Hit>,
+    raw: Tree<(usize, Role)>,
+    clean: Tree<(usize, Role)>,
     reads_path: bool,
     /// The policies with no `route`, which every path hits.
     everywhere: Vec<Hit>,
@@ -51,15 +46,15 @@ impl Matcher {
         let mut matcher = Matcher::default();
         for (index, policy) in policies.iter().enumerate() {
             if policy.routes.is_empty() {
-                matcher.everywhere.push((index, Role::Route, Spelling::Raw));
+                matcher.everywhere.push((index, Role::Route, 0));
             }
             let routes = policy.routes.iter().map(|route| (route, Role::Route));
             let exceptions = policy.except_routes.iter().map(|route| (route, Role::Exception));
             let prices = policy.cost.routes.iter().enumerate();
             let prices = prices.map(|(place, (route, _))| (route, Role::Price(place)));
             for (route, role) in routes.chain(exceptions).chain(prices) {
-                matcher.raw.insert(&route.raw, (index, role, Spelling::Raw));
-                matcher.clean.insert(&route.clean, (index, role, Spelling::Clean));
+                matcher.raw.insert(&route.raw, (index, role));
+                matcher.clean.insert(&route.clean, (index, role));
                 matcher.reads_path = true;
             }
         }
@@ -69,36 +64,47 @@ impl Matcher {
     /// Replaces `matches` with those of `policies` that apply, in the file's order.
     pub fn find(&mut self, policies: &[Policy], request: &impl Request, matches: &mut Vec<Match>) {
         self.hits.clone_from(&self.everywhere);
-        if self.reads_path {
-            self.find_hits(request::path(request));
-        }
+        let spellings = if self.reads_path { self.find_hits(request::path(request)) } else { 1 };
         matches.clear();
         for hits in self.hits.chunk_by(|a, b| a.0 == b.0) {
             let Some(&(index, Role::Route, _)) = hits.first() else { continue };
             let Some(policy) = policies.get(index) else { continue };
-            // The origin may read either spelling, so the one that limits more decides.
-            let spellings = [Spelling::Raw, Spelling::Clean];
+            // The origin may read any of the spellings, so the one that limits most decides.
             let is_excepted =
-                spellings.iter().all(|&s| hits.contains(&(index, Role::Exception, s)));
+                (0..spellings).all(|spelling| hits.contains(&(index, Role::Exception, spelling)));
             if !is_excepted && policy.covers_method_and_host(request) {
-                let [raw, clean] = spellings.map(|spelling| price(policy, hits, spelling));
-                matches.push(Match { policy: index, cost: raw.max(clean) });
+                let prices = (0..spellings).map(|spelling| price(policy, hits, spelling));
+                matches.push(Match { policy: index, cost: prices.max().unwrap_or_default() });
             }
         }
     }
 
-    fn find_hits(&mut self, sent: &[u8]) {
-        let mut found = |hit: &Hit| self.hits.push(*hit);
-        sent.clone_into(&mut self.spelled);
-        self.spelled.make_ascii_lowercase();
-        self.raw.find(&self.spelled, &mut found);
-        path::clean(sent, &mut self.spelled);
-        self.clean.find(&self.spelled, &mut found);
-        self.hits.sort_unstable();
+    /// Returns how many spellings were tried.
+    fn find_hits(&mut self, sent: &[u8]) -> usize {
+        let Matcher { raw, clean, hits, spelled, .. } = self;
+        let mut spellings = 0;
+        let mut find = |tree: &Tree<(usize, Role)>, path: &[u8]| {
+            tree.find(path, &mut |&(policy, role)| hits.push((policy, role, spellings)));
+            spellings += 1;
+        };
+        sent.clone_into(spelled);
+        spelled.make_ascii_lowercase();
+        find(raw, spelled);
+        path::clean(sent, spelled);
+        find(clean, spelled);
+        if path::is_ambiguous(sent) {
+            let resolved = path::resolve_dots(sent);
+            for tidy in [path::clean, path::clean_each_segment] {
+                tidy(&resolved, spelled);
+                find(clean, spelled);
+            }
+        }
+        hits.sort_unstable();
+        spellings
     }
 }
 
-fn price(policy: &Policy, hits: &[Hit], spelling: Spelling) -> Units {
+fn price(policy: &Policy, hits: &[Hit], spelling: usize) -> Units {
     let priced = hits.iter().find_map(|&(_, role, hit_by)| match role {
         Role::Price(place) if hit_by == spelling => policy.cost.routes.get(place),
         _ => None,

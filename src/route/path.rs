@@ -1,5 +1,7 @@
 //! Reduces the many spellings of a path to one.
 
+use alloc::borrow::Cow;
+
 use percent_encoding::percent_decode;
 
 use crate::prelude::*;
@@ -9,9 +11,45 @@ use crate::prelude::*;
 ///
 /// A backslash counts as a slash, because some servers and URL parsers take it for one.
 pub fn clean(path: &[u8], out: &mut Vec<u8>) {
+    let decoded: Cow<[u8]> = percent_decode(path).into();
+    join(split(&decoded), out);
+}
+
+/// Like [`clean`], but a slash that was encoded stays inside its segment.
+pub fn clean_each_segment(path: &[u8], out: &mut Vec<u8>) {
+    let decode = |segment| {
+        percent_decode(segment).map(|byte| if byte == b'/' { b'\0' } else { byte }).collect()
+    };
+    let decoded: Vec<Vec<u8>> = split(path).map(decode).collect();
+    join(decoded.iter().map(Vec::as_slice), out);
+}
+
+/// Resolves dot segments before anything else, as URL parsers do. There `/a//../b` is `/a/b`,
+/// while a server that tidies first makes it `/b`.
+pub fn resolve_dots(path: &[u8]) -> Vec<u8> {
+    let mut kept = Vec::new();
+    for segment in split(path) {
+        match &*Cow::from(percent_decode(segment)) {
+            b"." => {}
+            b".." => drop(kept.pop()),
+            _ => kept.push(segment),
+        }
+    }
+    kept.join(&b'/')
+}
+
+/// Whether the order of decoding, tidying and resolving can matter for this path.
+pub fn is_ambiguous(path: &[u8]) -> bool {
+    path.contains(&b'%') || path.windows(2).any(|pair| pair == b"..")
+}
+
+fn split(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    path.split(|&byte| byte == b'/' || byte == b'\\')
+}
+
+fn join<'s>(segments: impl Iterator<Item = &'s [u8]>, out: &mut Vec<u8>) {
     out.clear();
-    let decoded: alloc::borrow::Cow<[u8]> = percent_decode(path).into();
-    for segment in decoded.split(|byte| b"/\\".contains(byte)) {
+    for segment in segments {
         match segment.split(|&byte| byte == b';').next().unwrap_or_default() {
             b"" | b"." => {}
             b".." => out.truncate(out.iter().rposition(|&byte| byte == b'/').unwrap_or(0)),

@@ -18,11 +18,18 @@ impl Rank {
     /// Above any share, since at a limit of 1 every throwaway address is at 100% too.
     pub const REFUSED: Rank = Rank(0x8000);
 
-    /// By the share of its capacity that a counter has used.
+    /// By the share of its capacity that a counter has used, and among full ones by their units.
     #[inline]
     pub fn of_share(used: u64, capacity: u32) -> Rank {
         let capacity = u64::from(capacity.max(1));
-        Rank((used.min(capacity) * u64::from(Rank::FULL) / capacity) as u16)
+        let full = u64::from(Rank::FULL);
+        Rank((if used < capacity { used * full / capacity } else { full + used.min(full) }) as u16)
+    }
+
+    /// A policy in shadow must not push out the counters of one that is enforced.
+    #[inline]
+    pub fn lowered_if(self, is_shadow: bool) -> Rank {
+        if is_shadow { Rank(self.0 >> 8) } else { self }
     }
 }
 
@@ -72,7 +79,7 @@ impl Slot {
         }
     }
 
-    fn expiry(&self) -> Time {
+    pub fn expiry(&self) -> Time {
         self.usage.at + self.lifetime
     }
 }

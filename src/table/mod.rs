@@ -3,6 +3,7 @@
 //! Shared data can neither delete nor expire a key, so a key per client would leak.
 
 mod bucket;
+mod callers;
 mod header;
 
 use core::hash::Hasher;
@@ -38,6 +39,19 @@ pub trait SharedData {
 pub struct CounterId {
     place: u64,
     fingerprint: u64,
+    shelf: Shelf,
+}
+
+/// Each has buckets of its own, so that what strangers can fill cannot push out the rest. The
+/// number is the first of the 16 characters that spell a bucket's number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Shelf {
+    #[default]
+    Anyone = b'a' as isize,
+    /// Counters of callers with a valid key or token.
+    Accounts = b'A' as isize,
+    /// Not counters, but the account that each valid key was last known to have.
+    Keys = b'0' as isize,
 }
 
 impl CounterId {
@@ -91,31 +105,34 @@ impl Table {
     }
 
     #[inline]
-    pub fn counter(&self, policy_identity: u64, subject: &[u8]) -> CounterId {
+    pub fn counter(&self, shelf: Shelf, policy_identity: u64, subject: &[u8]) -> CounterId {
         let mut hasher = SipHasher13::new_with_key(&self.header.secret);
         hasher.write_u64(policy_identity);
         hasher.write(subject);
         let hash = hasher.finish128();
-        CounterId { place: hash.h1, fingerprint: Slot::fingerprint_from(hash.h2) }
+        CounterId { place: hash.h1, fingerprint: Slot::fingerprint_from(hash.h2), shelf }
     }
 
     #[inline]
     pub fn read(&self, shared: &impl SharedData, id: CounterId, rule: &Rule, now: Time) -> Entry {
-        let key = self.key(id.place_among(self.header.buckets));
+        let key = self.key(id, self.header.buckets);
         let (stored, version) = shared.get(&key);
         let bucket = Bucket::new(stored);
         let mut slot = bucket.find(id.fingerprint).unwrap_or_default();
         // After `slots` changes, a counter's latest state may still lie where an older size put it.
         for size in &self.header.former_sizes {
             if now - size.until < rule.memory()
-                && let (stored, _) = shared.get(&self.key(id.place_among(size.buckets)))
+                && let (stored, _) = shared.get(&self.key(id, size.buckets))
                 && let Some(moved) = Bucket::new(stored).find(id.fingerprint)
                 && (moved.usage.at, moved.usage.amount) > (slot.usage.at, slot.usage.amount)
             {
                 slot = moved;
             }
         }
-        let Slot { usage, rank, .. } = slot;
+        // Without its rank, a counter that is adjusted here is sure to be written if it refuses.
+        let adjusted = slot.usage.under_former_rate(rule, slot.expiry(), now);
+        let (usage, rank) =
+            adjusted.map_or((slot.usage, slot.rank), |usage| (usage, Rank::default()));
         Entry { usage, rank, fingerprint: id.fingerprint, key, bucket, version }
     }
 
@@ -129,10 +146,11 @@ impl Table {
     }
 
     #[inline]
-    fn key(&self, bucket: u64) -> SharedKey {
+    fn key(&self, id: CounterId, buckets: u64) -> SharedKey {
+        let bucket = id.place_among(buckets);
         let mut key = self.blank_key;
         for (place, digit) in key.iter_mut().rev().take(5).enumerate() {
-            *digit = b'a' + ((bucket >> (4 * place)) & 0xf) as u8;
+            *digit = id.shelf as u8 + ((bucket >> (4 * place)) & 0xf) as u8;
         }
         key
     }
@@ -145,9 +163,10 @@ impl Entry {
         self,
         shared: &impl SharedData,
         meter: &Meter,
+        is_shadow: bool,
         now: Time,
     ) -> Result<bool, Conflict> {
-        let rank = Rank::of_share(meter.used(), meter.rule().capacity());
+        let rank = Rank::of_share(meter.used(), meter.rule().capacity()).lowered_if(is_shadow);
         self.put(shared, meter.usage(), meter.expiry(), rank, now)
     }
 
@@ -157,14 +176,16 @@ impl Entry {
         self,
         shared: &impl SharedData,
         meter: &Meter,
+        is_shadow: bool,
         now: Time,
     ) -> Result<bool, Conflict> {
+        let rank = Rank::REFUSED.lowered_if(is_shadow);
         let usage =
             if self.usage.at.is_before_clock_step(now) { meter.usage() } else { self.usage };
-        if usage.amount == 0 || (usage, Rank::REFUSED) == (self.usage, self.rank) {
+        if usage.amount == 0 || (usage, rank) == (self.usage, self.rank) {
             return Ok(false);
         }
-        self.put(shared, usage, meter.expiry(), Rank::REFUSED, now)
+        self.put(shared, usage, meter.expiry(), rank, now)
     }
 
     #[inline]

@@ -10,9 +10,21 @@ pub struct Bootstrap<'a> {
     pub admin: String,
     /// Without one, Envoy answers by itself.
     pub upstream: Option<&'a Endpoint>,
+    pub limiter: Option<LimiterCluster<'a>>,
     /// From [`filter`] or [`filter_from_file`].
     pub filter: String,
 }
+
+pub struct LimiterCluster<'a> {
+    pub name: &'a str,
+    pub address: &'a Endpoint,
+    /// With one, the limiter is reached over TLS, and its certificate must come from this authority.
+    pub authority_file: Option<&'a Path>,
+}
+
+const ENVIRONMENT: &str = "\
+# The secret for the limiter. Envoy must have it in its own environment.
+environment_variables: { host_env_keys: [LEVEE_TOKEN] }";
 
 const ROUTES: &str = "\
 - match: { prefix: /, grpc: {} }
@@ -33,12 +45,13 @@ const HTTP2: &str = "
 
 impl Bootstrap<'_> {
     pub fn to_yaml(&self) -> String {
-        let (routes, clusters) = match self.upstream {
+        let (routes, mut clusters) = match self.upstream {
             Some(origin) => {
                 (ROUTES, vec![cluster("origin", origin), cluster("origin_grpc", origin) + HTTP2])
             }
             None => (STAND_IN_ROUTE, vec![]),
         };
+        clusters.extend(self.limiter.as_ref().map(LimiterCluster::to_yaml));
         let clusters = match clusters.is_empty() {
             true => "clusters: []".into(),
             false => fill("clusters:\n  $ALL", &[("$ALL", &clusters.join("\n"))]),
@@ -57,13 +70,42 @@ impl Bootstrap<'_> {
     }
 }
 
+impl LimiterCluster<'_> {
+    fn to_yaml(&self) -> String {
+        let cluster = cluster(&string(self.name), self.address);
+        let Some(authority) = self.authority_file else { return cluster };
+        let host = &self.address.host;
+        let (name, kind) = match host.parse::<std::net::IpAddr>() {
+            Ok(_) => ("", "IP_ADDRESS"),
+            Err(_) => (host.as_str(), "DNS"),
+        };
+        format!(
+            "{cluster}
+  transport_socket:
+    name: envoy.transport_sockets.tls
+    typed_config:
+      \"@type\": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext
+      sni: \"{name}\"
+      common_tls_context:
+        validation_context:
+          trusted_ca: {{ filename: {} }}
+          match_typed_subject_alt_names: [{{ san_type: {kind}, matcher: {{ exact: \"{host}\" }} }}]",
+            string(authority)
+        )
+    }
+}
+
 /// The filter with `policy` inline, line for line, so that Envoy's errors name the file's lines.
-pub fn filter(module: &Path, policy: &str) -> String {
+pub fn filter(module: &Path, policy: &str, needs_token: bool) -> String {
     // YAML takes a block's indentation from its first line, and a lone CR for a line break.
     let policy = policy.replace('\r', "");
     let (blank, rest) = policy.split_at(policy.len() - policy.trim_start().len());
     let policy = blank.replace([' ', '\t'], "") + rest;
-    fill(include_str!("filter.yaml"), &[("$MODULE", &string(module)), ("$POLICY", &policy)])
+    let environment = if needs_token { ENVIRONMENT } else { "" };
+    fill(
+        include_str!("filter.yaml"),
+        &[("$ENVIRONMENT", environment), ("$MODULE", &string(module)), ("$POLICY", &policy)],
+    )
 }
 
 /// A filter that Envoy loads again whenever a [`discovery_file`] is renamed onto `path`.
@@ -108,16 +150,17 @@ fn cluster(name: &str, server: &Endpoint) -> String {
 }
 
 /// A JSON string is a YAML string too.
-fn string(path: &Path) -> String {
-    serde_json::Value::from(path.to_string_lossy()).to_string()
+fn string(text: impl AsRef<Path>) -> String {
+    serde_json::Value::from(text.as_ref().to_string_lossy()).to_string()
 }
 
 /// Puts each value in its placeholder's place, with all its lines indented like the first.
-/// Values are not searched for placeholders, as they may be the user's text.
+/// An empty one drops its line. Values are not searched for placeholders, as they may be the user's text.
 fn fill(template: &str, values: &[(&str, &str)]) -> String {
     let mut filled = String::new();
     for line in template.lines() {
         match values.iter().find_map(|(name, value)| Some((line.split_once(name)?, value))) {
+            Some((_, &"")) => continue,
             Some(((before, after), value)) => {
                 let line_break = format!("\n{}", " ".repeat(before.len()));
                 filled.extend([before, &value.trim_end().replace('\n', &line_break), after]);

@@ -11,6 +11,7 @@ typed_config:
     vm_config:
       vm_id: levee
       runtime: envoy.wasm.runtime.v8
+      $ENVIRONMENT
       code:
         local: { filename: $MODULE }
     configuration:

@@ -46,8 +46,16 @@ impl Admin {
             std::io::read_to_string(stream)
         }
         match self {
-            Admin::Socket(socket) => exchange(UnixStream::connect(socket)?, path),
-            Admin::Tcp(address) => exchange(TcpStream::connect(address)?, path),
+            Admin::Socket(socket) => {
+                let stream = UnixStream::connect(socket)?;
+                stream.set_read_timeout(Some(PATIENCE))?;
+                exchange(stream, path)
+            }
+            Admin::Tcp(address) => {
+                let stream = TcpStream::connect(address)?;
+                stream.set_read_timeout(Some(PATIENCE))?;
+                exchange(stream, path)
+            }
         }
     }
 
@@ -80,7 +88,12 @@ impl Envoy {
     }
 
     /// Call this on the main thread, whose end is what stops Envoy if this process is killed.
-    pub fn start(program: &Path, bootstrap: &Path, workers: Option<u16>) -> Result<Envoy> {
+    pub fn start(
+        program: &Path,
+        bootstrap: &Path,
+        workers: Option<u16>,
+        token: &str,
+    ) -> Result<Envoy> {
         let mut command = Command::new(program);
         command.arg("--config-path").arg(bootstrap).args([
             "--disable-hot-restart",
@@ -89,7 +102,7 @@ impl Envoy {
         ]);
         command.args(workers.iter().flat_map(|count| ["--concurrency".into(), count.to_string()]));
         // In a group of its own, Ctrl-C reaches only this process, which then stops Envoy in order.
-        command.stdin(Stdio::null()).process_group(0);
+        command.env("LEVEE_TOKEN", token).stdin(Stdio::null()).process_group(0);
         #[cfg(target_os = "linux")]
         // SAFETY: prctl is a plain system call, and so may be made between fork and exec.
         unsafe {

@@ -17,13 +17,16 @@ use serde::Serialize;
 use sorter::Sorter;
 use traffic::{Place, Traffic};
 
-use crate::policy_file::PolicyFile;
+use crate::input_file::{PolicyFile, load_keys};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The policy file
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
+    /// The keys file, for policies with a tier
+    #[arg(long, value_name = "FILE")]
+    keys: Option<PathBuf>,
     /// Print the decision on each request as a line of JSON
     #[arg(long)]
     decisions: bool,
@@ -65,6 +68,14 @@ struct Refusals {
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let file = PolicyFile::load(&arguments.config)?;
+    let mut setup = Setup::new(&file.text).clock(UNIX_EPOCH);
+    match &arguments.keys {
+        Some(path) => setup = setup.keys(load_keys(path)?.1),
+        None if file.config.needs_key_directory() => {
+            log::warn!("there is no --keys, so every caller is anonymous")
+        }
+        None => {}
+    }
     let mut traffic = Traffic::read(&arguments.logs)?;
     let mut summary =
         Summary { requests: traffic.requests, skipped: traffic.skipped, ..Summary::default() };
@@ -72,7 +83,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         file.config.policies.iter().map(|policy| (policy.name.clone(), Refusals::default())),
     );
     let mut decisions = Sorter::default();
-    replay(&file, &mut traffic, |place, response| {
+    replay(setup, &mut traffic, |place, response| {
         summary.add(&response);
         if arguments.decisions {
             let decision = Decision::new(place, &response, &arguments.logs);
@@ -93,11 +104,11 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
 }
 
 fn replay(
-    file: &PolicyFile,
+    setup: Setup,
     traffic: &mut Traffic,
     mut answered: impl FnMut(Place, Response) -> Result<()>,
 ) -> Result<()> {
-    let mut harness = Setup::new(&file.text).clock(UNIX_EPOCH).start()?;
+    let mut harness = setup.start()?;
     let mut open = VecDeque::new();
     traffic.for_each(|place, record| {
         harness.advance_to(UNIX_EPOCH + record.time);

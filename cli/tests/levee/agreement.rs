@@ -7,18 +7,19 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use levee_host_test::{Request, Response, Setup};
 use serde_json::{Value, json};
 
-use crate::rig::{LEVEE_FILTER, Site, insert_before};
+use crate::rig::{KEYS, LEVEE_FILTER, Limiter, Site, insert_before};
 
 const JWT_SECRET: &[u8] = b"a secret for these tests alone..";
 /// Envoy's clock runs while the harness's stands still, so these may differ by a few seconds.
 const TIMED_HEADERS: [&str; 3] = ["retry-after", "ratelimit-reset", "x-ratelimit-reset"];
-const EXACT_HEADERS: [&str; 6] = [
+const EXACT_HEADERS: [&str; 7] = [
     "x-ratelimit-limit",
     "x-ratelimit-remaining",
     "ratelimit-limit",
     "ratelimit-remaining",
     "ratelimit-policy",
     "grpc-status",
+    "x-cost",
 ];
 
 fn agree(top_level: &str, policies: &[&str], steps: impl IntoIterator<Item = (Request, u16)>) {
@@ -38,7 +39,10 @@ fn agree_with(
         .map(|(n, fields)| format!(r#"{{"name": "p{n}", "window": "1h", "burst": 0, {fields}}}"#));
     let file =
         format!(r#"{{{top_level} "policies": [{}]}}"#, policies.collect::<Vec<_>>().join(","));
-    let site = Site::start(&file, 2, |yaml, _| {
+    let needs_limiter = levee::Config::parse(file.as_bytes()).unwrap().needs_limiter();
+    let limiter = needs_limiter.then(|| Limiter::start(&file));
+    let options = limiter.as_ref().map(|limiter| format!("--limiter {}", limiter.address));
+    let site = Site::exported_with(&options.unwrap_or_default(), &file, 2, |yaml, _| {
         let yaml = yaml.replace(
             "use_remote_address: true",
             &format!("use_remote_address: {use_remote_address}"),
@@ -46,6 +50,7 @@ fn agree_with(
         insert_before(&yaml, LEVEE_FILTER, &jwt_filter())
     });
     let mut harness = Setup::new(&file)
+        .keys(KEYS)
         .workers(2)
         .use_remote_address(use_remote_address)
         .clock(SystemTime::now())
@@ -278,5 +283,45 @@ fn shadow_policies_grpc_and_a_custom_body() {
         r#""response": {"body": "Wait {retry_after} s", "content_type": "text/x-wait"},"#,
         &[r#""limit": 1, "mode": "shadow""#, r#""limit": 2"#],
         [(a("/"), 200), (a("/"), 200), (a("/"), 429), (grpc, 200)],
+    );
+}
+
+/// On a loaded machine the default of 50 ms would now and then take the limiter for failed.
+const PATIENT: &str = r#""central": {"timeout": "10s"},"#;
+
+#[test]
+fn plans_by_key_with_denied_and_invented_ones() {
+    let post = Request::new("POST", "/").from("127.0.0.2").header("content-length", "0");
+    agree(
+        PATIENT,
+        &[r#""tier": "free", "limit": 1"#, r#""tier": "pro", "limit": 2"#],
+        [
+            (a("/").key("k-free"), 200),
+            (b("/").key("k-free"), 429),
+            (a("/").key("k-pro"), 200),
+            (post.key("k-pro"), 200),
+            (a("/").key("k-pro"), 429),
+            (a("/").key("invented"), 200),
+            (a("/").key("another"), 429),
+            (b("/").key("k-pro").key("k-free"), 400),
+        ],
+    );
+}
+
+#[test]
+fn accounts_from_tokens_and_costs_from_answers() {
+    let costing =
+        |cost| a("/").claims(json!({"sub": "ann", "plan": "gold"})).origin_header("x-cost", cost);
+    agree(
+        r#""identity": {"account": "claim:sub", "tier": "claim:plan"}, "deny": ["account:eve"],"#,
+        &[
+            r#""tier": "gold", "scope": "proxy", "limit": 10, "cost": {"response_header": "x-cost"}"#,
+        ],
+        [
+            (costing("6"), 200),
+            (costing("6"), 200),
+            (costing("1"), 429),
+            (a("/").claims(json!({"sub": "eve"})), 403),
+        ],
     );
 }

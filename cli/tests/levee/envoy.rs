@@ -6,10 +6,10 @@ use levee_envoy_example::{
     Connection, Envoy, admitted, envoy_program, free_address, send, wait_until,
 };
 use levee_host_test::Request;
-use rcgen::{CertificateParams, CertifiedIssuer, KeyPair, SanType};
+use rcgen::SanType;
 use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 
-use crate::rig::{Folder, LEVEE_FILTER, Ran, Site, checkout, insert_before};
+use crate::rig::{Authority, Folder, LEVEE_FILTER, Ran, Site, checkout, insert_before};
 
 fn monthly(limit: u32) -> String {
     format!(r#"{{"policies": [{{"name": "p", "limit": {limit}, "window": "30d", "burst": 0}}]}}"#)
@@ -88,19 +88,11 @@ fn after_a_trap_the_exported_settings_bring_the_filter_back() {
 
 #[test]
 fn client_certificates_are_keys_and_can_be_exempt_or_denied() {
-    let mut authority = CertificateParams::default();
-    authority.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
-    authority.distinguished_name.push(rcgen::DnType::CommonName, "test authority");
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    let issue = |name: SanType| {
-        let (mut parameters, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
-        parameters.subject_alt_names = vec![name];
-        (parameters.signed_by(&key, &authority).unwrap().pem(), key.serialize_pem())
-    };
+    let authority = Authority::new();
     let policy = r#"{"exempt": ["spiffe://test/free"], "deny": ["spiffe://test/bad"],
         "policies": [{"key": "client_cert", "limit": 1, "window": "1h", "burst": 0}]}"#;
     let site = Site::start(policy, 1, |yaml, _| {
-        let (certificate, key) = issue(SanType::IpAddress([127, 0, 0, 1].into()));
+        let (certificate, key) = authority.issue(SanType::IpAddress([127, 0, 0, 1].into()));
         let inline = |text: String| serde_json::json!({ "inline_string": text });
         let socket = serde_json::json!({"name": "tls", "typed_config": {
             "@type": "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext",
@@ -112,7 +104,7 @@ fn client_certificates_are_keys_and_can_be_exempt_or_denied() {
     });
     let status = |name: &str| {
         let (certificate, key) =
-            issue(SanType::URI(format!("spiffe://test/{name}").try_into().unwrap()));
+            authority.issue(SanType::URI(format!("spiffe://test/{name}").try_into().unwrap()));
         let parsed = |pem: String| [Certificate::from_pem(pem.as_bytes()).unwrap()];
         let identity = ClientCert::new_with_certs(
             &parsed(certificate),

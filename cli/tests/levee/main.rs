@@ -2,8 +2,11 @@
 
 mod agreement;
 mod commands;
+mod directory;
 mod docs;
 mod envoy;
+mod fleet;
 mod replay;
 mod rig;
 mod run;
+mod serve;

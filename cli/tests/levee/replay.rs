@@ -55,6 +55,28 @@ fn unreadable_lines_are_counted_and_shown_without_their_text() {
 }
 
 #[test]
+fn keys_get_their_plans_from_the_real_limiter() {
+    let line = |key| {
+        format!(r#"{{"time": 1798761600, "ip": "::1", "headers": {{"x-api-key": "{key}"}}}}"#)
+    };
+    let log = ["k-free", "k-pro"].repeat(5).into_iter().map(line).collect::<Vec<_>>().join("\n");
+    let folder = Folder::with(&[
+        ("levee.json", &crate::fleet::plans(2, 4)),
+        ("keys.json", crate::rig::KEYS),
+        ("log", &log),
+    ]);
+    let decisions = lines(
+        &folder.levee("replay --config levee.json --keys keys.json --decisions log").succeeded(),
+    );
+    let allowed: String = decisions
+        .iter()
+        .map(|decision| if decision["allowed"] == true { '+' } else { '-' })
+        .collect();
+    assert_eq!(allowed, "++++-+-+--");
+    assert!(decisions.iter().all(|decision| decision["delay"] == 0.0));
+}
+
+#[test]
 fn input_with_nothing_readable_is_an_error() {
     let folder = Folder::with(&[("levee.json", POLICY), ("empty", "\n"), ("prose", "hello\n")]);
     folder.levee("replay --config levee.json empty").failed(2, "the input is empty");

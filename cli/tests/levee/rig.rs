@@ -5,8 +5,11 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use levee_envoy_example::{Envoy, Origin, envoy_program, free_address, send, wait_until};
+use levee_envoy_example::{
+    Envoy, Origin, Process, TOKEN, envoy_program, free_address, send, wait_until,
+};
 use levee_host_test::{Request, Response};
+use rcgen::{CertificateParams, CertifiedIssuer, KeyPair, SanType};
 use tempfile::TempDir;
 
 pub fn checkout() -> &'static Path {
@@ -79,6 +82,75 @@ impl Ran {
     }
 }
 
+pub const KEYS: &str = r#"{"keys": [{"key": "k-free", "account": "ann", "tier": "free"}, {"key": "k-pro", "account": "acme", "tier": "pro"}]}"#;
+
+/// `levee serve` on the files `levee.json` and `keys.json` of its folder.
+pub struct Limiter {
+    pub process: Process,
+    pub address: SocketAddr,
+    pub folder: Folder,
+    arguments: String,
+}
+
+impl Limiter {
+    pub fn start(policy: &str) -> Limiter {
+        Limiter::start_in(
+            Folder::with(&[("levee.json", policy), ("keys.json", KEYS)]),
+            "--keys keys.json",
+        )
+    }
+
+    pub fn start_in(folder: Folder, options: &str) -> Limiter {
+        let address = free_address();
+        let arguments = format!("serve --config levee.json --listen {address} {options}");
+        Limiter { process: Limiter::spawn(&folder, &arguments), address, folder, arguments }
+    }
+
+    /// Call this once the process has been stopped.
+    pub fn start_again(&mut self) {
+        self.process = Limiter::spawn(&self.folder, &self.arguments);
+    }
+
+    /// Starts an Envoy that calls this limiter.
+    pub fn site(&self, policy: &str, workers: usize) -> Site {
+        Site::exported_with(&format!("--limiter {}", self.address), policy, workers, |yaml, _| yaml)
+    }
+
+    fn spawn(folder: &Folder, arguments: &str) -> Process {
+        let mut process = Process::start(
+            folder
+                .command(arguments)
+                .env("LEVEE_TOKEN", TOKEN)
+                .env("LEVEE_KEYS_TOKEN", "for-the-directory"),
+        );
+        process.wait_for("listening on", 1);
+        process
+    }
+}
+
+/// A certificate authority for one test.
+pub struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+impl Authority {
+    pub fn new() -> Authority {
+        let mut parameters = CertificateParams::default();
+        parameters.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+        parameters.distinguished_name.push(rcgen::DnType::CommonName, "test authority");
+        Authority(CertifiedIssuer::self_signed(parameters, KeyPair::generate().unwrap()).unwrap())
+    }
+
+    pub fn pem(&self) -> String {
+        self.0.pem()
+    }
+
+    /// A certificate and its key, in PEM.
+    pub fn issue(&self, name: SanType) -> (String, String) {
+        let (mut parameters, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
+        parameters.subject_alt_names = vec![name];
+        (parameters.signed_by(&key, &self.0).unwrap().pem(), key.serialize_pem())
+    }
+}
+
 /// Adds `lines` to Envoy's config before the line that starts with `anchor`, at its indentation.
 pub fn insert_before(yaml: &str, anchor: &str, lines: &str) -> String {
     let at = yaml.find(anchor).unwrap_or_else(|| panic!("no {anchor}"));
@@ -113,11 +185,22 @@ impl Site {
         workers: usize,
         edit: impl FnOnce(String, &Folder) -> String,
     ) -> Site {
+        Site::exported_with("", policy, workers, edit)
+    }
+
+    pub fn exported_with(
+        options: &str,
+        policy: &str,
+        workers: usize,
+        edit: impl FnOnce(String, &Folder) -> String,
+    ) -> Site {
         let (folder, origin) = (Folder::with(&[("levee.json", policy)]), Origin::start());
         let (address, admin) = (free_address(), free_address());
         folder.levee("export module --output levee.wasm").succeeded();
-        let options =
-            format!("--listen {address} --envoy-admin {admin} --upstream {}", origin.address);
+        let options = format!(
+            "{options} --listen {address} --envoy-admin {admin} --upstream {}",
+            origin.address
+        );
         let yaml = folder.levee(&format!("export envoy --config levee.json {options}")).succeeded();
         folder
             .write("envoy.yaml", edit(insert_before(&yaml, "http_filters:", ACCESS_LOG), &folder));

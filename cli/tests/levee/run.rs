@@ -1,11 +1,11 @@
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use levee_envoy_example::{Connection, Origin, Process, admitted, free_address, wait_until};
+use levee_envoy_example::{Connection, Origin, Process, admitted, free_address, send, wait_until};
 use levee_host_test::Request;
 use nix::sys::signal::Signal;
 
-use crate::rig::{Folder, Ran};
+use crate::rig::{Folder, KEYS, Ran};
 
 fn limit(limit: u32) -> String {
     format!(
@@ -13,7 +13,7 @@ fn limit(limit: u32) -> String {
     )
 }
 
-pub fn start(folder: &Folder, origin: &Origin, options: &str) -> (Process, SocketAddr) {
+fn start(folder: &Folder, origin: &Origin, options: &str) -> (Process, SocketAddr) {
     let address = free_address();
     let arguments = format!(
         "run --config levee.json --upstream localhost:{} --listen {address} {options}",
@@ -60,6 +60,38 @@ fn saving_applies_the_file_with_usage_kept_and_no_request_dropped() {
         running.wait_for("levee: applied", saves);
     }
     assert_eq!(admitted(address, 3, &limited), 1);
+}
+
+#[test]
+fn a_limiter_starts_when_a_save_needs_one_and_usage_outlives_a_restart() {
+    let (folder, origin) =
+        (Folder::with(&[("levee.json", &limit(5)), ("keys.json", KEYS)]), Origin::start());
+    let (mut running, address) = start(&folder, &origin, "--keys keys.json");
+    let plans = |free| crate::fleet::plans(free, 100_000);
+    folder.write("levee.json", plans(5));
+    running.wait_for("levee: applied", 1);
+    let (free, pro) = (Request::get("/").key("k-free"), Request::get("/").key("k-pro"));
+    wait_until("the plans hold", || send(address, &free).header("x-ratelimit-limit").is_some());
+
+    // Old files hold leases when they are replaced, and must still give them back.
+    let mut connection = Connection::open(address, None);
+    for save in 2..=4 {
+        assert!((0..300).all(|_| connection.send(&pro).forwarded));
+        folder.write("levee.json", plans(save + 5));
+        running.wait_for("levee: applied", save as usize);
+    }
+    let mut sent = 900;
+    wait_until("every lease is back", || {
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        sent += 1;
+        connection.send(&pro).number("x-ratelimit-remaining") == Some(100_000 - sent)
+    });
+    assert!((0..300).all(|_| connection.send(&pro).forwarded));
+
+    assert!(running.stop(Signal::SIGINT).success());
+    assert!(!running.output().contains("critical"), "{}", running.output());
+    let (_running, address) = start(&folder, &origin, "--keys keys.json");
+    assert_eq!(admitted(address, 20, &free), 8);
 }
 
 #[test]

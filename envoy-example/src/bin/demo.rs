@@ -1,29 +1,80 @@
-//! `make demo`: a flood against real Envoy. Takes the path of the `levee` binary.
+//! `make demo`: a flood and plan limits, in real Envoy. Takes the path of the `levee` binary.
 
 use std::net::SocketAddr;
 use std::process::Command;
 use std::time::Duration;
 
-use levee_envoy_example::{Connection, Origin, Process, envoy_program, free_address, send};
+use levee_envoy_example::{Connection, Origin, Process, TOKEN, envoy_program, free_address, send};
 use levee_host_test::{Request, Response};
+use nix::sys::signal::Signal;
 
 const POLICY_FILE: &str = "envoy-example/levee.json";
+const PLANS_FILE: &str = "envoy-example/plans.json";
 const FLOOD: usize = 5_000;
 const PAGES: usize = 20;
 
 fn main() {
     let levee = std::env::args().nth(1).expect("usage: demo PATH_OF_LEVEE");
+    println!("\n1. A flood stops at the edge\n");
     flood(&levee);
+    println!("\n2. Plan limits hold across a fleet\n");
+    plans(&levee);
+}
+
+/// Starts `levee` with these arguments and a free address to listen on.
+fn start(levee: &str, arguments: &str) -> (Process, SocketAddr) {
+    let (mut command, address) = (Command::new(levee), free_address());
+    command.args(format!("{arguments} --listen {address}").split(' '));
+    let mut process =
+        Process::start(command.env("ENVOY", envoy_program()).env("LEVEE_TOKEN", TOKEN));
+    process.wait_for("listening on", 1);
+    (process, address)
+}
+
+fn plans(levee: &str) {
+    let origin = Origin::start();
+    let (mut limiter, central) = start(
+        levee,
+        &format!("serve --config {PLANS_FILE} --keys envoy-example/keys.json --store memory"),
+    );
+    let proxies = [(); 2].map(|()| {
+        start(
+            levee,
+            &format!("run --config {PLANS_FILE} --upstream {} --limiter {central}", origin.address),
+        )
+    });
+    println!("Two Envoys share one limiter, with {PLANS_FILE}. Requests go to each in turn.");
+    println!("The free plan allows 20 an hour and a burst of 5.\n");
+    let report = |who: &str, times: usize, request: Request| {
+        let answers: Vec<Response> =
+            proxies.iter().cycle().take(times).map(|(_, proxy)| send(*proxy, &request)).collect();
+        println!(
+            "  {who:<10}{times:>9}{:>15}{:>14}{:>13}",
+            count(&answers, 200),
+            count(&answers, 429),
+            count(&answers, 503)
+        );
+    };
+    let search = |key| Request::get("/api/search").key(key);
+    let everyone = || {
+        println!("                 sent   answered 200   refused 429   closed 503");
+        report("free key", 40, search("demo-free-key"));
+        report("pro key", 40, search("demo-pro-key"));
+        report("login", 2, Request::get("/login"));
+    };
+    everyone();
+    limiter.stop(Signal::SIGKILL);
+    println!(
+        "\nThe limiter is killed. Each Envoy goes on with the plans alone, and login fails closed.\n"
+    );
+    everyone();
+    println!();
 }
 
 fn flood(levee: &str) {
-    let (origin, proxy) = (Origin::start(), free_address());
-    let mut command = Command::new(levee);
-    command.args(["run", "--config", POLICY_FILE, "--upstream", &origin.address.to_string()]);
-    let mut running = Process::start(
-        command.args(["--listen", &proxy.to_string()]).env("ENVOY", envoy_program()),
-    );
-    running.wait_for("listening on", 1);
+    let origin = Origin::start();
+    let (_envoy, proxy) =
+        start(levee, &format!("run --config {POLICY_FILE} --upstream {}", origin.address));
     println!("Envoy is running levee.wasm with {POLICY_FILE}, before a small origin.");
     println!("127.0.0.66 floods it while 127.0.1.7 browses.\n");
 

@@ -65,6 +65,18 @@ extern "C" fn proxy_on_response_headers(stream: u32, _count: usize, _is_end: u32
     CONTINUE
 }
 
+/// Comes on the root context, whichever context made the call.
+#[unsafe(no_mangle)]
+extern "C" fn proxy_on_http_call_response(
+    root: u32,
+    token: u32,
+    headers: usize,
+    body_size: usize,
+    _trailers: usize,
+) {
+    with(|plugins| plugins.on_call_end(root, token, headers > 0, body_size));
+}
+
 /// Comes once for every context, however it ends.
 #[unsafe(no_mangle)]
 extern "C" fn proxy_on_done(context: u32) -> bool {

@@ -2,6 +2,7 @@
 
 use std::ptr;
 
+use levee::fleet::CallFailure;
 use levee::response::Reply;
 use levee::table::SharedData;
 use levee::{Span, Time};
@@ -9,9 +10,13 @@ use levee::{Span, Time};
 use crate::pairs;
 
 const OK: u32 = 0;
+const BAD_ARGUMENT: u32 = 2;
 const REQUEST_HEADERS: u32 = 0;
 const RESPONSE_HEADERS: u32 = 2;
 const PLUGIN_CONFIGURATION: u32 = 7;
+const CALL_RESPONSE_HEADERS: u32 = 6;
+const CALL_RESPONSE_BODY: u32 = 4;
+const HTTP_REQUEST: u32 = 0;
 const COUNTER: u32 = 0;
 
 #[derive(Clone, Copy)]
@@ -50,6 +55,29 @@ unsafe extern "C" {
         value: *const u8,
         len: usize,
     ) -> u32;
+    fn proxy_get_header_map_value(
+        map: u32,
+        name: *const u8,
+        name_len: usize,
+        value: *mut *mut u8,
+        len: *mut usize,
+    ) -> u32;
+    fn proxy_remove_header_map_value(map: u32, name: *const u8, name_len: usize) -> u32;
+    fn proxy_set_effective_context(context: u32) -> u32;
+    fn proxy_continue_stream(stream: u32) -> u32;
+    fn proxy_done() -> u32;
+    fn proxy_http_call(
+        cluster: *const u8,
+        cluster_len: usize,
+        headers: *const u8,
+        headers_len: usize,
+        body: *const u8,
+        body_len: usize,
+        trailers: *const u8,
+        trailers_len: usize,
+        timeout: u32,
+        token: *mut u32,
+    ) -> u32;
     fn proxy_get_shared_data(
         key: *const u8,
         key_len: usize,
@@ -78,6 +106,8 @@ unsafe extern "C" {
 
 #[link(wasm_import_module = "wasi_snapshot_preview1")]
 unsafe extern "C" {
+    fn environ_sizes_get(count: *mut usize, len: *mut usize) -> u32;
+    fn environ_get(starts: *mut *mut u8, buffer: *mut u8) -> u32;
     fn random_get(buffer: *mut u8, len: usize) -> u32;
 }
 
@@ -100,10 +130,12 @@ pub fn log(level: Level, message: &str) {
 }
 
 pub fn configuration(size: usize) -> Vec<u8> {
-    returned(|value, len| unsafe {
-        proxy_get_buffer_bytes(PLUGIN_CONFIGURATION, 0, size, value, len)
-    })
-    .unwrap_or_default()
+    buffer(PLUGIN_CONFIGURATION, size)
+}
+
+fn buffer(which: u32, size: usize) -> Vec<u8> {
+    returned(|value, len| unsafe { proxy_get_buffer_bytes(which, 0, size, value, len) })
+        .unwrap_or_default()
 }
 
 /// For the current context's root. Zero stops its ticks.
@@ -130,6 +162,18 @@ pub fn now() -> Time {
 pub fn random<const N: usize>() -> Option<[u8; N]> {
     let mut bytes = [0; N];
     (unsafe { random_get(bytes.as_mut_ptr(), N) } == OK).then_some(bytes)
+}
+
+/// A variable of the VM's environment.
+pub fn variable(name: &str) -> Option<String> {
+    let (mut count, mut len) = (0, 0);
+    unsafe { environ_sizes_get(&mut count, &mut len) };
+    let (mut starts, mut buffer) = (vec![ptr::null_mut(); count], vec![0; len]);
+    unsafe { environ_get(starts.as_mut_ptr(), buffer.as_mut_ptr()) };
+    let value = buffer
+        .split(|&byte| byte == 0)
+        .find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+    String::from_utf8(value?.into()).ok()
 }
 
 /// The parts of `path` are separated by NUL. An empty value counts as missing.
@@ -159,6 +203,65 @@ pub fn set_response_header(name: &str, value: &str) {
             value.len(),
         )
     };
+}
+
+/// Removes a header from the origin's answer, and returns its first value.
+pub fn take_response_header(name: &str) -> Option<Vec<u8>> {
+    let value = header(RESPONSE_HEADERS, name)?;
+    unsafe { proxy_remove_header_map_value(RESPONSE_HEADERS, name.as_ptr(), name.len()) };
+    Some(value)
+}
+
+fn header(map: u32, name: &str) -> Option<Vec<u8>> {
+    returned(|value, len| unsafe {
+        proxy_get_header_map_value(map, name.as_ptr(), name.len(), value, len)
+    })
+}
+
+/// Makes later calls act on this context, until the module returns.
+pub fn act_on(context: u32) -> bool {
+    unsafe { proxy_set_effective_context(context) == OK }
+}
+
+pub fn resume_request() {
+    unsafe { proxy_continue_stream(HTTP_REQUEST) };
+}
+
+/// Lets the host delete a root whose end was put off.
+pub fn finish_root() {
+    unsafe { proxy_done() };
+}
+
+/// Starts an HTTP call, and returns the token that its answer will come with.
+pub fn call(cluster: &str, headers: &[u8], body: &[u8], timeout: Span) -> Result<u32, CallFailure> {
+    let (no_trailers, mut token) = ([0; 4], 0);
+    let status = unsafe {
+        proxy_http_call(
+            cluster.as_ptr(),
+            cluster.len(),
+            headers.as_ptr(),
+            headers.len(),
+            body.as_ptr(),
+            body.len(),
+            no_trailers.as_ptr(),
+            no_trailers.len(),
+            timeout.0 as u32,
+            &mut token,
+        )
+    };
+    match status {
+        OK => Ok(token),
+        BAD_ARGUMENT => Err(CallFailure::NoCluster),
+        _ => Err(CallFailure::Unreachable),
+    }
+}
+
+pub fn call_status() -> Option<u16> {
+    str::from_utf8(&header(CALL_RESPONSE_HEADERS, ":status")?).ok()?.parse().ok()
+}
+
+pub fn call_body(size: usize) -> Vec<u8> {
+    buffer(CALL_RESPONSE_BODY, size)
 }
 
 /// The host turns this into a gRPC answer if the request was gRPC.

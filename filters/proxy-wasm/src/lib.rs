@@ -10,6 +10,7 @@
 mod claims;
 mod exports;
 mod host;
+mod limiter;
 mod pairs;
 mod plugins;
 mod request;

@@ -1,11 +1,14 @@
 //! The policy files and requests that are alive in this VM, by the host's ids for them.
 
-use std::collections::BTreeMap;
+use std::hash::BuildHasherDefault;
 
-use levee::Config;
+use hashbrown::HashMap;
+use levee::{Config, Time};
+use rustc_hash::FxHasher;
 
-use crate::host::{self, Level};
-use crate::stream::Stream;
+use crate::host::{self, Level, Shared};
+use crate::request::HostRequest;
+use crate::stream::{self, Fate, Stream};
 use crate::worker::Worker;
 
 pub struct Plugins {
@@ -14,12 +17,16 @@ pub struct Plugins {
     /// Each with its root. Headers follow at once, so there is rarely more than one.
     unstarted: Vec<(u32, u32)>,
     /// Only the requests that have something left to do.
-    streams: BTreeMap<u32, Stream>,
+    streams: HashMap<u32, Stream, BuildHasherDefault<FxHasher>>,
 }
 
 impl Plugins {
     pub const fn new() -> Plugins {
-        Plugins { workers: Vec::new(), unstarted: Vec::new(), streams: BTreeMap::new() }
+        Plugins {
+            workers: Vec::new(),
+            unstarted: Vec::new(),
+            streams: HashMap::with_hasher(BuildHasherDefault::new()),
+        }
     }
 
     /// Returns whether the policy file was accepted.
@@ -32,10 +39,16 @@ impl Plugins {
                 .collect()
         });
         let lacking = |what| vec![format!("cannot start, because this host has no {what}")];
-        match config.and_then(|config| Worker::start(root, config).map_err(lacking)) {
+        match config.and_then(|config| Worker::start(root, config, file).map_err(lacking)) {
             Ok(worker) => {
-                self.close(root);
-                self.workers.push(worker);
+                // Envoy configures a root again only with the same file, and that one is in use.
+                let is_same = |old: &Worker| {
+                    old.root == root && old.gate.config().digest == worker.gate.config().digest
+                };
+                if !self.workers.iter().any(is_same) {
+                    self.workers.retain(|old| old.root != root);
+                    self.workers.push(worker);
+                }
                 true
             }
             Err(reasons) => {
@@ -46,9 +59,26 @@ impl Plugins {
     }
 
     pub fn tick(&mut self, root: u32) {
+        let Some(worker) = find(&mut self.workers, root) else { return };
+        let now = host::now();
+        worker.limiter.send(&mut worker.gate, true, now);
+        self.release_decided(root, now);
         if let Some(worker) = find(&mut self.workers, root) {
-            worker.tick();
+            worker.report_and_plan(now);
+            if worker.may_end(now) {
+                self.workers.retain(|worker| worker.root != root);
+                host::finish_root();
+            }
         }
+    }
+
+    pub fn on_call_end(&mut self, root: u32, token: u32, has_headers: bool, body_size: usize) {
+        let Some(worker) = find(&mut self.workers, root) else { return };
+        let now = host::now();
+        worker.limiter.receive(&mut worker.gate, token, has_headers, body_size, now);
+        worker.limiter.send(&mut worker.gate, false, now);
+        worker.wake(now);
+        self.release_decided(root, now);
     }
 
     pub fn open_stream(&mut self, id: u32, root: u32) {
@@ -56,31 +86,86 @@ impl Plugins {
     }
 
     /// Returns whether the request goes on now.
+    #[inline]
     pub fn on_request(&mut self, id: u32) -> bool {
         let Some(worker) = self.start(id).and_then(|root| find(&mut self.workers, root)) else {
             return true;
         };
-        let (goes_on, stream) = Stream::on_request(worker);
+        let (request, now) = (HostRequest::default(), host::now());
+        let verdict = worker.gate.decide(id, &request, &Shared, now);
+        worker.limiter.send(&mut worker.gate, false, now);
+        // A call can fail at once. Others that waited for it are left to a callback of the root,
+        // because answering them from here would stall this request.
+        let verdict = verdict.or_else(|| Some(worker.gate.next_verdict(Some(id))?.1));
+        worker.wake(now);
+        let (goes_on, stream) =
+            match verdict.map(|verdict| stream::carry_out(verdict, &request, worker, now)) {
+                Some(Fate::Refused) => (false, None),
+                Some(Fate::Admitted(stream)) => (true, stream),
+                None => (false, Some(Stream::Waiting)),
+            };
         if let Some(stream) = stream {
             self.streams.insert(id, stream);
         }
         goes_on
     }
 
+    #[inline]
     pub fn on_response(&mut self, id: u32) {
-        if let Some(stream) = self.take_stream(id) {
-            stream.on_response();
+        let Some(Stream::Forwarded { root, advertisement, charges }) = self.take_stream(id) else {
+            return;
+        };
+        for (name, value) in advertisement {
+            host::set_response_header(name, &value);
+        }
+        if let Some(worker) =
+            find(&mut self.workers, root).filter(|worker| !worker.cost_headers.is_empty())
+        {
+            stream::settle(&charges, worker);
         }
     }
 
     /// Ends a stream or a root. Returns whether the host may delete it now.
+    #[inline]
     pub fn close(&mut self, id: u32) -> bool {
         self.start(id);
         self.take_stream(id);
-        if let Some(index) = self.workers.iter().position(|worker| worker.root == id) {
-            self.workers.remove(index).report();
+        find(&mut self.workers, id).is_none() || self.retire(id)
+    }
+
+    /// A root that holds leases or owes charges stays until its ticks have handed them over.
+    #[cold]
+    fn retire(&mut self, root: u32) -> bool {
+        let now = host::now();
+        let ended = self.workers.extract_if(.., |worker| {
+            worker.root == root && {
+                worker.retired_at = Some(now);
+                worker.report_and_plan(now);
+                worker.may_end(now)
+            }
+        });
+        ended.count() > 0
+    }
+
+    fn release_decided(&mut self, root: u32, now: Time) {
+        let Some(worker) = find(&mut self.workers, root) else { return };
+        let mut has_left_root = false;
+        while let Some((id, verdict)) = worker.gate.next_verdict(None) {
+            // The host may accept the id of a stream that is gone, so only this map can tell.
+            if self.streams.remove(&id).is_none() || !host::act_on(id) {
+                continue;
+            }
+            has_left_root = true;
+            if let Fate::Admitted(stream) =
+                stream::carry_out(verdict, &HostRequest::default(), worker, now)
+            {
+                self.streams.extend(stream.map(|stream| (id, stream)));
+                host::resume_request();
+            }
         }
-        true
+        if has_left_root && worker.retired_at.is_some() {
+            host::act_on(root);
+        }
     }
 
     /// The root of a stream that has not had its headers yet.

@@ -1,78 +1,97 @@
 //! What one thread keeps for one policy file, and how it reports to the host.
 
-use levee::edge::{Edge, Tally};
 use levee::table::Table;
-use levee::{Config, Span, Time, Verdict};
+use levee::tally::{Event, Tally};
+use levee::{Config, Gate, Span, Time};
 
 use crate::host::{self, Level, Shared};
-use crate::request::HostRequest;
+use crate::limiter::Limiter;
 
-/// How far metrics may lag under load.
-const REPORT_INTERVAL: Span = Span(100);
+/// How long a replaced policy file waits for a failed limiter, to hand over what it owes.
+const LINGER: Span = Span::MINUTE.times(10);
 
 pub struct Worker {
     pub root: u32,
-    pub edge: Edge,
+    pub gate: Gate,
+    pub limiter: Limiter,
+    /// Every `cost.response_header`, none of which a client may see.
+    pub cost_headers: Vec<String>,
     /// The host's id for each position in the tally.
     metrics: Vec<Option<u32>>,
-    is_ticking: bool,
+    advised: Vec<Event>,
+    tick_period: Option<Span>,
+    /// When the host asked this root to end.
+    pub retired_at: Option<Time>,
 }
 
 impl Worker {
-    /// The error names what the host lacks.
-    pub fn start(root: u32, config: Config) -> Result<Worker, &'static str> {
+    /// `file` is the text of `config`. The error names what the host lacks.
+    pub fn start(root: u32, config: Config, file: &[u8]) -> Result<Worker, &'static str> {
         let name = match &config.table_name {
             Some(name) => name.clone().into_bytes(),
             None => host::property(b"plugin_name").unwrap_or_default(),
         };
-        let secret = host::random().ok_or("source of randomness")?;
+        let (secret, id) = host::random().zip(host::random()).ok_or("source of randomness")?;
         let table =
             Table::open(&Shared, &name, config.slots, secret, host::now()).ok_or("shared data")?;
         if !config.notes.is_empty() && table.claim(&Shared, "notes", config.digest) {
             config.notes.iter().for_each(|note| host::log(Level::Warn, &note.to_string()));
         }
-
-        let metrics =
-            Tally::names(&config.policies).map(|name| host::define_counter(&name)).collect();
-        Ok(Worker { root, edge: Edge::new(config, table), metrics, is_ticking: false })
+        let mut cost_headers = Vec::new();
+        for name in config.policies.iter().filter_map(|policy| policy.cost.response_header.as_ref())
+        {
+            if !cost_headers.contains(name) {
+                cost_headers.push(name.clone());
+            }
+        }
+        Ok(Worker {
+            root,
+            limiter: Limiter::new(config.needs_limiter()),
+            cost_headers,
+            metrics: Tally::names(&config.policies)
+                .map(|name| host::define_counter(&name))
+                .collect(),
+            gate: Gate::new(config, file, table, u64::from_le_bytes(id)),
+            advised: Vec::new(),
+            tick_period: None,
+            retired_at: None,
+        })
     }
 
-    pub fn decide(&mut self, now: Time) -> Verdict {
-        let verdict = self.edge.decide(&HostRequest::default(), &Shared, now);
-        // A quiet worker reports at once and has no timer. A busy one reports on ticks.
-        if !self.is_ticking && !self.edge.tally.is_empty() {
-            self.report();
-            self.set_ticking(true);
+    /// A quiet worker has no timer, and reports at once. A busy one reports on ticks.
+    #[inline]
+    pub fn wake(&mut self, now: Time) {
+        if self.tick_period != Some(Gate::TICK) {
+            self.report_and_plan(now);
         }
-        verdict
-    }
-
-    pub fn tick(&mut self) {
-        if self.edge.tally.is_empty() {
-            self.set_ticking(false);
-        }
-        self.report();
     }
 
     #[inline(never)]
-    pub fn report(&mut self) {
-        let Edge { tally, table, config, .. } = &mut self.edge;
+    pub fn report_and_plan(&mut self, now: Time) {
+        let period = self.gate.next_tick(now);
+        if std::mem::replace(&mut self.tick_period, period) != period {
+            host::set_tick_period(period.unwrap_or_default());
+        }
+        let digest = self.gate.config().digest;
+        let (tally, table) = self.gate.tally_and_table();
         tally.drain(|position, count, event| {
             if let Some(&Some(metric)) = self.metrics.get(position) {
                 host::increment_counter(metric, count);
             }
             // Once for each proxy and policy file, so that a flood cannot fill the log.
-            if let Some((topic, advice)) =
-                event.and_then(|event| Some((event.name(), event.advice()?)))
-                && table.claim(&Shared, topic, config.digest)
-            {
-                host::log(Level::Warn, advice);
+            if let Some(event) = event.filter(|event| !self.advised.contains(event)) {
+                self.advised.push(event);
+                if let Some(advice) =
+                    event.advice().filter(|_| table.claim(&Shared, event.name(), digest))
+                {
+                    host::log(Level::Warn, advice);
+                }
             }
         });
     }
 
-    fn set_ticking(&mut self, is_ticking: bool) {
-        self.is_ticking = is_ticking;
-        host::set_tick_period(if is_ticking { REPORT_INTERVAL } else { Span::ZERO });
+    pub fn may_end(&self, now: Time) -> bool {
+        self.retired_at
+            .is_some_and(|retired_at| self.gate.is_settled() || now - retired_at > LINGER)
     }
 }

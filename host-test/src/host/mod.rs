@@ -12,5 +12,5 @@ mod vm;
 pub use abi::Program;
 pub use process::Clock;
 pub use proxy::Proxy;
-pub use state::Effect;
+pub use state::{Call, CallEnd, Effect};
 pub use vm::Vm;

@@ -40,6 +40,10 @@ pub struct Process {
     pub metrics: Vec<u64>,
     pub logs: Vec<String>,
     pub host_calls: u64,
+    /// `NAME=VALUE` entries, each ended by NUL.
+    pub environment: Vec<u8>,
+    /// The status with which starting a call fails, if it does.
+    pub dispatch_failure: Option<u32>,
 }
 
 impl Process {
@@ -54,6 +58,8 @@ impl Process {
             metrics: Vec::new(),
             logs: Vec::new(),
             host_calls: 0,
+            environment: Vec::new(),
+            dispatch_failure: None,
         }
     }
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::process::{Clock, Process};
 use super::{Program, Vm};
-use crate::Rejected;
+use crate::{Rejected, Setup};
 
 pub struct Proxy {
     pub process: Rc<RefCell<Process>>,
@@ -16,14 +16,16 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub fn new(program: Program, clock: Rc<Clock>, workers: usize, seed: u64) -> Proxy {
-        let mut proxy = Proxy {
-            process: Rc::new(RefCell::new(Process::new(seed))),
-            threads: Vec::new(),
-            program,
-            clock,
-        };
-        proxy.threads = (0..=workers).map(|_| Rc::new(RefCell::new(proxy.new_vm()))).collect();
+    pub fn new(program: Program, clock: Rc<Clock>, setup: &Setup, seed: u64) -> Proxy {
+        let mut process = Process::new(seed);
+        process.swap_conflicts = setup.swap_conflicts;
+        process.environment.extend(
+            setup.token.iter().flat_map(|token| format!("LEVEE_TOKEN={token}\0").into_bytes()),
+        );
+        let mut proxy =
+            Proxy { process: Rc::new(RefCell::new(process)), threads: Vec::new(), program, clock };
+        proxy.threads =
+            (0..=setup.workers).map(|_| Rc::new(RefCell::new(proxy.new_vm()))).collect();
         proxy
     }
 

@@ -20,6 +20,11 @@ pub enum Effect {
     Reply {
         context: u32,
     },
+    Call(Call),
+    /// A root whose end was put off is ready for it.
+    RootDone {
+        root: u32,
+    },
     /// A root's timer was set anew, which makes `generation` the only one that counts.
     Timer {
         root: u32,
@@ -28,12 +33,27 @@ pub enum Effect {
     },
 }
 
+/// An HTTP call to the limiter.
+#[derive(Debug)]
+pub struct Call {
+    pub root: u32,
+    pub token: u32,
+    pub authorization: String,
+    pub body: Vec<u8>,
+    pub timeout: Duration,
+}
+
+/// A status and a body, or `None` for a call that was reset after its headers.
+pub type CallEnd = Option<(u16, Vec<u8>)>;
+
 #[derive(Default)]
 pub struct Root {
     pub policy: Rc<[u8]>,
     pub tick_period: Duration,
     pub timer_generation: u64,
     pub open_streams: usize,
+    /// It has been asked to end, and has put that off.
+    pub is_ending: bool,
 }
 
 pub struct State {
@@ -45,6 +65,11 @@ pub struct State {
     pub streams: FxHashMap<u32, Stream>,
     /// The context that host calls act on.
     pub context: u32,
+    /// The context that the running callback is for.
+    pub called: u32,
+    pub last_token: u32,
+    /// The answer that the running callback is about.
+    pub call_end: CallEnd,
     pub effects: VecDeque<Effect>,
     /// The module's memory and allocator, once it is instantiated.
     pub guest: Option<Rc<(Memory, TypedFunc<u32, u32>)>>,

@@ -8,7 +8,7 @@ use wasmtime::{Instance, Store, TypedFunc, WasmParams, WasmResults};
 
 use super::Program;
 use super::process::{Clock, Process};
-use super::state::{Effect, Root, State};
+use super::state::{CallEnd, Effect, Root, State};
 use super::stream::{Phase, Stream};
 use crate::{Request, Response, Ticket};
 
@@ -23,7 +23,7 @@ impl<P: WasmParams, R: WasmResults> Export<P, R> {
     }
 
     fn call(&self, store: &mut Store<State>, context: u32, arguments: P) -> Option<R> {
-        store.data_mut().context = context;
+        (store.data_mut().context, store.data_mut().called) = (context, context);
         let result = self.0.as_ref()?.call(&mut *store, arguments);
         Some(result.unwrap_or_else(|trap| {
             let process = store.data().process.borrow();
@@ -43,6 +43,7 @@ pub struct Vm {
     on_tick: Export<u32, ()>,
     on_request_headers: Export<(u32, u32, u32), u32>,
     on_response_headers: Export<(u32, u32, u32), u32>,
+    on_call_response: Export<(u32, u32, u32, u32, u32), ()>,
     on_log: Export<u32, ()>,
     on_done: Export<u32, u32>,
     on_delete: Export<u32, ()>,
@@ -57,6 +58,9 @@ impl Vm {
             roots: Default::default(),
             streams: Default::default(),
             context: 0,
+            called: 0,
+            last_token: 0,
+            call_end: None,
             effects: Default::default(),
             guest: None,
             outgoing: Vec::new(),
@@ -78,6 +82,7 @@ impl Vm {
             on_tick: Export::find(instance, &mut store, "proxy_on_tick"),
             on_request_headers: Export::find(instance, &mut store, "proxy_on_request_headers"),
             on_response_headers: Export::find(instance, &mut store, "proxy_on_response_headers"),
+            on_call_response: Export::find(instance, &mut store, "proxy_on_http_call_response"),
             on_log: Export::find(instance, &mut store, "proxy_on_log"),
             on_done: Export::find(instance, &mut store, "proxy_on_done"),
             on_delete: Export::find(instance, &mut store, "proxy_on_delete"),
@@ -172,11 +177,28 @@ impl Vm {
     pub fn close(&mut self, context: u32) -> Option<(Ticket, Response)> {
         self.state().streams.get(&context)?;
         self.on_log.call(&mut self.store, context, context);
-        self.delete_context(context);
+        self.on_done.call(&mut self.store, context, context);
+        self.on_delete.call(&mut self.store, context, context);
         let stream = self.state().streams.remove(&context)?;
         self.state().roots.entry(stream.root).and_modify(|root| root.open_streams -= 1);
         self.retire_if_drained(stream.root);
         Some((stream.ticket, stream.response))
+    }
+
+    /// Ends a call, unless its root has gone.
+    pub fn end_call(&mut self, root: u32, token: u32, end: CallEnd) {
+        if self.state().roots.contains_key(&root) {
+            let (headers, body_size) =
+                end.as_ref().map_or((0, 0), |(_, body)| (2, body.len() as u32));
+            self.state().call_end = end;
+            self.on_call_response.call(&mut self.store, root, (root, token, headers, body_size, 0));
+            self.state().call_end = None;
+        }
+    }
+
+    pub fn delete_root(&mut self, root: u32) {
+        self.on_delete.call(&mut self.store, root, root);
+        self.state().roots.remove(&root);
     }
 
     fn create_context(&mut self, parent: u32, register: impl FnOnce(&mut State, u32)) -> u32 {
@@ -187,17 +209,15 @@ impl Vm {
         id
     }
 
-    fn delete_context(&mut self, context: u32) {
-        self.on_done.call(&mut self.store, context, context);
-        self.on_delete.call(&mut self.store, context, context);
-    }
-
-    fn retire_if_drained(&mut self, root: u32) {
-        if root != self.current_root
-            && self.state().roots.get(&root).is_some_and(|root| root.open_streams == 0)
+    fn retire_if_drained(&mut self, id: u32) {
+        let is_current = id == self.current_root;
+        if let Some(root) =
+            self.state().roots.get_mut(&id).filter(|root| !is_current && root.open_streams == 0)
         {
-            self.delete_context(root);
-            self.state().roots.remove(&root);
+            root.is_ending = true;
+            if self.on_done.call(&mut self.store, id, id) != Some(0) {
+                self.delete_root(id);
+            }
         }
     }
 }

@@ -156,6 +156,20 @@ fn a_raised_limit_frees_a_refused_client_at_once() {
 }
 
 #[test]
+fn lowering_a_bucket_s_limit_brings_back_nothing_that_had_refilled() {
+    for (idle, wait) in [(6_000, None), (4_900, Some(9))] {
+        let mut proxy = Harness::new(limited("token_bucket", 1_000, "5s"));
+        proxy.admitted(1_000, &Request::get("/"));
+        proxy.advance(millis(idle));
+        proxy.reload(limited("token_bucket", 8, "5s")).unwrap();
+        let told = proxy.send(Request::get("/")).number("retry-after");
+        assert_eq!(told, wait, "20 of 1,000 tokens are still missing after 4.9 s");
+        proxy.advance(seconds(told.unwrap_or(0)));
+        assert_eq!(proxy.send(Request::get("/")).status, 200);
+    }
+}
+
+#[test]
 fn a_reload_while_the_old_root_lives_gives_no_second_allowance() {
     let mut proxy = Harness::new(limited("token_bucket", 10, "10s"));
     let download = proxy.begin(Request::get("/").takes(seconds(60)));

@@ -8,7 +8,8 @@ fn a_trap_fails_the_test() {
     let module = r#"(module (memory (export "memory") 1)
         (func (export "malloc") (param i32) (result i32) i32.const 8)
         (func (export "proxy_on_request_headers") (param i32 i32 i32) (result i32) unreachable))"#;
-    let mut proxy = Setup::new("").module(&wat::parse_str(module).unwrap()).start().unwrap();
+    let mut proxy =
+        Setup::new(policy(ONE_A_MINUTE)).module(&wat::parse_str(module).unwrap()).start().unwrap();
     proxy.send(Request::get("/"));
 }
 

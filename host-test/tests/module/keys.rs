@@ -72,8 +72,14 @@ fn respelling_a_value_earns_no_second_counter() {
 
 #[test]
 fn a_decoy_beside_the_real_value_earns_no_fresh_counter() {
-    let decoys = (0..3).map(|decoy| Request::get(format!("/?u={decoy}&u=real")));
-    assert_eq!(statuses(&mut keyed("", r#""query:u""#), decoys), [200, 429, 429]);
+    let decoys =
+        (0..3).map(|decoy| Request::get("/").header("cookie", format!("u={decoy}; u=real")));
+    assert_eq!(statuses(&mut keyed("", r#""cookie:u""#), decoys), [200, 429, 429]);
+    let targets = ["/?u=real", "/?u=&u=real", "/?u=decoy&u=real"];
+    assert_eq!(
+        statuses(&mut keyed("", r#""query:u""#), targets.map(Request::get)),
+        [200, 429, 400]
+    );
     let twice = Request::get("/").header("x-api-key", "decoy").header("x-api-key", "real");
     assert_eq!(keyed("", r#""api_key""#).send(&twice).status, 400);
     assert_eq!(keyed(r#""mode": "shadow","#, r#""api_key""#).send(&twice).status, 200);

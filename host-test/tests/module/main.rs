@@ -4,7 +4,10 @@ mod addresses;
 mod counting;
 mod harness;
 mod keys;
+mod leases;
 mod matching;
+mod outages;
+mod plans;
 mod refusal;
 mod robustness;
 mod table;
@@ -48,3 +51,26 @@ fn seconds(seconds: u64) -> Duration {
 fn millis(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
 }
+
+/// `free-1` and `free-2` are keys of one account, and `pro` is another's.
+const KEYS: &str = r#"{"keys": [
+    {"key": "free-1", "account": "ann", "tier": "free"}, {"key": "free-2", "account": "ann", "tier": "free"},
+    {"key": "pro", "account": "acme", "tier": "pro"}, {"key": "odd", "account": "oddity", "tier": "platinum"}]}"#;
+
+/// Two proxies of two workers each, and a limiter that has [`KEYS`].
+fn fleet(file: impl AsRef<[u8]>) -> Harness {
+    levee_host_test::Setup::new(file).keys(KEYS).proxies(2).workers(2).start().unwrap()
+}
+
+fn with_key(key: &str) -> Request {
+    Request::get("/").key(key)
+}
+
+/// A policy named `p` with these fields, which allows `free` and `pro` different amounts.
+fn two_plans(top_level: &str, free: u32, pro: u32, fields: &str) -> String {
+    let plan =
+        |tier, limit| format!(r#"{{"name": "p", "tier": "{tier}", "limit": {limit}, {fields}}}"#);
+    format!(r#"{{{top_level} "policies": [{}, {}]}}"#, plan("free", free), plan("pro", pro))
+}
+
+const MONTHLY: &str = r#""window": "month""#;

@@ -35,6 +35,19 @@ fn a_route_covers_every_spelling_of_its_path() {
 }
 
 #[test]
+fn a_route_covers_what_a_url_parser_would_make_of_a_path() {
+    let tricks = [
+        "/api//../login",
+        "/api/;/../login",
+        "/api/x%2Fy/../login",
+        "/api/%2F/%2e./login",
+        "/api//../x/..%2flogin",
+    ];
+    assert_paths(r#""route": "/api/login""#, &tricks, &["/api/x/../../login"]);
+    assert_paths(r#""route": "/u/{id}/posts""#, &["/u/a%2Fb/posts/", "/u/a%2Fb/%70osts"], &[]);
+}
+
+#[test]
 fn patterns_match_segments_subtrees_and_endings() {
     assert_paths(
         r#""route": "/u/{id}/posts""#,

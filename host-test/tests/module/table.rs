@@ -30,6 +30,19 @@ fn a_spray_does_not_reset_a_client_that_is_only_part_way() {
 }
 
 #[test]
+fn a_spray_under_a_tighter_policy_frees_no_spent_client() {
+    for (mode, requests) in [("enforce", 1), ("shadow", 2)] {
+        let mut proxy = Harness::new(format!(
+            r#"{{"table": {{"slots": 256}}, "policies": [{{"route": "/login", "limit": 5, "window": "1h"}},
+                {{"name": "once", "route": "/", "limit": 1, "window": "1d", "mode": "{mode}"}}]}}"#
+        ));
+        assert_eq!(proxy.admitted(5, &Request::get("/login")), 5);
+        (0..3_000).for_each(|number| _ = proxy.admitted(requests, &stranger(number)));
+        assert_eq!(proxy.admitted(5, &Request::get("/login")), 0, "{mode}");
+    }
+}
+
+#[test]
 fn expired_counters_make_room_before_live_ones() {
     let mut proxy = Harness::new(small_table(31, r#""limit": 1, "window": "1s", "burst": 0"#));
     for number in 0..1_000 {

@@ -1,4 +1,4 @@
-//! A policy file on disk.
+//! A policy file or keys file on disk, and how its faults are shown.
 
 use std::fmt;
 use std::fs::File;
@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use levee::Config;
 use levee::config::{Fault, Faults, MAX_FILE_BYTES};
+use levee_central::directory::{KeyFile, MAX_KEY_FILE_BYTES};
 
 pub struct PolicyFile {
     /// Without a byte-order mark.
@@ -25,9 +26,7 @@ pub struct Invalid {
 impl PolicyFile {
     /// Prints the file's notes. If it has faults, the error is an [`Invalid`].
     pub fn load(path: &Path) -> Result<PolicyFile> {
-        let bytes = read_up_to(path, MAX_FILE_BYTES)?;
-        let config =
-            Config::parse(&bytes).map_err(|faults| Invalid { path: path.into(), faults })?;
+        let (config, bytes) = load(path, MAX_FILE_BYTES, Config::parse)?;
         for note in &config.notes {
             eprintln!("{}: note: {}", place(path, note), note.message);
         }
@@ -36,13 +35,22 @@ impl PolicyFile {
     }
 }
 
-/// Reads just enough past `limit` for the parser to see that the file is too large.
-pub fn read_up_to(path: &Path, limit: usize) -> Result<Vec<u8>> {
+/// The keys, and the file's bytes.
+pub fn load_keys(path: &Path) -> Result<(KeyFile, Vec<u8>)> {
+    load(path, MAX_KEY_FILE_BYTES, KeyFile::parse)
+}
+
+/// Reads just enough past `limit` for `parse` to see that the file is too large.
+pub fn load<T>(
+    path: &Path,
+    limit: usize,
+    parse: impl FnOnce(&[u8]) -> Result<T, Faults>,
+) -> Result<(T, Vec<u8>)> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(limit as u64 + 4).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(bytes)
+    Ok((parse(&bytes).map_err(|faults| Invalid { path: path.into(), faults })?, bytes))
 }
 
 fn place(path: &Path, fault: &Fault) -> String {

@@ -1,5 +1,6 @@
 //! Counts that a worker gathers between reports, since each report is a call into the host.
 
+use crate::fleet::CallFailure;
 use crate::prelude::*;
 use crate::{Outcome, Policy, Verdict};
 
@@ -11,16 +12,43 @@ pub enum Event {
     Eviction,
     UnverifiedAddress,
     UntrustedForwarder,
+    Call,
+    CallFailed,
+    CallRejected,
+    WrongToken,
+    MissingCluster,
+    OtherPolicyFile,
+    DecidedAlone,
+    UnknownTier,
+    ChargeDropped,
 }
 
 impl Event {
-    const ALL: [Event; 5] = [
+    const ALL: [Event; 14] = [
         Event::Denied,
         Event::RepeatedKey,
         Event::Eviction,
         Event::UnverifiedAddress,
         Event::UntrustedForwarder,
+        Event::Call,
+        Event::CallFailed,
+        Event::CallRejected,
+        Event::WrongToken,
+        Event::MissingCluster,
+        Event::OtherPolicyFile,
+        Event::DecidedAlone,
+        Event::UnknownTier,
+        Event::ChargeDropped,
     ];
+
+    pub(crate) fn of(failure: CallFailure) -> Event {
+        match failure {
+            CallFailure::NoCluster => Event::MissingCluster,
+            CallFailure::Unreachable | CallFailure::Lost => Event::CallFailed,
+            CallFailure::WrongToken => Event::WrongToken,
+            CallFailure::Rejected => Event::CallRejected,
+        }
+    }
 
     pub fn name(self) -> &'static str {
         match self {
@@ -29,13 +57,51 @@ impl Event {
             Event::Eviction => "live_evictions",
             Event::UnverifiedAddress => "unverified_address",
             Event::UntrustedForwarder => "untrusted_forwarder",
+            Event::Call => "central.calls",
+            Event::CallFailed => "central.failed_calls",
+            Event::CallRejected => "central.rejected_calls",
+            Event::WrongToken => "central.wrong_token",
+            Event::MissingCluster => "central.missing_cluster",
+            Event::OtherPolicyFile => "central.other_policy_file",
+            Event::DecidedAlone => "central.decided_alone",
+            Event::UnknownTier => "unknown_tier",
+            Event::ChargeDropped => "central.dropped_charges",
         }
     }
 
     /// For an event that points to a fault in the set-up: what happened, and the fix.
     pub fn advice(self) -> Option<&'static str> {
         match self {
-            Event::Denied | Event::RepeatedKey => None,
+            Event::Denied | Event::RepeatedKey | Event::Call | Event::DecidedAlone => None,
+            Event::CallFailed => Some(
+                "the limiter did not answer, so central policies follow their on_failure until it \
+                 does. Check that `levee serve` runs where the cluster points, and that \
+                 central.timeout is long enough",
+            ),
+            Event::CallRejected => Some(
+                "what the limiter's cluster leads to turned a call down. Check that it is `levee \
+                 serve`, that both sides agree on TLS, and that it is no older than this module",
+            ),
+            Event::WrongToken => Some(
+                "the limiter refused this proxy's token. Give both the same LEVEE_TOKEN, and pass it \
+                 to the module with vm_config.environment_variables.host_env_keys",
+            ),
+            Event::MissingCluster => Some(
+                "the proxy has no cluster for the limiter. Add one named levee that leads to `levee \
+                 serve`, or put its name in central.cluster in the policy file",
+            ),
+            Event::OtherPolicyFile => Some(
+                "the limiter has another policy file than this proxy, and its numbers win. That is \
+                 expected during a rollout; otherwise give both the same file",
+            ),
+            Event::UnknownTier => Some(
+                "a caller has a tier that no policy names, and gets the limits of anonymous_tier. \
+                 Add that tier to the policy file, or correct it where keys are kept",
+            ),
+            Event::ChargeDropped => Some(
+                "too many callers were admitted without the limiter to keep count of them all, so \
+                 some will not be charged. Bring the limiter back",
+            ),
             Event::Eviction => Some(
                 "the counter table is full, so the least-used live counters are being evicted. \
                  If this is ordinary traffic, raise table.slots in the policy file",
@@ -56,6 +122,9 @@ impl Event {
 }
 
 const PER_POLICY: [&str; 3] = ["allowed", "refused", "shadow_refused"];
+const ALLOWED: usize = 0;
+const REFUSED: usize = 1;
+const SHADOW_REFUSED: usize = 2;
 
 /// Counters by position: first the events, then each policy's.
 pub struct Tally {
@@ -91,23 +160,22 @@ impl Tally {
         match verdict.outcome {
             Outcome::Denied => self.add(Event::Denied, 1),
             Outcome::RepeatedKey => self.add(Event::RepeatedKey, 1),
-            Outcome::Admitted | Outcome::Limited => {}
+            Outcome::Admitted => {
+                verdict.uncounted.iter().for_each(|&policy| self.add_for_policy(policy, ALLOWED))
+            }
+            Outcome::Unavailable(policy) => self.add_for_policy(policy, REFUSED),
+            Outcome::Limited => {}
         }
         for standing in &verdict.standings {
             match (standing.wait, standing.enforced) {
                 (None, _) if verdict.outcome == Outcome::Admitted => {
-                    self.add_allowed(standing.policy)
+                    self.add_for_policy(standing.policy, ALLOWED)
                 }
                 (None, _) => {}
-                (Some(_), true) => self.add_for_policy(standing.policy, 1),
-                (Some(_), false) => self.add_for_policy(standing.policy, 2),
+                (Some(_), true) => self.add_for_policy(standing.policy, REFUSED),
+                (Some(_), false) => self.add_for_policy(standing.policy, SHADOW_REFUSED),
             }
         }
-    }
-
-    #[inline]
-    pub fn add_allowed(&mut self, policy: usize) {
-        self.add_for_policy(policy, 0);
     }
 
     /// Hands over each count since the last call, with its position and the event, if it is one.
@@ -120,7 +188,10 @@ impl Tally {
 
     #[inline]
     fn add_for_policy(&mut self, policy: usize, column: usize) {
-        self.add_at(Event::ALL.len() + policy * PER_POLICY.len() + column, 1);
+        self.add_at(
+            policy.saturating_mul(PER_POLICY.len()).saturating_add(Event::ALL.len() + column),
+            1,
+        );
     }
 
     #[inline]

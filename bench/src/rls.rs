@@ -1,0 +1,55 @@
+//! The cheapest possible server for Envoy's `ratelimit` filter: it reads the call and says OK.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+
+use axum::Router;
+use tonic::server::Grpc;
+use tonic_prost::ProstCodec;
+
+// The fields of envoy.service.ratelimit.v3 that the benchmark's calls use.
+
+#[derive(prost::Message)]
+struct RateLimitRequest {
+    #[prost(string, tag = "1")]
+    domain: String,
+    #[prost(message, repeated, tag = "2")]
+    descriptors: Vec<Descriptor>,
+}
+
+#[derive(prost::Message)]
+struct Descriptor {
+    #[prost(message, repeated, tag = "1")]
+    entries: Vec<Entry>,
+}
+
+#[derive(prost::Message)]
+struct Entry {
+    #[prost(string, tag = "1")]
+    key: String,
+    #[prost(string, tag = "2")]
+    value: String,
+}
+
+#[derive(prost::Message)]
+struct RateLimitResponse {
+    #[prost(int32, tag = "1")]
+    overall_code: i32,
+}
+
+const OK: i32 = 1;
+
+#[tokio::main(flavor = "current_thread")]
+pub async fn serve(address: SocketAddr) {
+    let app = Router::new().fallback(async |request: axum::extract::Request| {
+        let say_ok = tower::service_fn(async |_: tonic::Request<RateLimitRequest>| {
+            Ok(tonic::Response::new(RateLimitResponse { overall_code: OK }))
+        });
+        Ok::<_, Infallible>(Grpc::new(ProstCodec::default()).unary(say_ok, request).await)
+    });
+    let listener = tokio::net::TcpListener::bind(address).await.unwrap();
+    println!("listening on {address}");
+    let listener =
+        axum::serve::ListenerExt::tap_io(listener, |stream| stream.set_nodelay(true).unwrap());
+    axum::serve(listener, app).await.unwrap();
+}

@@ -1,0 +1,115 @@
+//! The keys file. No message about it quotes the file, since any part might be a key.
+
+use std::borrow::Cow;
+
+use hashbrown::HashMap;
+use levee::account::{Account, KeyHash, key_hash};
+use levee::config::{Faults, suggestion};
+use levee::wire::Call;
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::Resolution;
+
+pub const MAX_KEY_FILE_BYTES: usize = 1 << 30;
+const FIELDS: [&str; 4] = ["key", "sha256", "account", "tier"];
+
+#[derive(Default)]
+pub struct KeyFile(HashMap<KeyHash, Account>);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File<'a> {
+    #[serde(borrow)]
+    keys: Vec<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry<'a> {
+    #[serde(borrow)]
+    key: Option<Cow<'a, str>>,
+    sha256: Option<Cow<'a, str>>,
+    #[serde(default)]
+    account: Value,
+    #[serde(default)]
+    tier: Value,
+}
+
+impl KeyFile {
+    pub fn parse(bytes: &[u8]) -> Result<KeyFile, Faults> {
+        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        let (mut keys, mut faults) = (HashMap::new(), Faults::default());
+        let entries = entries(bytes).unwrap_or_else(|(offset, message)| {
+            faults.add(offset, || message.into());
+            Vec::new()
+        });
+        keys.reserve(entries.len());
+        for raw in entries {
+            let stored =
+                read_entry(raw).and_then(|(key, account)| match keys.insert(key, account) {
+                    Some(earlier) if earlier != account => {
+                        Err("has the key of an earlier entry, with another account or tier".into())
+                    }
+                    _ => Ok(()),
+                });
+            if let Err(problem) = stored {
+                faults.add(raw.get().as_ptr().addr() - bytes.as_ptr().addr(), || {
+                    format!("this entry {problem}")
+                });
+            }
+        }
+        if faults.count() == 0 { Ok(KeyFile(keys)) } else { Err(faults.with_lines(bytes)) }
+    }
+
+    /// One for each of the call's items.
+    pub fn resolve(&self, call: &Call) -> Vec<Resolution> {
+        super::resolve_each(call, |key, _| Resolution::of(self.0.get(key).copied()))
+    }
+}
+
+fn entries(bytes: &[u8]) -> Result<Vec<&RawValue>, (usize, &'static str)> {
+    if bytes.len() > MAX_KEY_FILE_BYTES {
+        return Err((0, "the file is larger than the limit of 1 GiB"));
+    }
+    let text = str::from_utf8(bytes)
+        .map_err(|error| (error.valid_up_to(), "this is not UTF-8; save the file as UTF-8"))?;
+    const SHAPE: &str =
+        r#"expected just {"keys": [{"key": "...", "account": "...", "tier": "..."}, ...]}"#;
+    if !text.trim_start().starts_with('{') {
+        return Err((0, SHAPE));
+    }
+    serde_json::from_str::<File>(text).map(|file| file.keys).map_err(|error| {
+        let before: usize =
+            text.split_inclusive('\n').take(error.line().saturating_sub(1)).map(str::len).sum();
+        (
+            before + error.column().saturating_sub(1),
+            if error.is_data() { SHAPE } else { "not valid JSON" },
+        )
+    })
+}
+
+fn read_entry(raw: &RawValue) -> Result<(KeyHash, Account), String> {
+    let entry =
+        serde_json::from_str::<Entry>(raw.get()).ok().filter(|_| raw.get().starts_with('{'));
+    let entry = entry.ok_or_else(|| misshapen(raw))?;
+    let key = match (entry.key.as_deref().map(str::trim), entry.sha256) {
+        (Some(key), None) if !key.is_empty() => key_hash(key.as_bytes()),
+        (None, Some(digits)) => hex::FromHex::from_hex(digits.trim())
+            .map_err(|_| "needs 64 hex digits in \"sha256\"")?,
+        _ => return Err("needs either \"key\" or \"sha256\", and not empty".into()),
+    };
+    Ok((key, super::account(&entry.account, &entry.tier)?))
+}
+
+fn misshapen(raw: &RawValue) -> String {
+    let fields =
+        serde_json::from_str::<serde_json::Map<String, Value>>(raw.get()).unwrap_or_default();
+    match fields.keys().find(|name| !FIELDS.contains(&name.as_str())) {
+        Some(unknown) => format!("has an unknown field; {}", suggestion(unknown, &FIELDS)),
+        None => {
+            "must be an object with each field once, and \"key\" or \"sha256\" in quotes".into()
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! The key directory, which says whose an API key is. Levee owns no keys.
+
+#[cfg(feature = "server")]
+mod endpoint;
+mod file;
+
+#[cfg(feature = "server")]
+pub use endpoint::Endpoint;
+pub use file::{KeyFile, MAX_KEY_FILE_BYTES};
+use levee::account::{Account, AccountId, KeyHash, TierId};
+use levee::wire::{Call, Credential, Item};
+
+/// Who an item's payer is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resolution {
+    Account(Account),
+    /// It has no key, or one that the directory does not know.
+    Anonymous,
+    /// Its address has tried too many unknown keys for this one to be looked up.
+    NotAsked,
+    /// The directory has not answered.
+    Unavailable,
+}
+
+impl Resolution {
+    /// `None` if nothing can be decided.
+    pub(crate) fn account(self) -> Option<Option<Account>> {
+        match self {
+            Resolution::Account(account) => Some(Some(account)),
+            Resolution::Anonymous | Resolution::NotAsked => Some(None),
+            Resolution::Unavailable => None,
+        }
+    }
+
+    fn of(account: Option<Account>) -> Resolution {
+        account.map_or(Resolution::Anonymous, Resolution::Account)
+    }
+}
+
+fn resolve_each(
+    call: &Call,
+    mut look_up: impl FnMut(&KeyHash, &Item) -> Resolution,
+) -> Vec<Resolution> {
+    let resolve = |item: &Item| match &item.payer.credential {
+        Credential::None => Resolution::Anonymous,
+        Credential::Account(account) => Resolution::Account(*account),
+        Credential::Key(key) => look_up(key, item),
+    };
+    call.items.iter().map(resolve).collect()
+}
+
+/// An account's name may be a whole number, as ids often are.
+fn account(name: &serde_json::Value, tier: &serde_json::Value) -> Result<Account, &'static str> {
+    let name = match name {
+        serde_json::Value::String(name) if !name.trim().is_empty() => {
+            AccountId::of(name.trim().as_bytes())
+        }
+        serde_json::Value::Number(id) if !id.is_f64() => AccountId::of(id.to_string().as_bytes()),
+        _ => return Err("needs \"account\", a name that is not empty"),
+    };
+    let tier = tier
+        .as_str()
+        .filter(|tier| !tier.trim().is_empty())
+        .ok_or("needs \"tier\", the name of a plan")?;
+    Ok(Account { id: name, tier: TierId::of(tier.as_bytes()) })
+}

@@ -1,0 +1,88 @@
+//! The limiter's own policy file, and the proxies' while they differ from it.
+//!
+//! A proxy's file says which policies match a request. Where the limiter's has a central policy of
+//! the same name for that caller, the numbers are the limiter's.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use levee::account::Account;
+use levee::{Config, Policy};
+
+/// More files than this in one fleet only cost an extra round trip now and then.
+const MAX_OTHERS: usize = 32;
+
+pub struct Own {
+    pub config: Arc<Config>,
+    central_by_name: HashMap<String, Vec<usize>>,
+}
+
+impl Own {
+    fn new(config: Config) -> Arc<Own> {
+        let mut central_by_name: HashMap<String, Vec<usize>> = HashMap::new();
+        for (index, policy) in
+            config.policies.iter().enumerate().filter(|(_, policy)| policy.central.is_some())
+        {
+            central_by_name.entry_ref(&policy.name).or_default().push(index);
+        }
+        Arc::new(Own { config: Arc::new(config), central_by_name })
+    }
+
+    /// The policy whose numbers count for one of a proxy's, and the file that it is in.
+    pub fn counterpart<'a>(
+        &'a self,
+        file: &'a Config,
+        policy: &'a Policy,
+        account: Option<Account>,
+    ) -> (&'a Config, &'a Policy) {
+        if std::ptr::eq(file, &*self.config) {
+            return (file, policy);
+        }
+        let tier = self.config.plans.tier_of(account);
+        let mut namesakes = self
+            .central_by_name
+            .get(&policy.name)
+            .into_iter()
+            .flatten()
+            .map(|&index| &self.config.policies[index]);
+        namesakes
+            .find(|own| own.tiers.cover(tier))
+            .map_or((file, policy), |own| (&self.config, own))
+    }
+}
+
+pub struct Files {
+    pub own: Arc<Own>,
+    /// By digest, the oldest first.
+    others: VecDeque<(u64, Arc<Config>)>,
+}
+
+impl Files {
+    pub fn new(config: Config) -> Files {
+        Files { own: Own::new(config), others: VecDeque::new() }
+    }
+
+    pub fn find(&self, digest: u64) -> Option<Arc<Config>> {
+        let known = self.others.iter().map(|(digest, config)| (*digest, config));
+        let mut known = [(self.own.config.digest, &self.own.config)].into_iter().chain(known);
+        known.find(|(known, _)| *known == digest).map(|(_, config)| Arc::clone(config))
+    }
+
+    pub fn knows(&self, digest: u64) -> bool {
+        self.find(digest).is_some()
+    }
+
+    pub fn add(&mut self, digest: u64, config: impl Into<Arc<Config>>) {
+        self.others.retain(|(known, _)| *known != digest);
+        self.others.push_back((digest, config.into()));
+        if self.others.len() > MAX_OTHERS {
+            self.others.pop_front();
+        }
+    }
+
+    pub fn replace_own(&mut self, config: Config) {
+        let former = std::mem::replace(&mut self.own, Own::new(config));
+        self.add(former.config.digest, Arc::clone(&former.config));
+    }
+}

@@ -1,0 +1,165 @@
+//! The embedded store: counters in memory, and a journal on disk for those that must last.
+
+mod journal;
+mod record;
+mod upkeep;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use hashbrown::HashMap;
+use journal::Journal;
+use levee::account::Subject;
+use levee::{Rule, SlidingLog, Time, Usage};
+use record::Record;
+use serde::{Deserialize, Serialize};
+pub use upkeep::{keep_up, rewrite};
+
+/// Growing, sweeping and copying go a shard at a time, so that none of them stalls decisions.
+const SHARDS: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Key {
+    /// The policy's identity.
+    #[serde(with = "postcard::fixint::le")]
+    pub policy: u64,
+    pub subject: Subject,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stored {
+    pub usage: Usage,
+    pub expiry: Time,
+}
+
+#[derive(Default)]
+struct Shard {
+    meters: HashMap<Key, Stored>,
+    /// Each with its expiry.
+    logs: HashMap<Key, (SlidingLog, Time)>,
+}
+
+/// A store is never changed when it is refused.
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("the store {} is in use by another limiter; stop that one, or choose another --store", .0.display())]
+    InUse(PathBuf),
+    #[error("{} has format version {found}, and this release reads up to {}; run a newer Levee", path.display(), journal::VERSION)]
+    Newer { path: PathBuf, found: u32 },
+    #[error(
+        "{} is damaged at byte {offset}, and was left as it is; restore it from a backup, or move it away to start with no usage",
+        path.display()
+    )]
+    Damaged { path: PathBuf, offset: u64 },
+    #[error("cannot use {}: {cause}", path.display())]
+    Io { path: PathBuf, cause: io::Error },
+}
+
+pub struct Store {
+    shards: Vec<Shard>,
+    /// `None` keeps nothing.
+    journal: Option<Journal>,
+    /// Differs for each start.
+    run: u64,
+    next_to_sweep: usize,
+}
+
+impl Store {
+    /// `random` must differ between starts.
+    pub fn in_memory(random: u64) -> Store {
+        Store {
+            shards: (0..SHARDS).map(|_| Shard::default()).collect(),
+            journal: None,
+            run: random,
+            next_to_sweep: 0,
+        }
+    }
+
+    /// Opens the store in `folder`, or makes one.
+    pub fn open(folder: &Path, random: u64) -> Result<Store, StoreError> {
+        let mut store = Store::in_memory(random);
+        store.journal = Some(Journal::open(folder, !random, |record| store.apply(record))?);
+        Ok(store)
+    }
+
+    pub(crate) fn counters(&self) -> usize {
+        self.shards.iter().map(|shard| shard.meters.len() + shard.logs.len()).sum()
+    }
+
+    /// Stays the same for as long as no charge to such a counter can have been lost.
+    pub(crate) fn lineage(&self, is_durable: bool) -> u64 {
+        self.journal.as_ref().filter(|_| is_durable).map_or(self.run, |journal| journal.id)
+    }
+
+    pub(crate) fn get(&mut self, key: Key) -> Option<Stored> {
+        self.shard(key).meters.get(&key).copied()
+    }
+
+    pub(crate) fn put(&mut self, key: Key, stored: Stored, is_durable: bool) {
+        self.record(Record::meter(key, stored), is_durable);
+    }
+
+    pub(crate) fn aged_log(
+        &mut self,
+        key: Key,
+        rule: &Rule,
+        is_durable: bool,
+        now: Time,
+    ) -> Option<&SlidingLog> {
+        let (log, _) = self.shard(key).logs.get_mut(&key)?;
+        if log.age(rule, now) {
+            let moved = Record::log(key, log, now + rule.window.length());
+            self.record(moved, is_durable);
+        }
+        self.shard(key).logs.get(&key).map(|(log, _)| log)
+    }
+
+    pub(crate) fn change_log(
+        &mut self,
+        key: Key,
+        at: Time,
+        units: i64,
+        expiry: Time,
+        is_durable: bool,
+    ) {
+        self.record(Record::LogChange { key, at, units, expiry }, is_durable);
+    }
+
+    /// Hands every durable change to the operating system. Returns whether the disk takes them.
+    pub(crate) fn flush(&mut self) -> bool {
+        self.journal.as_mut().is_none_or(Journal::flush)
+    }
+
+    pub(crate) fn unwritten_bytes(&self) -> usize {
+        self.journal.as_ref().map_or(0, Journal::unwritten_bytes)
+    }
+
+    fn record(&mut self, record: Record, is_durable: bool) {
+        if let Some(journal) = self.journal.as_mut().filter(|_| is_durable) {
+            journal.append(&record);
+        }
+        self.apply(record);
+    }
+
+    fn apply(&mut self, record: Record) {
+        match record {
+            Record::Meter { key, at, amount, expiry } => {
+                self.shard(key).meters.insert(key, Stored { usage: Usage { at, amount }, expiry });
+            }
+            Record::Log { key, entries, expiry } => {
+                let mut log = SlidingLog::default();
+                entries.into_iter().for_each(|(at, units)| log.change(at, units.into()));
+                self.shard(key).logs.insert(key, (log, expiry));
+            }
+            Record::LogChange { key, at, units, expiry } => {
+                let (log, expires) = self.shard(key).logs.entry(key).or_default();
+                log.change(at, units);
+                *expires = expiry;
+            }
+        }
+    }
+
+    fn shard(&mut self, key: Key) -> &mut Shard {
+        &mut self.shards[usize::from(key.subject[0])]
+    }
+}

@@ -1,0 +1,33 @@
+//! What the journal's frames hold, encoded with postcard one after another.
+//!
+//! This is a stored format: a change needs a new version of the journal, and a migration.
+
+use levee::{SlidingLog, Time, Units};
+use serde::{Deserialize, Serialize};
+
+use super::{Key, Stored};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Record {
+    /// Replaces a counter.
+    Meter { key: Key, at: Time, amount: u64, expiry: Time },
+    /// Replaces a sliding log.
+    Log { key: Key, entries: Vec<(Time, Units)>, expiry: Time },
+    /// Adds to a sliding log, or takes from it.
+    LogChange { key: Key, at: Time, units: i64, expiry: Time },
+}
+
+impl Record {
+    pub fn meter(key: Key, Stored { usage, expiry }: Stored) -> Record {
+        Record::Meter { key, at: usage.at, amount: usage.amount, expiry }
+    }
+
+    pub fn log(key: Key, log: &SlidingLog, expiry: Time) -> Record {
+        Record::Log { key, entries: log.entries().collect(), expiry }
+    }
+
+    pub fn append_to(&self, bytes: &mut Vec<u8>) {
+        *bytes = postcard::to_extend(self, std::mem::take(bytes))
+            .expect("a record can always be encoded");
+    }
+}

@@ -1,0 +1,123 @@
+//! Work on the store that no decision waits for: freeing what has expired, waiting for the disk,
+//! and rewriting the journal without what has been superseded.
+
+use std::io;
+use std::sync::Arc;
+
+use levee::Time;
+
+use super::journal::{Journal, Segment};
+use super::record::Record;
+use super::{SHARDS, Shard, Store, StoreError};
+
+pub const SMALLEST_REWRITE: u64 = 16 << 20;
+/// At two rounds a second, every shard is swept once in eight seconds.
+const SWEPT_PER_ROUND: usize = 16;
+/// Keeps a long rewrite from delaying the syncs that bound what a power cut costs.
+const SHARDS_BETWEEN_SYNCS: usize = 16;
+
+/// Runs one short step with the store locked.
+pub type Access<'a> = &'a dyn Fn(&mut dyn FnMut(&mut Store));
+
+fn with_journal<T>(access: Access, mut step: impl FnMut(&mut Journal, &[Shard]) -> T) -> Option<T> {
+    let mut result = None;
+    access(&mut |store| {
+        result = store.journal.as_mut().map(|journal| step(journal, &store.shards))
+    });
+    result
+}
+
+pub fn keep_up(access: Access, now: Time) {
+    for _ in 0..SWEPT_PER_ROUND {
+        access(&mut |store| {
+            store.next_to_sweep = (store.next_to_sweep + 1) % SHARDS;
+            store.shards[store.next_to_sweep].sweep(now);
+        });
+    }
+    sync(access);
+    let is_due = with_journal(access, |journal, _| {
+        journal.is_suspect || journal.current.length >= journal.rewrite_at
+    });
+    if is_due == Some(true)
+        && let Err(error) = rewrite(access)
+    {
+        log::error!("{error}");
+    }
+}
+
+fn sync(access: Access) {
+    let unsynced = with_journal(access, |journal, _| {
+        journal.flush();
+        (journal.current.length > journal.synced_length && !journal.is_suspect)
+            .then(|| journal.current.clone())
+    });
+    if let Some(segment) = unsynced.flatten() {
+        let result = segment.sync();
+        with_journal(access, |journal, _| {
+            (journal.synced_length, journal.is_suspect) = (segment.length, result.is_err())
+        });
+    }
+}
+
+/// Replaces the journal with one that holds each counter once. Decisions go on meanwhile.
+pub fn rewrite(access: Access) -> Result<(), StoreError> {
+    let Some((folder, id)) =
+        with_journal(access, |journal, _| (journal.folder.clone(), journal.id))
+    else {
+        return Ok(());
+    };
+    let result = Segment::create(&folder, id).and_then(|next| fill_and_switch(access, next));
+    with_journal(access, |journal, _| {
+        journal.abandon_next();
+        journal.rewrite_at = 2 * journal.current.length + SMALLEST_REWRITE;
+    });
+    sync(access);
+    result.map_err(|cause| StoreError::Io { path: folder, cause })
+}
+
+fn fill_and_switch(access: Access, next: Segment) -> io::Result<()> {
+    let failed = || io::Error::other("a write to the store's files failed");
+    with_journal(access, |journal, _| journal.next = Some(next.clone()));
+    let mut filled = next;
+    for index in 0..SHARDS {
+        let copy = |journal: &mut Journal, shards: &[Shard]| {
+            // A change that is in the shard must not follow it into the new file a second time.
+            journal.flush();
+            let is_flushed = journal.unwritten_bytes() == 0;
+            let next = journal.next.as_mut().filter(|_| is_flushed).ok_or_else(failed)?;
+            next.write(&shards[index].encode()).map(|()| next.clone())
+        };
+        filled = with_journal(access, copy).ok_or_else(failed)??;
+        if index % SHARDS_BETWEEN_SYNCS == 0 {
+            sync(access);
+        }
+    }
+    filled.sync()?;
+    let switch = |journal: &mut Journal, _: &[Shard]| {
+        Ok::<_, io::Error>((journal.switch()?, Arc::clone(&journal.folder_handle)))
+    };
+    let (_old, folder) = with_journal(access, switch).ok_or_else(failed)??;
+    folder.sync_all()
+}
+
+impl Shard {
+    fn sweep(&mut self, now: Time) {
+        self.meters.retain(|_, stored| stored.expiry > now);
+        self.logs.retain(|_, (_, expiry)| *expiry > now);
+        // Gives memory back only once three quarters are gone, so that a steady size never rehashes.
+        if self.meters.len() < self.meters.capacity() / 4 {
+            self.meters.shrink_to_fit();
+        }
+        if self.logs.len() < self.logs.capacity() / 4 {
+            self.logs.shrink_to_fit();
+        }
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let meters = self.meters.iter().map(|(key, stored)| Record::meter(*key, *stored));
+        let logs = self.logs.iter().map(|(key, (log, expiry))| Record::log(*key, log, *expiry));
+        let mut bytes = Vec::new();
+        meters.chain(logs).for_each(|record| record.append_to(&mut bytes));
+        bytes
+    }
+}

@@ -1,0 +1,55 @@
+use levee::account::{Account, AccountId, TierId, key_hash};
+use levee::wire::{Call, Credential, Item, Payer, Purpose};
+use levee_central::directory::{KeyFile, Resolution};
+
+#[test]
+fn keys_and_their_hashes_read_as_people_save_them() {
+    let file = "\u{feff}{\"keys\": [\r\n\r\n{\"key\": \" k-1 \", \"account\": 7, \"tier\": \"Pro\"},\r\n\
+        {\"sha256\": \"3605A9E4358DA4302F8ACEA41F0F52CEF85D0E3F727C7B020FC7305AEC8D56B4\", \"account\": \"7\", \"tier\": \"pro\"}]}";
+    let item = |key: &str| Item {
+        payer: Payer { credential: Credential::Key(key_hash(key.as_bytes())), address: None },
+        purpose: Purpose::Decide,
+        claims: Vec::new(),
+    };
+    let call = Call { items: ["k-1", "k-123", "K-1"].map(item).into(), ..Call::default() };
+    let account =
+        Resolution::Account(Account { id: AccountId::of(b"7"), tier: TierId::of(b"pro") });
+    assert_eq!(
+        KeyFile::parse(file.as_bytes()).unwrap().resolve(&call),
+        [account, account, Resolution::Anonymous]
+    );
+}
+
+#[test]
+fn every_fault_is_listed_with_its_line_and_no_key_is_shown() {
+    let file = r#"{"keys": [
+        {"key": "s3cret", "account": "a", "tier": "pro"},
+        {"key": "s3cret", "account": "b", "tier": "pro"},
+        {"key": "s3cret", "account": "a", "teir": "pro"},
+        {"s3cret": "a"},
+        "s3cret",
+        {"sha256": "s3cret", "account": "a", "tier": "pro"},
+        {"key": "s3cret-2", "tier": "pro"}]}"#;
+    let expected = [
+        "earlier entry",
+        r#"did you mean "tier"?"#,
+        "unknown field",
+        "must be an object",
+        "64 hex digits",
+        r#"needs "account""#,
+    ];
+    let faults = KeyFile::parse(file.as_bytes()).err().unwrap();
+    assert_eq!(faults.count(), expected.len());
+    for ((line, fault), cause) in (3..).zip(&faults.listed).zip(expected) {
+        assert!(fault.line == line && fault.message.contains(cause), "{fault}");
+    }
+    for other in [
+        file,
+        r#"{"s3cret": "a"}"#,
+        r#"{"keys": "s3cret"}"#,
+        "s3cret,a,pro",
+        r#"{"keys": [s3cret]}"#,
+    ] {
+        assert!(!KeyFile::parse(other.as_bytes()).err().unwrap().to_string().contains("s3cret"));
+    }
+}

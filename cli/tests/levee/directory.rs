@@ -1,0 +1,84 @@
+//! The user's HTTP endpoint as the key directory.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::Duration;
+
+use axum::http::{HeaderMap, StatusCode};
+use levee::Span;
+use levee::account::key_hash;
+use levee::wire::Failure;
+use levee_envoy_example::{Origin, wait_until};
+
+use crate::fleet::plans;
+use crate::rig::{Folder, Limiter};
+use crate::serve::{ask, standing};
+
+/// Answers with the status that the test sets for the keys `good` and `slow`, and 404 for others.
+fn start() -> (Limiter, Origin, Arc<AtomicU16>) {
+    let status = Arc::new(AtomicU16::new(200));
+    let shared = Arc::clone(&status);
+    let endpoint = Origin::serve(move |headers: HeaderMap, body: String| async move {
+        assert_eq!(headers["authorization"], "Bearer for-the-directory");
+        let asked: serde_json::Value = serde_json::from_str(&body).unwrap();
+        let is = |key: &str| {
+            asked["sha256"] == key_hash(key.as_bytes()).map(|byte| format!("{byte:02x}")).concat()
+        };
+        if is("slow") {
+            tokio::time::sleep(Duration::from_millis(1_200)).await;
+        }
+        let status = if is("good") || is("slow") { shared.load(Ordering::Relaxed) } else { 404 };
+        (
+            StatusCode::from_u16(status).unwrap(),
+            r#"{"account": 42, "tier": "pro", "other": "fields are fine"}"#,
+        )
+    });
+    let options = format!("--store memory --keys http://{}/keys", endpoint.address);
+    (Limiter::start_in(Folder::with(&[("levee.json", &plans(5, 100))]), &options), endpoint, status)
+}
+
+#[test]
+fn answers_are_cached_served_stale_through_an_outage_and_then_revoked() {
+    let (mut limiter, endpoint, status) = start();
+    assert_eq!(
+        ["good", "good", "bad", "bad"].map(|key| standing(limiter.address, key)),
+        [(100, 99), (100, 98), (5, 4), (5, 3)]
+    );
+    assert_eq!(endpoint.received(), 2);
+
+    status.store(500, Ordering::Relaxed);
+    wait_until("the endpoint is asked again", || {
+        assert_eq!(standing(limiter.address, "good").0, 100);
+        endpoint.received() > 2
+    });
+    limiter.process.wait_for("the key directory fails: it answered 500", 1);
+    assert_eq!(standing(limiter.address, "good").0, 100);
+
+    status.store(404, Ordering::Relaxed);
+    wait_until("the key is revoked", || standing(limiter.address, "good").0 == 5);
+}
+
+#[test]
+fn one_slow_lookup_fails_its_own_item_alone() {
+    let (limiter, _endpoint, _) = start();
+    standing(limiter.address, "good");
+    let decisions = ask(limiter.address, &["slow", "good"], |call| call.timeout = Span(200));
+    assert_eq!(
+        decisions.into_iter().map(Result::err).collect::<Vec<_>>(),
+        [Some(Failure::NotApplied), None]
+    );
+    assert_eq!(standing(limiter.address, "slow").0, 100, "the lookup went on");
+}
+
+#[test]
+fn invented_keys_from_one_address_reach_the_endpoint_only_so_often() {
+    let (limiter, endpoint, _) = start();
+    standing(limiter.address, "good");
+    let invented: Vec<String> = (0..1_000).map(|number| format!("invented-{number}")).collect();
+    let decisions =
+        ask(limiter.address, &invented.iter().map(String::as_str).collect::<Vec<_>>(), |_| {});
+    let admitted =
+        decisions.iter().flatten().filter(|decision| decision.rulings[0].standing.wait.is_none());
+    assert_eq!((admitted.count(), endpoint.received()), (5, 1 + 50));
+    assert_eq!(standing(limiter.address, "good"), (100, 98));
+}

@@ -1,0 +1,146 @@
+//! Runs what the modules ask for, and what falls due.
+
+use std::cell::RefMut;
+use std::time::Duration;
+
+use super::Harness;
+use crate::Outage;
+use crate::host::{Call, CallEnd, Effect, Vm};
+use crate::network::{refused, timed_out};
+
+#[derive(Clone, Copy)]
+pub struct Thread {
+    pub proxy: usize,
+    pub index: usize,
+}
+
+pub enum Event {
+    Tick {
+        root: u32,
+        generation: u64,
+    },
+    OriginAnswers {
+        context: u32,
+    },
+    ClientLeaves {
+        context: u32,
+    },
+    /// With the time left until its timeout, or `None` if that has passed.
+    CallArrives {
+        call: Call,
+        time_left: Option<Duration>,
+    },
+    CallEnds {
+        root: u32,
+        token: u32,
+        end: CallEnd,
+    },
+}
+
+impl Harness {
+    pub(super) fn vm(&self, thread: Thread) -> RefMut<'_, Vm> {
+        self.proxies[thread.proxy].threads[thread.index].borrow_mut()
+    }
+
+    pub(super) fn schedule(&mut self, after: Duration, thread: Thread, event: Event) {
+        self.agenda.schedule(self.clock.elapsed.get() + after, (thread, event));
+    }
+
+    /// Runs the next event that is due by `until`, if there is one.
+    pub(super) fn run_next(&mut self, until: Duration) -> bool {
+        let Some((at, (thread, event))) = self.agenda.pop(until) else { return false };
+        self.clock.elapsed.set(at);
+        self.run(thread, event);
+        self.carry_out_effects(thread);
+        true
+    }
+
+    pub(super) fn carry_out_all_effects(&mut self, proxy: usize) {
+        (0..self.proxies[proxy].threads.len())
+            .for_each(|index| self.carry_out_effects(Thread { proxy, index }));
+    }
+
+    pub(super) fn carry_out_effects(&mut self, thread: Thread) {
+        loop {
+            let Some(effect) = self.vm(thread).state().effects.pop_front() else { return };
+            match effect {
+                Effect::Timer { period: Duration::ZERO, .. } => {}
+                Effect::Timer { root, generation, period } => {
+                    self.schedule(period, thread, Event::Tick { root, generation })
+                }
+                Effect::Reply { context } => self.run(thread, Event::OriginAnswers { context }),
+                Effect::Forward { context } => {
+                    let duration = self.vm(thread).forward(context);
+                    match duration {
+                        Some(Duration::ZERO) => self.run(thread, Event::OriginAnswers { context }),
+                        Some(duration) => {
+                            self.schedule(duration, thread, Event::OriginAnswers { context })
+                        }
+                        None => {}
+                    }
+                }
+                Effect::Call(call) => self.send_call(thread, call),
+                Effect::RootDone { root } => self.vm(thread).delete_root(root),
+            }
+        }
+    }
+
+    fn run(&mut self, thread: Thread, event: Event) {
+        match event {
+            Event::Tick { root, generation } => {
+                let period = self.vm(thread).tick(root, generation);
+                if let Some(period) = period {
+                    self.schedule(period, thread, event);
+                }
+            }
+            Event::OriginAnswers { context } => {
+                let ended = self.vm(thread).answer(context);
+                self.answered.extend(ended);
+            }
+            Event::ClientLeaves { context } => {
+                let ended = self.vm(thread).close(context);
+                self.answered.extend(ended);
+            }
+            Event::CallArrives { call, time_left } => self.answer_call(thread, &call, time_left),
+            Event::CallEnds { root, token, end } => self.vm(thread).end_call(root, token, end),
+        }
+    }
+
+    fn send_call(&mut self, thread: Thread, call: Call) {
+        let transit = self
+            .network
+            .transit(&mut self.random)
+            .filter(|_| self.network.outage != Some(Outage::Partitioned));
+        let time_left = transit.and_then(|transit| call.timeout.checked_sub(transit));
+        if time_left.is_none() {
+            self.end_call(call.timeout, thread, &call, timed_out());
+        }
+        if let Some(transit) = transit {
+            self.schedule(transit, thread, Event::CallArrives { call, time_left });
+        }
+    }
+
+    fn answer_call(&mut self, thread: Thread, call: &Call, time_left: Option<Duration>) {
+        let outage = self.network.outage;
+        let answer = (outage != Some(Outage::Refused))
+            .then(|| self.central.answer(call, self.clock.wall()))
+            .flatten();
+        let Some(time_left) = time_left else { return };
+        let transit =
+            self.network.transit(&mut self.random).filter(|transit| *transit <= time_left);
+        match (transit, answer, outage) {
+            (None, ..) | (_, Some(_), Some(Outage::AnswersLost)) => {
+                self.end_call(time_left, thread, call, timed_out())
+            }
+            (Some(transit), None, _) => self.end_call(transit, thread, call, refused()),
+            (Some(transit), Some(_), Some(Outage::Reset)) => {
+                self.end_call(transit, thread, call, None)
+            }
+            (Some(transit), answer, _) => self.end_call(transit, thread, call, answer),
+        }
+    }
+
+    fn end_call(&mut self, after: Duration, thread: Thread, call: &Call, end: CallEnd) {
+        self.schedule(after, thread, Event::CallEnds { root: call.root, token: call.token, end });
+    }
+}

@@ -1,0 +1,76 @@
+//! What a test can make go wrong.
+
+use std::ops::RangeInclusive;
+use std::time::{Duration, SystemTime};
+
+use rand::RngExt;
+
+use super::Harness;
+use super::events::{Event, Thread};
+use crate::Outage;
+
+impl Harness {
+    /// Steps every wall clock, forward or back, with no time passing.
+    pub fn set_clock(&mut self, time: SystemTime) {
+        self.clock.set_wall(time);
+    }
+
+    /// Makes one worker of each proxy read the clock this much too early.
+    pub fn lag_clock(&mut self, worker: usize, lag: Duration) {
+        (0..self.proxies.len())
+            .for_each(|proxy| self.vm(Thread { proxy, index: worker }).state().clock_lag = lag);
+    }
+
+    /// Makes each call, and each answer, take a time in this range.
+    pub fn set_delay(&mut self, delay: RangeInclusive<Duration>) {
+        self.network.delay = delay;
+    }
+
+    /// Loses this share of calls, and of answers.
+    pub fn set_loss(&mut self, share: f64) {
+        self.network.loss = share.clamp(0.0, 1.0);
+    }
+
+    /// Makes every call fail, or with `None` work again. The limiter itself goes on running.
+    pub fn set_outage(&mut self, outage: Option<Outage>) {
+        self.network.outage = outage;
+        for proxy in &self.proxies {
+            proxy.process.borrow_mut().dispatch_failure = outage.and_then(Outage::dispatch_failure);
+        }
+    }
+
+    /// Stops the limiter in good order, so that it keeps all usage.
+    pub fn stop_limiter(&mut self) {
+        self.central.stop();
+    }
+
+    /// Kills the limiter. It keeps only what it has written to a [store](crate::Setup::store).
+    pub fn kill_limiter(&mut self) {
+        self.central.kill();
+    }
+
+    /// Starts the limiter if it is not running.
+    pub fn start_limiter(&mut self) {
+        self.central.start(self.random.random());
+    }
+
+    /// Replaces a proxy with a new one. Its open requests end with status 0.
+    pub fn crash_proxy(&mut self, proxy: usize) {
+        self.agenda.retain(|(thread, event)| match event {
+            _ if thread.proxy != proxy => true,
+            Event::CallArrives { time_left, .. } => {
+                *time_left = None;
+                true
+            }
+            _ => false,
+        });
+        let fresh = self.new_proxy();
+        for vm in std::mem::replace(&mut self.proxies[proxy], fresh).threads {
+            let open = std::mem::take(&mut vm.borrow_mut().state().streams);
+            self.answered.extend(open.into_values().map(|stream| (stream.ticket, stream.response)));
+        }
+        self.proxies[proxy].configure(&self.setup.policy).expect("the file was accepted before");
+        self.set_outage(self.network.outage);
+        self.carry_out_all_effects(proxy);
+    }
+}

@@ -1,0 +1,54 @@
+//! What a test can look at. Each figure is for all proxies together.
+
+use super::Harness;
+
+impl Harness {
+    /// A counter by its name in Envoy without `wasmcustom.`, such as `levee.policy.flood.refused`.
+    /// Workers report every 100 ms, so [`advance`](Harness::advance) first.
+    pub fn counter(&self, name: &str) -> Option<u64> {
+        self.proxies.iter().map(|proxy| proxy.process.borrow().metric(name)).sum()
+    }
+
+    /// How many metrics the module has defined.
+    pub fn metric_count(&self) -> usize {
+        self.proxies.iter().map(|proxy| proxy.process.borrow().metrics.len()).sum()
+    }
+
+    /// Every line that the module has logged.
+    pub fn logs(&self) -> Vec<String> {
+        self.proxies.iter().flat_map(|proxy| proxy.process.borrow().logs.clone()).collect()
+    }
+
+    /// How many keys shared data holds.
+    pub fn shared_keys(&self) -> usize {
+        self.proxies.iter().map(|proxy| proxy.process.borrow().shared_data.len()).sum()
+    }
+
+    /// The size of the VMs' memories.
+    pub fn module_memory(&self) -> usize {
+        self.proxies
+            .iter()
+            .flat_map(|proxy| &proxy.threads)
+            .map(|vm| vm.borrow().memory_bytes())
+            .sum()
+    }
+
+    /// How many root contexts are alive: one for each thread, and more while old ones drain.
+    pub fn roots(&self) -> usize {
+        self.proxies
+            .iter()
+            .flat_map(|proxy| &proxy.threads)
+            .map(|vm| vm.borrow_mut().state().roots.len())
+            .sum()
+    }
+
+    /// How often the module has called the host. These calls are most of its cost in Envoy.
+    pub fn host_calls(&self) -> u64 {
+        self.proxies.iter().map(|proxy| proxy.process.borrow().host_calls).sum()
+    }
+
+    /// How many calls the limiter has answered.
+    pub fn limiter_calls(&self) -> u64 {
+        self.central.calls
+    }
+}

@@ -1,0 +1,142 @@
+//! Requests and their answers.
+
+use super::*;
+use crate::host::stream::Phase;
+use crate::host::{Effect, pairs};
+
+pub fn define(linker: &mut Linker<State>) -> Result<()> {
+    linker.func_wrap(
+        "env",
+        "proxy_get_property",
+        |mut call: Call, path: u32, path_length: u32, start_at: u32, length_at: u32| {
+            let (guest, state) = enter(&mut call);
+            let found = match (guest.bytes(path, path_length), state.streams.get(&state.context)) {
+                (b"plugin_name", _) => {
+                    state.outgoing.extend(b"levee");
+                    Some(())
+                }
+                (path, stream) => {
+                    stream.and_then(|stream| stream.property(path, &mut state.outgoing))
+                }
+            };
+            found.map_or(Ok(NOT_FOUND), |()| give(&mut call, start_at, length_at))
+        },
+    )?;
+    linker.func_wrap(
+        "env",
+        "proxy_set_property",
+        |mut call: Call, name: u32, name_length: u32, value: u32, length: u32| {
+            let (guest, state) = enter(&mut call);
+            let Some(stream) = state.stream() else { return NOT_FOUND };
+            stream.set_filter_state(guest.bytes(name, name_length), guest.text(value, length));
+            OK
+        },
+    )?;
+    linker.func_wrap(
+        "env",
+        "proxy_get_header_map_pairs",
+        |mut call: Call, map: u32, start_at: u32, length_at: u32| {
+            let (_, state) = enter(&mut call);
+            match (map, state.streams.get(&state.context)) {
+                (REQUEST_HEADERS, Some(stream)) if stream.phase == Phase::Held => {
+                    stream.encode_request_headers(&mut state.outgoing);
+                }
+                // Envoy gives an empty map for one that is not available.
+                _ => pairs::encode([].into_iter(), &mut state.outgoing),
+            }
+            give(&mut call, start_at, length_at)
+        },
+    )?;
+    linker.func_wrap(
+        "env",
+        "proxy_replace_header_map_value",
+        |mut call: Call, map: u32, name: u32, name_length: u32, value: u32, length: u32| {
+            let (guest, state) = enter(&mut call);
+            let answering = state.stream().filter(|stream| stream.phase == Phase::Answering);
+            let (RESPONSE_HEADERS, Some(stream)) = (map, answering) else { return BAD_ARGUMENT };
+            let name = guest.text(name, name_length);
+            stream.response.headers.retain(|(present, _)| *present != name);
+            stream.response.headers.push((name, guest.text(value, length)));
+            OK
+        },
+    )?;
+    linker.func_wrap(
+        "env",
+        "proxy_send_local_response",
+        |mut call: Call,
+         status: u32,
+         _details: u32,
+         _details_length: u32,
+         body: u32,
+         body_length: u32,
+         headers: u32,
+         headers_length: u32,
+         grpc_status: u32| {
+            let (guest, state) = enter(&mut call);
+            assert_may_release(state);
+            if let Some(stream) = state.stream() {
+                let headers = pairs::decode(guest.bytes(headers, headers_length));
+                stream.reply(status as u16, headers, guest.text(body, body_length), grpc_status);
+                state.effects.push_back(Effect::Reply { context: state.context });
+            }
+            OK
+        },
+    )?;
+    linker.func_wrap(
+        "env",
+        "proxy_get_header_map_value",
+        |mut call: Call, map: u32, name: u32, name_length: u32, start_at: u32, length_at: u32| {
+            let (guest, state) = enter(&mut call);
+            let name = guest.text(name, name_length);
+            let value = match (map, state.streams.get(&state.context), &state.call_end) {
+                (RESPONSE_HEADERS, Some(stream), _) if stream.phase == Phase::Answering => {
+                    stream.response.header(&name).map(String::from)
+                }
+                (CALL_RESPONSE_HEADERS, _, Some((status, _))) => {
+                    (name == ":status").then(|| status.to_string())
+                }
+                _ => return Ok(BAD_ARGUMENT),
+            };
+            let Some(value) = value else { return Ok(NOT_FOUND) };
+            state.outgoing.extend(value.bytes());
+            give(&mut call, start_at, length_at)
+        },
+    )?;
+    linker.func_wrap(
+        "env",
+        "proxy_remove_header_map_value",
+        |mut call: Call, map: u32, name: u32, length: u32| {
+            let (guest, state) = enter(&mut call);
+            let answering = state.stream().filter(|stream| stream.phase == Phase::Answering);
+            let (RESPONSE_HEADERS, Some(stream)) = (map, answering) else { return BAD_ARGUMENT };
+            stream
+                .response
+                .headers
+                .retain(|(present, _)| present.as_bytes() != guest.bytes(name, length));
+            OK
+        },
+    )?;
+    // Like Envoy, this may accept a stream that is gone.
+    linker.func_wrap("env", "proxy_set_effective_context", |mut call: Call, context: u32| {
+        enter(&mut call).1.context = context;
+        OK
+    })?;
+    linker.func_wrap("env", "proxy_continue_stream", |mut call: Call, _which: u32| {
+        let (_, state) = enter(&mut call);
+        assert_may_release(state);
+        state.effects.push_back(Effect::Forward { context: state.context });
+        OK
+    })?;
+    Ok(())
+}
+
+fn assert_may_release(state: &State) {
+    assert!(
+        state.streams.contains_key(&state.context),
+        "the module answered or resumed a stream that is gone"
+    );
+    assert!(
+        state.called == state.context || state.roots.contains_key(&state.called),
+        "the module answered or resumed one stream inside another's callback, which stalls that one in Envoy"
+    );
+}

@@ -1,0 +1,99 @@
+//! The real central limiter, in this process.
+
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use levee::{Config, Time};
+use levee_central::directory::KeyFile;
+use levee_central::{Limiter, Rejection, Store};
+
+use crate::Rejected;
+use crate::host::Call;
+
+pub const TOKEN: &str = "harness-token";
+/// Upkeep goes by calls rather than by time, so that an idle month costs nothing.
+const CALLS_BETWEEN_UPKEEP: u64 = 512;
+
+pub struct Central {
+    config: Option<Config>,
+    keys: KeyFile,
+    folder: Option<PathBuf>,
+    /// `None` while its process would be gone.
+    limiter: Option<Limiter>,
+    pub is_running: bool,
+    pub calls: u64,
+}
+
+impl Central {
+    pub fn new(folder: Option<PathBuf>) -> Central {
+        Central {
+            config: None,
+            keys: KeyFile::default(),
+            folder,
+            limiter: None,
+            is_running: false,
+            calls: 0,
+        }
+    }
+
+    pub fn set_policy(&mut self, file: &[u8]) -> Result<(), Rejected> {
+        let config = Config::parse(file).map_err(|faults| Rejected(faults.to_string()))?;
+        if let Some(limiter) = &self.limiter {
+            limiter.reload(config.clone());
+        }
+        self.config = Some(config);
+        Ok(())
+    }
+
+    pub fn set_keys(&mut self, file: &[u8]) -> Result<(), Rejected> {
+        self.keys = KeyFile::parse(file).map_err(|faults| Rejected(faults.to_string()))?;
+        Ok(())
+    }
+
+    pub fn start(&mut self, random: u64) {
+        self.is_running = true;
+        if let (None, Some(config)) = (&self.limiter, &self.config) {
+            let store = self
+                .folder
+                .as_ref()
+                .map_or(Ok(Store::in_memory(random)), |folder| Store::open(folder, random));
+            self.limiter = Some(Limiter::new(
+                config.clone(),
+                store.unwrap_or_else(|error| panic!("{error}")),
+                TOKEN,
+            ));
+        }
+    }
+
+    /// Without a store on disk, the counters wait in memory as if they had been saved.
+    pub fn stop(&mut self) {
+        self.is_running = false;
+        if let Some(limiter) = self.limiter.take_if(|_| self.folder.is_some()) {
+            limiter.close().unwrap_or_else(|error| panic!("{error}"));
+        }
+    }
+
+    pub fn kill(&mut self) {
+        (self.is_running, self.limiter) = (false, None);
+    }
+
+    /// The status and body of the answer, or `None` if the limiter is not running.
+    pub fn answer(&mut self, call: &Call, now: SystemTime) -> Option<(u16, Vec<u8>)> {
+        let limiter = self.limiter.as_ref().filter(|_| self.is_running)?;
+        let now =
+            Time(now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64);
+        self.calls += 1;
+        if self.calls.is_multiple_of(CALLS_BETWEEN_UPKEEP) {
+            limiter.keep_up(now);
+        }
+        let answer = || -> Result<Vec<u8>, Rejection> {
+            limiter.authorize(call.authorization.as_bytes())?;
+            let call = Limiter::read(&call.body)?;
+            limiter.answer(&call, &self.keys.resolve(&call), now)
+        };
+        Some(answer().map_or_else(
+            |rejection| (rejection.status(), rejection.to_string().into()),
+            |body| (200, body),
+        ))
+    }
+}

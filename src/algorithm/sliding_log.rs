@@ -1,0 +1,76 @@
+use alloc::collections::VecDeque;
+
+use super::{Rule, Units, saturate};
+use crate::{Span, Time};
+
+/// Every charge of the last window. Unlike the other algorithms' state it has no fixed size, so
+/// only the central limiter keeps one.
+#[derive(Clone, Debug, Default)]
+pub struct SlidingLog {
+    /// In order of time, and one for each millisecond at most.
+    entries: VecDeque<(Time, Units)>,
+    total: u64,
+}
+
+impl SlidingLog {
+    pub fn entries(&self) -> impl Iterator<Item = (Time, Units)> {
+        self.entries.iter().copied()
+    }
+
+    /// Forgets what has left the window. Returns true if the clock was set back, in which case the
+    /// entries have moved back with it.
+    pub fn age(&mut self, rule: &Rule, now: Time) -> bool {
+        let latest =
+            self.entries.back().map(|(at, _)| *at).filter(|at| at.is_before_clock_step(now));
+        if let Some(latest) = latest {
+            self.entries.iter_mut().for_each(|(at, _)| *at = *at - (latest - now));
+        }
+        while let Some((_, units)) =
+            self.entries.pop_front_if(|(at, _)| *at + rule.window.length() <= now)
+        {
+            self.total -= u64::from(units);
+        }
+        latest.is_some()
+    }
+
+    /// Charges, or with negative `units` refunds, at the given time.
+    pub fn change(&mut self, at: Time, units: i64) {
+        let index = self.entries.partition_point(|(earlier, _)| *earlier < at);
+        let existing =
+            self.entries.get(index).filter(|(time, _)| *time == at).map(|(_, units)| *units);
+        let before = existing.unwrap_or(0);
+        let after = saturate(u64::from(before).saturating_add_signed(units));
+        self.total = self.total - u64::from(before) + u64::from(after);
+        if existing.is_some() {
+            self.entries.remove(index);
+        }
+        if after > 0 {
+            self.entries.insert(index, (at, after));
+        }
+    }
+
+    pub fn remaining(&self, rule: &Rule) -> Units {
+        rule.limit.saturating_sub(saturate(self.total))
+    }
+
+    /// As [`Meter::wait`](super::Meter::wait).
+    pub fn wait(&self, rule: &Rule, cost: Units, now: Time) -> Option<Span> {
+        let Some(room) = rule.limit.checked_sub(cost).filter(|_| rule.limit > 0) else {
+            return Some(rule.window.length());
+        };
+        let mut excess =
+            self.total.checked_sub(room.into()).filter(|&excess| excess > 0 && cost > 0)?;
+        let (last_to_leave, _) = self.entries().find(|(_, units)| {
+            excess = excess.saturating_sub((*units).into());
+            excess == 0
+        })?;
+        Some(last_to_leave + rule.window.length() - now)
+    }
+
+    /// How long until the oldest charge leaves the window, and never sooner than the next unit.
+    pub fn reset(&self, rule: &Rule, now: Time) -> Span {
+        let oldest =
+            self.entries.front().map_or(Span::ZERO, |(at, _)| *at + rule.window.length() - now);
+        oldest.max(self.wait(rule, 1, now).unwrap_or_default())
+    }
+}

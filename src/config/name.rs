@@ -1,0 +1,99 @@
+//! A policy's name, and the identity that its counters get from it.
+
+use hashbrown::HashMap;
+
+use super::fault::quoted;
+use super::json::Object;
+use crate::key::{Key, Part};
+use crate::plans::Tiers;
+use crate::policy::stable_hash;
+use crate::prelude::*;
+use crate::route::Pattern;
+use crate::{Rule, Span, Window};
+
+const MAX_BYTES: usize = 64;
+
+/// The names so far, in lower case, and the tiers that each is used for.
+#[derive(Default)]
+pub struct Names(HashMap<String, Vec<Tiers>>);
+
+impl Names {
+    /// Policies may share a name if no caller gets both.
+    pub fn take(&mut self, policy: &Object, name: &str, tiers: &Tiers) {
+        let overlap = |other: &Tiers| {
+            tiers.named().is_empty() || tiers.named().iter().any(|(id, _)| other.cover(Some(*id)))
+        };
+        let earlier = self.0.entry(name.to_ascii_lowercase()).or_default();
+        if earlier.iter().any(overlap) {
+            policy.get("name").unwrap_or(policy.node).called("the name").reject(format_args!(
+                "{} is taken by an earlier policy for the same callers; give each its own \"name\"",
+                quoted(name)
+            ));
+        }
+        earlier.push(tiers.clone());
+    }
+}
+
+/// Names go into metrics, headers and logs as they are, so they hold nothing that needs escaping.
+pub fn written(text: &str) -> Result<String, String> {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte);
+    if (1..=MAX_BYTES).contains(&text.len()) && text.bytes().all(is_allowed) {
+        Ok(text.into())
+    } else {
+        Err(format!("must be 1 to {MAX_BYTES} letters, digits, \"_\", \"-\" or \".\""))
+    }
+}
+
+pub fn derived(
+    policy: &Object,
+    routes: &[Pattern],
+    tiers: &Tiers,
+    window: Option<Window>,
+) -> Option<String> {
+    if window.is_some_and(|window| window.length() >= Span::DAY) {
+        return policy.node.fault(
+            "needs a \"name\", because its window is a day or longer and usage is kept by name",
+        );
+    }
+    let mut words = slugs(routes.iter().map(|route| &route.text));
+    if words.is_empty() {
+        words.push("all".into());
+    }
+    words.extend(slugs(tiers.named().iter().map(|(_, name)| name)));
+    words.extend((*tiers == Tiers::Every).then(|| "any".into()));
+    let mut name = words.join("-");
+    if name.len() > MAX_BYTES - 20 {
+        let hash = stable_hash(&[name.as_bytes()]) as u32;
+        name.truncate(MAX_BYTES - 29);
+        name = format!("{name}-{hash:08x}");
+    }
+    Some(window.map_or_else(|| format!("{name}-unlimited"), |window| format!("{name}-{window}")))
+}
+
+fn slugs<'t>(texts: impl Iterator<Item = &'t String>) -> Vec<String> {
+    let mut slugs: Vec<String> = texts.map(|text| slug(text)).collect();
+    slugs.sort();
+    slugs
+}
+
+fn slug(text: &str) -> String {
+    let text = text.to_ascii_lowercase().replace('*', "/any/");
+    let words = text
+        .split(|c: char| !c.is_ascii_alphanumeric() && c != '-')
+        .filter(|word| !word.is_empty());
+    Some(words.collect::<Vec<_>>().join("_"))
+        .filter(|slug| !slug.is_empty())
+        .unwrap_or("root".into())
+}
+
+/// Stored usage is found by this, so it must come out the same in every release.
+pub fn identity(name: &str, key: &Key, rule: &Rule) -> u64 {
+    let parts: Vec<String> = key.parts.iter().map(Part::to_string).collect();
+    stable_hash(&[
+        name.as_bytes(),
+        parts.join("\n").as_bytes(),
+        &[key.prefixes.ipv4, key.prefixes.ipv6],
+        rule.algorithm.name().as_bytes(),
+        rule.window.to_string().as_bytes(),
+    ])
+}

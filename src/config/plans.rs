@@ -1,0 +1,176 @@
+//! Tiers and the central limiter: a policy's `tier`, `scope`, `on_failure` and `strict`, and the
+//! file's `identity`, `anonymous_tier`, `overrides` and `central`.
+
+use hashbrown::HashMap;
+
+use super::fault::{quoted, suggestion};
+use super::json::{Node, Object};
+use super::{duration, key, rule};
+use crate::account::{AccountId, TierId};
+use crate::key::Part;
+use crate::plans::{Central, IdentityClaims, Plans, Tiers};
+use crate::policy::{CentralScope, OnFailure};
+use crate::prelude::*;
+use crate::{Policy, Rule, Span, Units};
+
+pub const IDENTITY_FIELDS: &[&str] = &["account", "tier"];
+pub const CENTRAL_FIELDS: &[&str] = &["cluster", "timeout", "protocol"];
+const MAX_TIERS: usize = 1_000;
+const MAX_TIMEOUT: Span = Span(10_000);
+
+pub fn tiers(policy: &Object) -> Option<Tiers> {
+    policy.optional("tier", Tiers::Untiered, |list| {
+        let tiers = list.nonempty_list(MAX_TIERS, |node| {
+            node.parsed(|text| match text.trim() {
+                name if name.is_empty() || name.contains(char::is_control) => {
+                    Err("is not the name of a plan")
+                }
+                name => Ok((TierId::of(name.as_bytes()), String::from(name))),
+            })
+        })?;
+        match (tiers.iter().any(|(_, name)| name == "*"), tiers.len()) {
+            (false, _) => Some(Tiers::Named(tiers)),
+            (true, 1) => Some(Tiers::Every),
+            (true, _) => list.fault("cannot list \"*\", which is every caller, beside a plan"),
+        }
+    })
+}
+
+/// `None` inside is the scope `proxy`.
+pub fn scope(policy: &Object) -> Option<Option<CentralScope>> {
+    let has_tier = policy.get("tier").is_some();
+    let is_central = policy
+        .optional("scope", has_tier, |node| node.choice(&[("proxy", false), ("central", true)]));
+    let on_failure = policy.optional("on_failure", OnFailure::Local, |node| {
+        node.choice(&[
+            ("local", OnFailure::Local),
+            ("open", OnFailure::Open),
+            ("closed", OnFailure::Closed),
+        ])
+    });
+    let is_strict = policy.optional("strict", false, Node::boolean);
+    if !is_central? {
+        for field in ["on_failure", "strict"] {
+            policy.useless(field, "the policy's \"scope\" is not \"central\"");
+        }
+        return Some(None);
+    }
+    Some(Some(CentralScope { on_failure: on_failure?, is_strict: is_strict? }))
+}
+
+/// Without `policies`, which had faults, this checks what it can.
+pub fn plans(file: &Object, policies: Option<&[Policy]>) -> Option<Plans> {
+    let identity = file.optional("identity", None, |node| identity(node).map(Some));
+    let overrides = file.optional("overrides", HashMap::new(), |node| overrides(node, policies));
+    let tiers: HashMap<TierId, String> =
+        policies?.iter().flat_map(|policy| policy.tiers.named()).cloned().collect();
+    let anonymous_tier = anonymous_tier(file, &tiers);
+    Some(Plans {
+        tiers,
+        anonymous_tier: anonymous_tier?,
+        identity: identity?,
+        overrides: overrides?,
+    })
+}
+
+fn anonymous_tier(file: &Object, tiers: &HashMap<TierId, String>) -> Option<Option<TierId>> {
+    let find = |name: &str| Some(TierId::of(name.as_bytes())).filter(|id| tiers.contains_key(id));
+    let mut names: Vec<String> = tiers.values().cloned().collect();
+    names.sort();
+    let names: Vec<&str> = names.iter().map(String::as_str).collect();
+    match (file.get("anonymous_tier"), &names[..]) {
+        (_, []) => {
+            file.useless("anonymous_tier", "no policy names a tier");
+            Some(None)
+        }
+        (Some(node), _) => node.parsed(|name| {
+            find(name)
+                .map(Some)
+                .ok_or_else(|| format!("is not a tier of any policy; {}", suggestion(name, &names)))
+        }),
+        (None, [only]) => Some(find(only)),
+        (None, _) => find("anonymous").or_else(|| find("free")).map(Some).or_else(|| {
+            file.node.fault(format_args!(
+                "needs \"anonymous_tier\", to say which plan callers without a valid key get; {}",
+                suggestion("", &names)
+            ))
+        }),
+    }
+}
+
+fn identity(node: Node) -> Option<IdentityClaims> {
+    let fields = node.object(IDENTITY_FIELDS)?;
+    let claim = |node: Node| {
+        node.parsed(|text| match key::part(text) {
+            Ok(Part::Claim(name)) => Ok(name),
+            _ => Err("must be a claim of a verified JWT, such as \"claim:sub\", since clients can forge the rest"),
+        })
+    };
+    let account = fields.require("account").and_then(claim);
+    let tier = fields.optional("tier", None, |node| claim(node).map(Some));
+    Some(IdentityClaims { account: account?, tier: tier? })
+}
+
+type Limits = Vec<(String, Option<Units>)>;
+
+fn overrides(node: Node, policies: Option<&[Policy]>) -> Option<HashMap<AccountId, Limits>> {
+    let mut by_name: HashMap<&str, Vec<&Policy>> = HashMap::new();
+    for policy in policies.unwrap_or_default() {
+        by_name.entry(&policy.name).or_default().push(policy);
+    }
+    let mut overrides = HashMap::new();
+    for (account, limits) in node.entries()? {
+        let mut own = Limits::new();
+        for (name, node) in limits.called("an account's overrides").entries().unwrap_or_default() {
+            let node = node.called("the override");
+            let Some(limit) = rule::limit(node) else { continue };
+            match by_name.get(name) {
+                Some(named) => check_override(node, limit, named),
+                None if policies.is_none() || node.has_too_many_faults() => {}
+                None => {
+                    let names: Vec<&str> =
+                        policies.unwrap_or_default().iter().map(|policy| &*policy.name).collect();
+                    node.reject(format_args!(
+                        "is for {}, which is no policy's name; {}",
+                        quoted(name),
+                        suggestion(name, &names)
+                    ));
+                }
+            }
+            own.push((name.into(), limit));
+        }
+        overrides.insert(AccountId::of(account.as_bytes()), own);
+    }
+    Some(overrides)
+}
+
+fn check_override(node: Node, limit: Option<Units>, named: &[&Policy]) {
+    let fault = named.iter().find_map(|policy| match (policy.shape, limit) {
+        _ if !policy.needs_caller => Some(
+            "can never take effect, because its policy has no tier and is not keyed by account"
+                .into(),
+        ),
+        (None, Some(_)) => Some("needs a \"window\" in the unlimited policy of that name".into()),
+        (Some(rule), Some(limit)) => rule::excess(&Rule { limit, ..rule }),
+        (_, None) => None,
+    });
+    if let Some(fault) = fault {
+        node.reject(fault);
+    }
+}
+
+pub fn central(file: &Object) -> Option<Central> {
+    let default = Central { cluster: "levee".into(), timeout: Span(50) };
+    let Some(node) = file.get("central") else { return Some(default) };
+    let fields = node.object(CENTRAL_FIELDS)?;
+    let cluster = fields.optional("cluster", default.cluster, |node| {
+        node.parsed(|name| match name.is_empty() || name.contains(char::is_control) {
+            true => Err("is not the name of a cluster"),
+            false => Ok(name.into()),
+        })
+    });
+    let timeout =
+        fields.optional("timeout", default.timeout, |node| duration::span(node, MAX_TIMEOUT));
+    fields.optional("protocol", (), |node| node.choice(&[("levee", ())]))?;
+    Some(Central { cluster: cluster?, timeout: timeout? })
+}

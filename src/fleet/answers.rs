@@ -1,0 +1,210 @@
+//! Takes in the end of a call.
+
+use alloc::rc::Rc;
+
+use super::calls::{CallId, OpenCall};
+use super::link::Link;
+use super::pending::payer_for;
+use super::{Bill, CallFailure, Fleet, Pending, Refusal, local_counter};
+use crate::edge::{Counter, Site};
+use crate::prelude::*;
+use crate::table::SharedData;
+use crate::tally::Event;
+use crate::verdict::{Charge, Ledger};
+use crate::wire::{self, Answer, Credential, Decision, Failure, Item, Purpose, Ruling};
+use crate::{Meter, Outcome, Standing, Time, Usage};
+
+impl Fleet {
+    #[inline(never)]
+    pub fn end_call(
+        &mut self,
+        id: CallId,
+        answer: Result<&[u8], CallFailure>,
+        site: &mut Site<impl SharedData>,
+    ) {
+        let Some(index) = self.open_calls.iter().position(|open| open.id == id) else { return };
+        let open = self.open_calls.remove(index);
+        match answer.and_then(|body| wire::decode(body).ok_or(CallFailure::Rejected)) {
+            Ok(Answer::Decisions { is_same_file, decisions })
+                if decisions.len() == open.call.items.len() =>
+            {
+                self.is_urgent |= !self.link.is_healthy();
+                (self.link, self.sends_file) = (Link::Healthy, false);
+                site.edge.tally.add(Event::OtherPolicyFile, (!is_same_file).into());
+                self.distribute(open, decisions, site);
+            }
+            Ok(Answer::UnknownFile) if open.call.file.is_none() => {
+                (self.link, self.sends_file, self.is_urgent) = (Link::Healthy, true, true);
+                let chores = open.call.items.len() - open.requests.len();
+                open.call
+                    .items
+                    .into_iter()
+                    .take(chores)
+                    .for_each(|item| self.keep(item, open.sent_at, site));
+                open.requests
+                    .into_iter()
+                    .rev()
+                    .for_each(|pending| self.waiting.push_front(pending));
+            }
+            Ok(_) => self.fail(open, CallFailure::Rejected, site),
+            Err(failure) => self.fail(open, failure, site),
+        }
+    }
+
+    fn fail(&mut self, open: OpenCall, cause: CallFailure, site: &mut Site<impl SharedData>) {
+        self.link.fail(cause, site.now);
+        site.edge.tally.add(Event::of(cause), 1);
+        let was_probe = !open.has_items();
+        let failure =
+            if cause == CallFailure::Lost { Failure::Unconfirmed } else { Failure::NotApplied };
+        let decisions = open.call.items.iter().map(|_| Err(failure)).collect();
+        self.distribute(open, decisions, site);
+        // A refusal of the whole call is the link's business, which has its own pause.
+        self.debts_bounced_at = None;
+        if was_probe || self.link.is_open(site.now) {
+            while let Some(pending) = self.waiting.pop_front() {
+                let decided = (pending.id, self.fall_back(pending, Failure::NotApplied, site));
+                self.decided.push_back(decided);
+            }
+        }
+    }
+
+    fn distribute(
+        &mut self,
+        open: OpenCall,
+        decisions: Vec<Result<Decision, Failure>>,
+        site: &mut Site<impl SharedData>,
+    ) {
+        let OpenCall { sent_at, call, requests, .. } = open;
+        let chores = core::iter::repeat_with(|| None).take(call.items.len() - requests.len());
+        let requests = chores.chain(requests.into_iter().map(Some));
+        for ((item, decision), request) in call.items.into_iter().zip(decisions).zip(requests) {
+            if let Ok(decision) = &decision {
+                self.learn(&item, decision, sent_at, site);
+            }
+            let Some(pending) = request else {
+                if let (Err(Failure::NotApplied), Purpose::Charge(_) | Purpose::Refund(_)) =
+                    (decision, item.purpose)
+                {
+                    self.debts_bounced_at = Some(site.now);
+                    self.keep(item, sent_at, site);
+                }
+                continue;
+            };
+            let id = pending.id;
+            let verdict = match decision {
+                Ok(decision) if item.claims.is_empty() => {
+                    self.begin(Pending { identity: Some(decision.identity), ..pending }, site)
+                }
+                Ok(decision) => Some(self.apply(pending, &decision, site)),
+                Err(_) if item.claims.is_empty() => {
+                    Some(self.fall_back(pending, Failure::NotApplied, site))
+                }
+                Err(failure) => Some(self.fall_back(pending, failure, site)),
+            };
+            self.decided.extend(verdict.map(|verdict| (id, verdict)));
+        }
+    }
+
+    /// Puts back a chore that certainly was not carried out.
+    fn keep(&mut self, item: Item, sent_at: Time, site: &mut Site<impl SharedData>) {
+        let Purpose::Charge(age) = item.purpose else { return self.chores.push(item) };
+        for claim in item.claims {
+            let bill = Bill { payer: item.payer, policy: claim.policy, parts: claim.parts };
+            self.owe(bill, claim.cost, sent_at - age, &mut site.edge.tally);
+        }
+    }
+
+    /// Remembers what will spare later calls, and what will be needed if the limiter goes away.
+    fn learn(
+        &mut self,
+        item: &Item,
+        decision: &Decision,
+        sent_at: Time,
+        site: &mut Site<impl SharedData>,
+    ) {
+        let Decision { identity, is_guess, .. } = *decision;
+        if let (Credential::Key(key), false) = (item.payer.credential, is_guess) {
+            self.keys.learn(key, identity, sent_at);
+            site.edge.table.remember_key(site.shared, &key, identity, site.now);
+        }
+        let config = Rc::clone(&self.config);
+        for ruling in &decision.rulings {
+            let index = ruling.standing.policy;
+            let claim = item.claims.iter().find(|claim| claim.policy == index);
+            let (Some(claim), Some(policy)) = (claim, config.policies.get(index)) else { continue };
+            let subject = policy.subject(claim.parts, identity.account, item.payer.address);
+            let bill =
+                Bill { payer: payer_for(identity, item.payer), policy: index, parts: claim.parts };
+            self.leases.learn((index, subject), bill, ruling, claim.want > 0, sent_at, site.now);
+            if ruling.standing.wait.is_some() {
+                let refusal = Refusal {
+                    cost: claim.cost,
+                    standing: ruling.standing,
+                    asked_at: sent_at,
+                    heard_at: site.now,
+                };
+                self.refusals.insert((index, subject), refusal);
+            } else if matches!(item.purpose, Purpose::Refund(_)) {
+                self.refusals.remove(&(index, subject));
+            }
+            if policy.falls_back_locally()
+                && let Some(rule) = config.plans.rule_for(policy, identity.account)
+            {
+                let counter =
+                    local_counter(&site.edge.table, policy, rule, identity.account, &subject);
+                mirror(counter, ruling, sent_at, site);
+            }
+        }
+    }
+
+    fn apply(
+        &mut self,
+        mut pending: Pending,
+        decision: &Decision,
+        site: &mut Site<impl SharedData>,
+    ) -> crate::Verdict {
+        pending.payer = payer_for(decision.identity, pending.payer);
+        if !self.admit_caller(&mut pending, decision.identity, site) {
+            return self.conclude(pending);
+        }
+        for ask in core::mem::take(&mut pending.asks) {
+            let ruling =
+                decision.rulings.iter().find(|ruling| ruling.standing.policy == ask.policy);
+            let (Some(ruling), Some(policy)) = (ruling, self.config.policies.get(ask.policy))
+            else {
+                pending.verdict.uncounted.push(ask.policy);
+                continue;
+            };
+            let mut standing = ruling.standing;
+            if standing.wait.is_none() && !self.leases.is_empty() {
+                let holding = self.leases.holding(&(ask.policy, pending.subject(policy, &ask)));
+                standing.remaining = standing.remaining.saturating_add(holding);
+            }
+            pending.verdict.standings.push(standing);
+            if ruling.receipt.is_some() && policy.cost.response_header.is_some() {
+                let ledger = Ledger::Central { bill: pending.bill(&ask), receipt: ruling.receipt };
+                pending.verdict.charges.push(Charge { policy: ask.policy, cost: ask.cost, ledger });
+            }
+        }
+        if pending.verdict.standings.iter().any(Standing::refuses) {
+            pending.verdict.outcome = Outcome::Limited;
+        }
+        self.conclude(pending)
+    }
+}
+
+/// Copies the limiter's count into the proxy's table, which is where `local` will start from.
+fn mirror(counter: Counter, ruling: &Ruling, sent_at: Time, site: &mut Site<impl SharedData>) {
+    let (rule, now) = (counter.rule, site.now);
+    let told = match ruling.amount {
+        Some(amount) => Meter::read(rule, Usage { at: sent_at, amount }, now),
+        None => Meter::read(rule, Usage::default(), now)
+            .charge(rule.capacity().saturating_sub(ruling.standing.remaining)),
+    };
+    site.update(counter, &|stored, current| {
+        // Another worker's answer may be the later one, if it was stored after this call left.
+        let may_be_stale = stored.at >= sent_at && current.used() >= told.used();
+        (!may_be_stale).then_some(told)
+    });
+}

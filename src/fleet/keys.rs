@@ -1,0 +1,48 @@
+//! A worker's short memory of whose key is whose.
+
+use crate::account::{Identity, KeyHash};
+use crate::recent::Recent;
+use crate::{Span, Time};
+
+/// How long a revoked key or a changed plan can go unnoticed at a proxy.
+const FRESH: Span = Span::SECOND;
+/// A key in use is asked about again from this age, so that its requests never wait for that.
+const AGING: Span = Span(400);
+const GENERATION: usize = 3_584;
+
+#[derive(Clone, Copy)]
+struct Known {
+    identity: Identity,
+    asked_at: Time,
+    is_being_refreshed: bool,
+}
+
+pub struct Keys {
+    valid: Recent<KeyHash, Known>,
+    /// Apart, so that invented keys cannot push valid ones out.
+    invalid: Recent<KeyHash, Known>,
+}
+
+impl Keys {
+    pub fn new() -> Keys {
+        Keys { valid: Recent::new(GENERATION), invalid: Recent::new(GENERATION) }
+    }
+
+    /// The key's identity if it is fresh, and whether it is now time to ask again.
+    #[inline]
+    pub fn recall(&mut self, key: &KeyHash, now: Time) -> Option<(Identity, bool)> {
+        let known = self.valid.get_mut(key).or_else(|| self.invalid.get_mut(key))?;
+        let is_due = now - known.asked_at >= AGING && !known.is_being_refreshed;
+        known.is_being_refreshed |= is_due;
+        known.asked_at.is_within(FRESH, now).then_some((known.identity, is_due))
+    }
+
+    pub fn learn(&mut self, key: KeyHash, identity: Identity, asked_at: Time) {
+        let (home, other) = match identity.account {
+            Some(_) => (&mut self.valid, &mut self.invalid),
+            None => (&mut self.invalid, &mut self.valid),
+        };
+        other.remove(&key);
+        home.insert(key, Known { identity, asked_at, is_being_refreshed: false });
+    }
+}

@@ -1,0 +1,234 @@
+//! Takes a request as far as it goes without a call.
+
+use alloc::rc::Rc;
+
+use super::leases::{Grant, Renewal};
+use super::{Bill, Fleet, local_counter};
+use crate::account::{Access, Identity, Subject};
+use crate::edge::Site;
+use crate::prelude::*;
+use crate::table::SharedData;
+use crate::tally::Event;
+use crate::wire::{Credential, Failure, Payer, Purpose};
+use crate::{Outcome, Policy, Span, Standing, Time, Units, Verdict};
+
+/// How long a raised limit can go unnoticed by a refused client.
+const REFUSAL_LASTS: Span = Span::SECOND;
+/// Requests that one worker holds while its calls are out. Past this they are refused, not failed,
+/// so that a flood cannot earn `open` or `local`.
+const MAX_WAITING: usize = 20_000;
+
+/// A policy that matches and is yet to be decided.
+#[derive(Clone, Copy)]
+pub struct Ask {
+    pub(super) policy: usize,
+    pub(super) parts: Option<Subject>,
+    pub(super) cost: Units,
+}
+
+impl Ask {
+    pub fn new(policy: usize, parts: Option<Subject>, cost: Units) -> Ask {
+        Ask { policy, parts, cost }
+    }
+}
+
+/// A request on its way to a verdict.
+pub struct Pending {
+    pub(super) id: u32,
+    pub(super) verdict: Verdict,
+    pub(super) payer: Payer,
+    /// `None` until the key has been looked up, and so long `asks` has every tier's policies.
+    pub(super) identity: Option<Identity>,
+    pub(super) asks: Vec<Ask>,
+    /// Taken from leases. They go back if another policy refuses.
+    pub(super) leased: Vec<Grant>,
+}
+
+impl Pending {
+    pub fn new(
+        id: u32,
+        verdict: Verdict,
+        payer: Payer,
+        identity: Option<Identity>,
+        asks: Vec<Ask>,
+    ) -> Pending {
+        Pending { id, verdict, payer, identity, asks, leased: Vec::new() }
+    }
+
+    pub(super) fn bill(&self, ask: &Ask) -> Bill {
+        Bill { payer: self.payer, policy: ask.policy, parts: ask.parts }
+    }
+
+    pub(super) fn subject(&self, policy: &Policy, ask: &Ask) -> Subject {
+        policy.subject(ask.parts, self.verdict.account, self.payer.address)
+    }
+}
+
+impl Fleet {
+    /// `None` if the request has joined those that wait for a call.
+    pub fn begin(
+        &mut self,
+        mut pending: Pending,
+        site: &mut Site<impl SharedData>,
+    ) -> Option<Verdict> {
+        self.last_request_at = site.now;
+        if let Some(identity) = pending.identity {
+            pending.payer = payer_for(identity, pending.payer);
+            if !self.admit_caller(&mut pending, identity, site)
+                || !self.count_at_proxy(&mut pending, site)
+                || !self.decide_from_memory(&mut pending, site.now)
+                || pending.asks.is_empty()
+            {
+                return Some(self.conclude(pending));
+            }
+        }
+        if self.link.is_open(site.now) {
+            return Some(self.fall_back(pending, Failure::NotApplied, site));
+        }
+        if self.waiting.len() >= MAX_WAITING {
+            pending.verdict.outcome =
+                Outcome::Unavailable(pending.asks.first().map_or(usize::MAX, |ask| ask.policy));
+            return Some(self.conclude(pending));
+        }
+        self.waiting.push_back(pending);
+        None
+    }
+
+    /// Applies `exempt` and `deny`, and drops other tiers' policies. Returns whether limits apply.
+    pub(super) fn admit_caller(
+        &self,
+        pending: &mut Pending,
+        identity: Identity,
+        site: &mut Site<impl SharedData>,
+    ) -> bool {
+        let is_new = pending.verdict.account != identity.account;
+        (pending.identity, pending.verdict.account) = (Some(identity), identity.account);
+        match identity.access {
+            Access::Limited => {}
+            Access::Denied => {
+                pending.verdict.outcome = Outcome::Denied;
+                return false;
+            }
+            Access::Exempt => {
+                site.undo(&mut pending.verdict);
+                pending.verdict = Verdict::default();
+                return false;
+            }
+        }
+        let plans = &self.config.plans;
+        let tier = plans.tier_of(identity.account);
+        if is_new
+            && identity.account.is_some_and(|account| tier.is_some_and(|tier| tier != account.tier))
+        {
+            site.edge.tally.add(Event::UnknownTier, 1);
+        }
+        pending.asks.retain(|ask| {
+            let policy =
+                self.config.policies.get(ask.policy).filter(|policy| policy.tiers.cover(tier));
+            let is_unlimited =
+                policy.is_some_and(|policy| plans.rule_for(policy, identity.account).is_none());
+            pending.verdict.uncounted.extend(is_unlimited.then_some(ask.policy));
+            policy.is_some() && !is_unlimited
+        });
+        true
+    }
+
+    pub(super) fn is_counted_at_proxy(&self, ask: &Ask) -> bool {
+        self.config.policies.get(ask.policy).is_some_and(|policy| policy.central.is_none())
+    }
+
+    /// Decides the policies of scope `proxy` that had to know the caller. Returns whether they admit.
+    pub(super) fn count_at_proxy(
+        &self,
+        pending: &mut Pending,
+        site: &mut Site<impl SharedData>,
+    ) -> bool {
+        if !pending.asks.iter().any(|ask| self.is_counted_at_proxy(ask)) {
+            return true;
+        }
+        let asks: Vec<Ask> =
+            pending.asks.extract_if(.., |ask| self.is_counted_at_proxy(ask)).collect();
+        let is_admitted = self.count_locally(pending, &asks, site);
+        if !is_admitted {
+            // The plain policies are in the same scope, so they give back what they took.
+            site.undo(&mut pending.verdict);
+        }
+        is_admitted
+    }
+
+    #[inline(never)]
+    pub(super) fn count_locally(
+        &self,
+        pending: &mut Pending,
+        asks: &[Ask],
+        site: &mut Site<impl SharedData>,
+    ) -> bool {
+        let account = pending.verdict.account;
+        for ask in asks {
+            let Some(policy) = self.config.policies.get(ask.policy) else { continue };
+            let Some(rule) = self.config.plans.rule_for(policy, account) else { continue };
+            let subject = pending.subject(policy, ask);
+            let counter = local_counter(&site.edge.table, policy, rule, account, &subject);
+            site.stage(ask.policy, policy, counter, ask.cost);
+        }
+        site.commit(&mut pending.verdict)
+    }
+
+    /// Settles what remembered refusals and leases can. Returns false if the request is refused.
+    fn decide_from_memory(&mut self, pending: &mut Pending, now: Time) -> bool {
+        let config = Rc::clone(&self.config);
+        let key_of = |pending: &Pending, ask: &Ask| {
+            Some((ask.policy, pending.subject(config.policies.get(ask.policy)?, ask)))
+        };
+        let mut asks = core::mem::take(&mut pending.asks);
+        asks.retain(|ask| {
+            let refusal =
+                key_of(pending, ask).and_then(|key| self.recall_refusal(&key, ask.cost, now));
+            pending.verdict.standings.extend(refusal);
+            refusal.is_none()
+        });
+        if pending.verdict.standings.iter().any(Standing::refuses) {
+            pending.verdict.outcome = Outcome::Limited;
+            return false;
+        }
+        asks.retain(|ask| {
+            let key = key_of(pending, ask)
+                .filter(|_| config.policies.get(ask.policy).is_some_and(Policy::allows_leases));
+            let Some((grant, standing, renewal)) =
+                key.and_then(|key| self.leases.take(&key, ask.cost, now))
+            else {
+                return true;
+            };
+            pending.verdict.standings.push(standing);
+            pending.leased.push(grant);
+            if renewal != Renewal::NotYet && self.link.is_healthy() {
+                self.chores.push(pending.bill(ask).item(Purpose::Renew, ask.cost));
+                self.is_urgent |= renewal == Renewal::Now;
+            }
+            false
+        });
+        pending.asks = asks;
+        true
+    }
+
+    fn recall_refusal(&self, key: &super::CounterKey, cost: Units, now: Time) -> Option<Standing> {
+        let refusal = self.refusals.get(key).filter(|refusal| cost >= refusal.cost)?;
+        let holds = refusal.asked_at.is_within(refusal.standing.wait?.min(REFUSAL_LASTS), now);
+        holds.then(|| refusal.standing.after(now - refusal.heard_at))
+    }
+
+    pub(super) fn conclude(&mut self, pending: Pending) -> Verdict {
+        if pending.verdict.outcome != Outcome::Admitted {
+            self.chores.extend(pending.leased.into_iter().map(Grant::into_refund));
+        }
+        pending.verdict
+    }
+}
+
+/// Names the account rather than the key, which spares the limiter a lookup.
+pub(super) fn payer_for(identity: Identity, payer: Payer) -> Payer {
+    match identity.account {
+        Some(account) => Payer { credential: Credential::Account(account), address: None },
+        None => Payer { credential: Credential::None, ..payer },
+    }
+}

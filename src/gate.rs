@@ -1,0 +1,308 @@
+//! Everything that one worker does about one policy file. Events go in and actions come out.
+
+use alloc::rc::Rc;
+
+use crate::account::{Access, subject_hash};
+use crate::client::{self, ClientIp};
+use crate::config::CallerList;
+use crate::edge::{Counter, Edge, Site};
+use crate::fleet::{self, Ask, CallFailure, CallId, Fleet, Pending};
+use crate::key::{self, Caller, Repeated};
+use crate::policy::Share;
+use crate::prelude::*;
+use crate::route::{Match, Matcher};
+use crate::table::{SharedData, Shelf, Table};
+use crate::tally::{Event, Tally};
+use crate::verdict::{Charge, Ledger};
+use crate::wire::{Credential, Payer};
+use crate::{Config, Outcome, Policy, Request, Span, Time, Units, Verdict};
+
+/// Looking for an untrusted load balancer needs the request's headers, which a plain per-address
+/// policy would not fetch at all. So only this many requests a second are looked at.
+const FORWARDER_CHECKS_PER_SECOND: u32 = 64;
+
+pub struct Gate {
+    edge: Edge,
+    /// `None` if every policy is plain, so that such a file pays nothing for the rest.
+    fleet: Option<Box<Fleet>>,
+    matcher: Matcher,
+    /// A second, and the checks made in it.
+    forwarder_checks: (u64, u32),
+    // Kept between requests, to spare allocations.
+    matches: Vec<Match>,
+    subject: Vec<u8>,
+}
+
+impl Gate {
+    /// How soon a worker that has anything to do is ticked.
+    pub const TICK: Span = Span(100);
+
+    /// `file` is the text of `config`, and `worker` a random number.
+    pub fn new(config: Config, file: &[u8], table: Table, worker: u64) -> Gate {
+        let matcher = Matcher::new(&config.policies);
+        let edge = Edge::new(config, table);
+        let has_fleet = edge.config.needs_limiter() || edge.config.needs_callers();
+        let fleet = has_fleet.then(|| Box::new(Fleet::new(Rc::clone(&edge.config), file, worker)));
+        Gate {
+            edge,
+            fleet,
+            matcher,
+            forwarder_checks: (0, 0),
+            matches: Vec::new(),
+            subject: Vec::new(),
+        }
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.edge.config
+    }
+
+    pub fn tally_and_table(&mut self) -> (&mut Tally, &Table) {
+        (&mut self.edge.tally, &self.edge.table)
+    }
+
+    /// `None` if the request has to wait. Its verdict then comes from [`next_verdict`](Gate::next_verdict).
+    #[inline]
+    pub fn decide(
+        &mut self,
+        id: u32,
+        request: &impl Request,
+        shared: &impl SharedData,
+        now: Time,
+    ) -> Option<Verdict> {
+        let config = Rc::clone(&self.edge.config);
+        let caller = Caller::new(request, &config);
+        let mut verdict = Verdict::default();
+        self.matches.clear();
+        let verdict = if is_listed(&config.deny, &caller, true) {
+            Some(Verdict { outcome: Outcome::Denied, ..verdict })
+        } else {
+            if !is_listed(&config.exempt, &caller, false) {
+                self.matcher.find(&config.policies, request, &mut self.matches);
+            }
+            if self.fleet.is_none() {
+                self.apply_plain_policies(&config, &caller, shared, now, &mut verdict);
+                Some(verdict)
+            } else {
+                self.apply_all_policies(id, &config, &caller, shared, now)
+            }
+        };
+        self.inspect_address(&caller, now);
+        verdict.inspect(|verdict| self.edge.tally.add_verdict(verdict))
+    }
+
+    /// Who the verdict refused, in earnest or in shadow, for an access log.
+    #[inline(never)]
+    pub fn client_label(&self, verdict: &Verdict, request: &impl Request) -> Option<String> {
+        let caller = Caller::new(request, self.config());
+        if verdict.outcome == Outcome::Denied {
+            return Some(verdict.account.map_or_else(
+                || key::address_label(caller.address().map(Into::into)),
+                key::account_label,
+            ));
+        }
+        let index =
+            verdict.refusing_policy().or_else(|| Some(verdict.shadow_refusals().next()?.policy))?;
+        Some(caller.label(&self.config().policies.get(index)?.key, verdict.account))
+    }
+
+    /// Replaces what was charged up front with the cost that the origin has named.
+    pub fn settle(&mut self, charge: &Charge, actual: Units, shared: &impl SharedData, now: Time) {
+        match (charge.ledger, &mut self.fleet) {
+            _ if actual == charge.cost => {}
+            (Ledger::Edge { counter, at }, _) => {
+                Site { edge: &mut self.edge, shared, now }.correct(counter, at, charge.cost, actual)
+            }
+            (Ledger::Central { bill, receipt }, Some(fleet)) => {
+                fleet.correct(bill, receipt, charge.cost, actual, &mut self.edge.tally, now)
+            }
+            (Ledger::Central { .. }, None) => {}
+        }
+    }
+
+    /// The body of a call that should go to the limiter now. `is_tick` sends even what could wait.
+    #[inline]
+    pub fn next_call(
+        &mut self,
+        is_tick: bool,
+        shared: &impl SharedData,
+        now: Time,
+    ) -> Option<(CallId, Vec<u8>)> {
+        self.fleet.as_mut()?.next_call(is_tick, &mut Site { edge: &mut self.edge, shared, now })
+    }
+
+    /// Takes the body of the limiter's answer, or the reason that there is none.
+    pub fn end_call(
+        &mut self,
+        call: CallId,
+        answer: Result<&[u8], CallFailure>,
+        shared: &impl SharedData,
+        now: Time,
+    ) {
+        if let Some(fleet) = &mut self.fleet {
+            fleet.end_call(call, answer, &mut Site { edge: &mut self.edge, shared, now });
+        }
+    }
+
+    /// A request that waited and is now decided: `only` that one, or else any.
+    pub fn next_verdict(&mut self, only: Option<u32>) -> Option<(u32, Verdict)> {
+        self.fleet
+            .as_mut()?
+            .next_verdict(only)
+            .inspect(|(_, verdict)| self.edge.tally.add_verdict(verdict))
+    }
+
+    /// How soon [`next_call`](Gate::next_call) should get a tick, if at all.
+    #[inline]
+    pub fn next_tick(&self, now: Time) -> Option<Span> {
+        if self.edge.tally.is_empty() {
+            self.fleet.as_ref()?.next_tick(now)
+        } else {
+            Some(Gate::TICK)
+        }
+    }
+
+    /// Whether nothing is left to tell the limiter or to hear from it.
+    pub fn is_settled(&self) -> bool {
+        self.fleet.as_ref().is_none_or(|fleet| fleet.is_settled())
+    }
+
+    /// Returns whether the request may go on.
+    #[inline(always)]
+    fn apply_plain_policies<'a>(
+        &mut self,
+        config: &'a Config,
+        caller: &Caller<'a, impl Request>,
+        shared: &impl SharedData,
+        now: Time,
+        verdict: &mut Verdict,
+    ) -> bool {
+        let mut site = Site { edge: &mut self.edge, shared, now };
+        for &Match { policy: index, cost } in &self.matches {
+            let Some(policy) = config.policies.get(index).filter(|policy| policy.is_plain()) else {
+                continue;
+            };
+            let Some(rule) = policy.rule() else {
+                verdict.uncounted.push(index);
+                continue;
+            };
+            let repeated = caller.subject(&policy.key, &mut self.subject);
+            if repeated == Err(Repeated) && policy.enforced != Share::NONE {
+                site.abandon();
+                verdict.outcome = Outcome::RepeatedKey;
+                return false;
+            }
+            let id = site.edge.table.counter(Shelf::Anyone, policy.identity, &self.subject);
+            let is_shadow = !policy.is_enforced_for(&self.subject);
+            site.stage(index, policy, Counter { id, rule, is_shadow }, cost);
+        }
+        site.commit(verdict)
+    }
+
+    /// Plain policies come first, so that a flood never reaches the limiter.
+    #[inline(never)]
+    fn apply_all_policies<'a>(
+        &mut self,
+        id: u32,
+        config: &'a Config,
+        caller: &Caller<'a, impl Request>,
+        shared: &impl SharedData,
+        now: Time,
+    ) -> Option<Verdict> {
+        let refuse = |outcome| Some(Verdict { outcome, ..Verdict::default() });
+        let policy_of = |matched: &Match| config.policies.get(matched.policy);
+        if !self.matches.is_empty() && crate::request::is_preflight(caller.request) {
+            let counts = |policy: &Policy| policy.is_plain() || !policy.methods.is_empty();
+            self.matches.retain(|matched| policy_of(matched).is_some_and(counts));
+        }
+
+        let mut policies = self.matches.iter().filter_map(policy_of);
+        let denies_accounts = !config.deny.accounts.is_empty();
+        let may_be_exempt = !config.exempt.accounts.is_empty() && !self.matches.is_empty();
+        let needs_caller =
+            denies_accounts || may_be_exempt || policies.clone().any(|policy| policy.needs_caller);
+        let credential = match needs_caller.then(|| fleet::credential(caller, config)) {
+            Some(Ok(credential)) => credential,
+            Some(Err(Repeated))
+                if denies_accounts
+                    || policies.any(|p| p.needs_caller && p.enforced != Share::NONE) =>
+            {
+                return refuse(Outcome::RepeatedKey);
+            }
+            _ => Credential::None,
+        };
+        let identity = self.fleet.as_mut()?.identify(&credential, now);
+
+        let mut verdict = Verdict::default();
+        // An exempt account has to get past a refusing flood policy before it can be looked up again.
+        let access = match (identity, &credential) {
+            (None, Credential::Key(key)) if may_be_exempt => {
+                self.edge.table.last_known(shared, key)
+            }
+            _ => identity,
+        };
+        let skips_plain_policies = access.is_some_and(|known| known.access != Access::Limited);
+        if !skips_plain_policies
+            && self.has_plain_match(config)
+            && !self.apply_plain_policies(config, caller, shared, now, &mut verdict)
+        {
+            return Some(verdict);
+        }
+
+        let tier = identity.map(|identity| config.plans.tier_of(identity.account));
+        let mut asks = Vec::new();
+        for matched in &self.matches {
+            let applies = |policy: &&Policy| {
+                !policy.is_plain() && tier.is_none_or(|tier| policy.tiers.cover(tier))
+            };
+            let Some(policy) = policy_of(matched).filter(applies) else { continue };
+            if caller.subject(&policy.key, &mut self.subject).is_err()
+                && policy.enforced != Share::NONE
+            {
+                return refuse(Outcome::RepeatedKey);
+            }
+            let parts = (!self.subject.is_empty()).then(|| subject_hash(&self.subject));
+            asks.push(Ask::new(matched.policy, parts, matched.cost));
+        }
+        let has_account = identity.is_some_and(|identity| identity.account.is_some());
+        let address = if has_account || !needs_caller { None } else { caller.address() };
+        let pending = Pending::new(id, verdict, Payer { credential, address }, identity, asks);
+        self.fleet.as_mut()?.begin(pending, &mut Site { edge: &mut self.edge, shared, now })
+    }
+
+    fn has_plain_match(&self, config: &Config) -> bool {
+        self.matches
+            .iter()
+            .filter_map(|matched| config.policies.get(matched.policy))
+            .any(Policy::is_plain)
+    }
+
+    /// Counts the signs that addresses are not what the operator thinks they are.
+    #[inline]
+    fn inspect_address(&mut self, caller: &Caller<impl Request>, now: Time) {
+        match caller.address_if_used() {
+            Some(None) => self.edge.tally.add(Event::UnverifiedAddress, 1),
+            Some(Some(peer)) if matches!(self.edge.config.client_ip, ClientIp::Peer) => {
+                let second = now.0 / 1_000;
+                let made =
+                    if self.forwarder_checks.0 == second { self.forwarder_checks.1 } else { 0 };
+                if made < FORWARDER_CHECKS_PER_SECOND && crate::address::is_private(peer) {
+                    self.forwarder_checks = (second, made + 1);
+                    let forwards = client::forwards_for_others(caller.request, peer);
+                    self.edge.tally.add(Event::UntrustedForwarder, forwards.into());
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+/// An unverified address may be anyone's, so it counts as listed where that is the safe answer.
+#[inline(always)]
+fn is_listed(list: &CallerList, caller: &Caller<impl Request>, if_unverified: bool) -> bool {
+    let by_address =
+        || caller.address().map_or(if_unverified, |address| list.networks.contains(address));
+    let by_identity =
+        || caller.request.certificate().is_some_and(|id| list.spiffe_ids.contains(id));
+    (!list.networks.is_empty() && by_address()) || (!list.spiffe_ids.is_empty() && by_identity())
+}

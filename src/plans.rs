@@ -1,0 +1,103 @@
+//! What the policy file says about accounts and tiers.
+
+use hashbrown::HashMap;
+
+use crate::account::{Access, Account, AccountId, TierId};
+use crate::prelude::*;
+use crate::{Config, Policy, Rule, Span, Units};
+
+/// The callers that a policy applies to.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Tiers {
+    /// No `tier` is written, so nobody is looked up.
+    #[default]
+    Untiered,
+    /// `"*"`
+    Every,
+    Named(Vec<(TierId, String)>),
+}
+
+impl Tiers {
+    pub fn named(&self) -> &[(TierId, String)] {
+        match self {
+            Tiers::Named(tiers) => tiers,
+            Tiers::Untiered | Tiers::Every => &[],
+        }
+    }
+
+    /// `tier` is from [`Plans::tier_of`].
+    pub fn cover(&self, tier: Option<TierId>) -> bool {
+        !matches!(self, Tiers::Named(tiers) if tiers.iter().all(|(id, _)| Some(*id) != tier))
+    }
+}
+
+/// The claims that stand in for a key directory.
+#[derive(Clone, Debug)]
+pub struct IdentityClaims {
+    pub account: String,
+    pub tier: Option<String>,
+}
+
+/// How the filter reaches the limiter.
+#[derive(Clone, Debug)]
+pub struct Central {
+    pub cluster: String,
+    pub timeout: Span,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Plans {
+    /// Every tier that some policy names.
+    pub tiers: HashMap<TierId, String>,
+    /// `None` only if no tier is named.
+    pub anonymous_tier: Option<TierId>,
+    pub identity: Option<IdentityClaims>,
+    /// An account's own limits by policy name. `None` is `"unlimited"`.
+    pub overrides: HashMap<AccountId, Vec<(String, Option<Units>)>>,
+}
+
+impl Plans {
+    /// The tier whose limits a caller gets.
+    pub fn tier_of(&self, account: Option<Account>) -> Option<TierId> {
+        account
+            .map(|account| account.tier)
+            .filter(|tier| self.tiers.contains_key(tier))
+            .or(self.anonymous_tier)
+    }
+
+    /// The policy's rule for this caller, or `None` if it is unlimited.
+    pub fn rule_for(&self, policy: &Policy, account: Option<Account>) -> Option<Rule> {
+        let own = account
+            .filter(|_| policy.needs_caller)
+            .and_then(|account| self.overrides.get(&account.id));
+        match own.and_then(|limits| limits.iter().find(|(name, _)| *name == policy.name)) {
+            Some(&(_, limit)) => Some(Rule { limit: limit?, ..policy.shape? }),
+            None => policy.rule(),
+        }
+    }
+}
+
+impl Config {
+    pub fn access_of(&self, account: Option<Account>) -> Access {
+        match account {
+            Some(account) if self.deny.accounts.contains_key(&account.id) => Access::Denied,
+            Some(account) if self.exempt.accounts.contains_key(&account.id) => Access::Exempt,
+            _ => Access::Limited,
+        }
+    }
+
+    /// Whether anything depends on who a caller is.
+    pub fn needs_callers(&self) -> bool {
+        self.policies.iter().any(|policy| policy.needs_caller)
+            || !self.deny.accounts.is_empty()
+            || !self.exempt.accounts.is_empty()
+    }
+
+    pub fn needs_key_directory(&self) -> bool {
+        self.plans.identity.is_none() && self.needs_callers()
+    }
+
+    pub fn needs_limiter(&self) -> bool {
+        self.needs_key_directory() || self.policies.iter().any(|policy| policy.central.is_some())
+    }
+}

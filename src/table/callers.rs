@@ -1,0 +1,85 @@
+//! The account that each valid key last had, for all workers to go by while the limiter is away.
+
+use super::{ATTEMPTS, SharedData, Shelf, Table};
+use crate::account::{Access, Account, AccountId, Identity, KeyHash, TierId};
+use crate::{Span, Time};
+
+/// As with counters, a bucket just fits one of the allocator's sizes.
+const ENTRIES: usize = 19;
+/// An entry that has not changed is written again this often, so that keys in use stay.
+const REFRESH: Span = Span::MINUTE.times(10);
+
+/// The key's tag, the time last seen with the access, the tier, and two words of account.
+type Entry = [[u8; 8]; 5];
+
+fn pack(tag: [u8; 8], account: Account, access: Access, now: Time) -> Entry {
+    let [low, high] = [0, 64].map(|shift| (u128::from_le_bytes(account.id.0) >> shift) as u64);
+    let [seen, tier, low, high] =
+        [now.0 << 2 | access as u64, account.tier.0, low, high].map(u64::to_le_bytes);
+    [tag, seen, tier, low, high]
+}
+
+fn unpack(entry: &Entry) -> (Identity, Time) {
+    let [_, seen, tier, low, high] = entry.map(u64::from_le_bytes);
+    let id = AccountId((u128::from(high) << 64 | u128::from(low)).to_le_bytes());
+    let access =
+        [Access::Exempt, Access::Denied].into_iter().find(|access| *access as u64 == seen & 3);
+    (
+        Identity {
+            account: Some(Account { id, tier: TierId(tier) }),
+            access: access.unwrap_or_default(),
+        },
+        Time(seen >> 2),
+    )
+}
+
+impl Table {
+    pub fn last_known(&self, shared: &impl SharedData, key: &KeyHash) -> Option<Identity> {
+        let (shared_key, tag) = self.place_of(key);
+        let (stored, _) = shared.get(&shared_key);
+        let entries: &[Entry] = stored.as_chunks().0.as_chunks().0;
+        entries.iter().find(|[present, ..]| *present == tag).map(|entry| unpack(entry).0)
+    }
+
+    /// An invalid key takes no room: it only removes what it had when it was valid.
+    pub fn remember_key(
+        &self,
+        shared: &impl SharedData,
+        key: &KeyHash,
+        identity: Identity,
+        now: Time,
+    ) {
+        let (shared_key, tag) = self.place_of(key);
+        for _ in 0..ATTEMPTS {
+            let (mut stored, version) = shared.get(&shared_key);
+            stored.resize(ENTRIES * size_of::<Entry>(), 0);
+            let entries: &mut [Entry] = stored.as_chunks_mut().0.as_chunks_mut().0;
+            let own_or_oldest = |[present, seen, ..]: &Entry| {
+                (*present != tag).then_some(u64::from_le_bytes(*seen))
+            };
+            let Some(entry) = entries.iter_mut().min_by_key(|entry| own_or_oldest(entry)) else {
+                return;
+            };
+            let known = own_or_oldest(entry).is_none().then(|| unpack(entry));
+            *entry = match (identity.account, known) {
+                (None, None) => return,
+                (_, Some((known, seen))) if known == identity && seen.is_within(REFRESH, now) => {
+                    return;
+                }
+                (None, Some(_)) => Entry::default(),
+                (Some(account), _) => pack(tag, account, identity.access, now),
+            };
+            if shared.swap(&shared_key, &stored, version) {
+                return;
+            }
+        }
+    }
+
+    fn place_of(&self, key: &KeyHash) -> (super::SharedKey, [u8; 8]) {
+        let id = self.counter(Shelf::Keys, 0, key);
+        (
+            self.key(id, self.header.buckets),
+            (id.fingerprint | id.place & !0 << 48 | 1 << 63).to_le_bytes(),
+        )
+    }
+}

@@ -1,0 +1,146 @@
+//! What the filter and the central limiter say to each other, encoded with postcard.
+//!
+//! It carries no client's text, only hashes, and no clock's reading that the other side would use,
+//! only durations. A change to these types needs a new [`PATH`].
+
+use core::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::account::{Account, Identity, KeyHash, Subject};
+use crate::prelude::*;
+use crate::{Span, Standing, Time, Units};
+
+pub const PATH: &str = "/v1/decide";
+pub const MAX_ITEMS: usize = 1_024;
+/// Room for a whole policy file beside a full batch.
+pub const MAX_CALL_BYTES: usize = 2 * crate::config::MAX_FILE_BYTES;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Call {
+    /// The digest of the proxy's policy file, into which [`Claim::policy`] points.
+    pub digest: u64,
+    /// The file itself, once the limiter has said that it does not know it.
+    pub file: Option<String>,
+    /// Tells apart the holders of leases.
+    pub worker: u64,
+    /// How long the proxy will wait.
+    pub timeout: Span,
+    /// Carried out in order.
+    pub items: Vec<Item>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Item {
+    pub payer: Payer,
+    pub purpose: Purpose,
+    /// With none, the item only asks who the payer is.
+    pub claims: Vec<Claim>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Payer {
+    pub credential: Credential,
+    /// `None` if it is unverified, or not needed because the account is known.
+    pub address: Option<IpAddr>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Credential {
+    #[default]
+    None,
+    Key(KeyHash),
+    /// From a verified token, or from the limiter's answer about a key less than a second ago.
+    Account(Account),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    /// Admit a request, and charge every claim or none.
+    Decide,
+    /// Only grant a lease.
+    Renew,
+    /// Record what was spent this long ago, whether it fits or not.
+    Charge(Span),
+    /// Take back units that were charged and not spent.
+    Refund(Receipt),
+}
+
+/// One policy that matches a request. For a key that is yet to be looked up there is one for each
+/// tier, and the limiter skips those that do not apply.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Claim {
+    pub policy: usize,
+    /// A hash of the parts of the policy's key other than the account, if it has any.
+    pub parts: Option<Subject>,
+    pub cost: Units,
+    /// Units that the worker would like to lease.
+    pub want: Units,
+    /// Leased units that it has not spent. `None` while it may have been granted more.
+    pub holding: Option<Units>,
+}
+
+/// Proof of a charge, which only the limiter reads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Receipt {
+    pub at: Time,
+    /// Changes if the counter that was charged may have been lost since.
+    pub lineage: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Answer {
+    /// Nothing was done. Call again with [`Call::file`].
+    UnknownFile,
+    Decisions {
+        is_same_file: bool,
+        /// One for each item.
+        decisions: Vec<Result<Decision, Failure>>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Failure {
+    /// Nothing was charged.
+    NotApplied,
+    /// Something may have been, so it must never be sent again.
+    Unconfirmed,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Decision {
+    pub identity: Identity,
+    /// The key was taken for invalid without a lookup, so it must not be remembered as such.
+    pub is_guess: bool,
+    /// One for each claim that was counted.
+    pub rulings: Vec<Ruling>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Ruling {
+    /// After the charge and the lease.
+    pub standing: Standing,
+    /// The counter's amount, if the proxy's own rule gives it the same meaning.
+    pub amount: Option<u64>,
+    /// Present if the claim was charged.
+    pub receipt: Option<Receipt>,
+    /// Units debited for the worker, and how long after its call it may spend them.
+    pub lease: Option<(Units, Span)>,
+}
+
+/// Starts every answer, so that the filter can know one without asking the host for its status.
+pub const ANSWER_MARK: &[u8] = b"\0levee";
+
+/// These types have nothing that postcard cannot encode.
+pub fn encode(mark: &[u8], message: &impl Serialize) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(512);
+    bytes.extend_from_slice(mark);
+    postcard::to_extend(message, bytes).unwrap_or_default()
+}
+
+pub fn decode<'b, T: Deserialize<'b>>(bytes: &'b [u8]) -> Option<T> {
+    postcard::take_from_bytes(bytes)
+        .ok()
+        .filter(|(_, rest)| rest.is_empty())
+        .map(|(message, _)| message)
+}
