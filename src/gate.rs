@@ -120,6 +120,12 @@ impl Gate {
         }
     }
 
+    /// False if only a tick could bring a call.
+    #[inline]
+    pub fn may_have_call(&self) -> bool {
+        self.fleet.as_ref().is_some_and(|fleet| fleet.is_eager())
+    }
+
     /// The body of a call that should go to the limiter now. `is_tick` sends even what could wait.
     #[inline]
     pub fn next_call(
@@ -233,7 +239,8 @@ impl Gate {
         };
         let identity = self.fleet.as_mut()?.identify(&credential, now);
 
-        let mut verdict = Verdict::default();
+        let mut verdict =
+            Verdict { standings: Vec::with_capacity(self.matches.len()), ..Verdict::default() };
         // An exempt account has to get past a refusing flood policy before it can be looked up again.
         let access = match (identity, &credential) {
             (None, Credential::Key(key)) if may_be_exempt => {
@@ -244,13 +251,14 @@ impl Gate {
         let skips_plain_policies = access.is_some_and(|known| known.access != Access::Limited);
         if !skips_plain_policies
             && self.has_plain_match(config)
-            && !self.apply_plain_policies(config, caller, shared, now, &mut verdict)
+            && !self.apply_plain_policies_apart(config, caller, shared, now, &mut verdict)
         {
             return Some(verdict);
         }
 
         let tier = identity.map(|identity| config.plans.tier_of(identity.account));
-        let mut asks = Vec::new();
+        let mut asks = Vec::with_capacity(self.matches.len());
+
         for matched in &self.matches {
             let applies = |policy: &&Policy| {
                 !policy.is_plain() && tier.is_none_or(|tier| policy.tiers.cover(tier))
@@ -268,6 +276,19 @@ impl Gate {
         let address = if has_account || !needs_caller { None } else { caller.address() };
         let pending = Pending::new(id, verdict, Payer { credential, address }, identity, asks);
         self.fleet.as_mut()?.begin(pending, &mut Site { edge: &mut self.edge, shared, now })
+    }
+
+    /// Keeps their code out of the path of requests that have none.
+    #[inline(never)]
+    fn apply_plain_policies_apart<'a>(
+        &mut self,
+        config: &'a Config,
+        caller: &Caller<'a, impl Request>,
+        shared: &impl SharedData,
+        now: Time,
+        verdict: &mut Verdict,
+    ) -> bool {
+        self.apply_plain_policies(config, caller, shared, now, verdict)
     }
 
     fn has_plain_match(&self, config: &Config) -> bool {

@@ -84,20 +84,29 @@ impl<'a, R: Request> Caller<'a, R> {
         self.address.get().copied()
     }
 
+    #[inline(always)]
     pub fn api_key(&self) -> Result<Option<Cow<'a, [u8]>>, Repeated> {
         match &self.config.api_key {
             ApiKeySource::Header(name) => single(self.request.headers(name).map(Cow::from)),
-            ApiKeySource::Query(name) => single(request::query_values(self.request, name)),
-            ApiKeySource::Bearer => {
-                // Envoy joins repeats of this header with commas, which no bearer token holds.
-                let headers = self.request.headers("authorization");
-                let credentials = headers.flat_map(|header| header.split(|&byte| byte == b','));
-                let tokens = credentials.map(request::bearer_token);
-                match tokens.clone().any(|token| !token.is_empty()) {
-                    true => single(tokens.map(Cow::from)),
-                    false => Ok(None),
-                }
-            }
+            ApiKeySource::Query(name) => self.query_key(name),
+            ApiKeySource::Bearer => self.bearer_key(),
+        }
+    }
+
+    #[inline(never)]
+    fn query_key(&self, name: &str) -> Result<Option<Cow<'a, [u8]>>, Repeated> {
+        single(request::query_values(self.request, name))
+    }
+
+    #[inline(never)]
+    fn bearer_key(&self) -> Result<Option<Cow<'a, [u8]>>, Repeated> {
+        // Envoy joins repeats of this header with commas, which no bearer token holds.
+        let headers = self.request.headers("authorization");
+        let credentials = headers.flat_map(|header| header.split(|&byte| byte == b','));
+        let tokens = credentials.map(request::bearer_token);
+        match tokens.clone().any(|token| !token.is_empty()) {
+            true => single(tokens.map(Cow::from)),
+            false => Ok(None),
         }
     }
 
@@ -121,6 +130,7 @@ impl<'a, R: Request> Caller<'a, R> {
 
     /// Replaces `subject` with bytes that differ exactly when the counter does, leaving out the
     /// account. If a part is repeated, `subject` is still whole, with the address in its place.
+    #[inline(always)]
     pub fn subject(&self, key: &'a Key, subject: &mut Vec<u8>) -> Result<(), Repeated> {
         subject.clear();
         let mut result = Ok(());
@@ -205,6 +215,7 @@ fn short_hex(hash: &[u8]) -> String {
     })
 }
 
+#[inline(always)]
 fn single<'v>(
     mut values: impl Iterator<Item = Cow<'v, [u8]>>,
 ) -> Result<Option<Cow<'v, [u8]>>, Repeated> {

@@ -26,6 +26,7 @@ impl Tiers {
     }
 
     /// `tier` is from [`Plans::tier_of`].
+    #[inline(always)]
     pub fn cover(&self, tier: Option<TierId>) -> bool {
         !matches!(self, Tiers::Named(tiers) if tiers.iter().all(|(id, _)| Some(*id) != tier))
     }
@@ -58,6 +59,7 @@ pub struct Plans {
 
 impl Plans {
     /// The tier whose limits a caller gets.
+    #[inline(always)]
     pub fn tier_of(&self, account: Option<Account>) -> Option<TierId> {
         account
             .map(|account| account.tier)
@@ -66,6 +68,7 @@ impl Plans {
     }
 
     /// The policy's rule for this caller, or `None` if it is unlimited.
+    #[inline(always)]
     pub fn rule_for(&self, policy: &Policy, account: Option<Account>) -> Option<Rule> {
         let own = account
             .filter(|_| policy.needs_caller)

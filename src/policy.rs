@@ -105,6 +105,7 @@ impl Policy {
     }
 
     /// Whether a worker may spend units that the limiter debited ahead.
+    #[inline(always)]
     pub fn allows_leases(&self) -> bool {
         self.central.is_some_and(|scope| !scope.is_strict)
             && self.cost.response_header.is_none()
@@ -112,13 +113,29 @@ impl Policy {
     }
 
     /// Whether only a valid key or token can have a counter of its own.
+    #[inline(always)]
     pub fn counts_accounts(&self) -> bool {
         self.needs_caller
             && self.key.parts.iter().any(|part| matches!(part, Part::Account | Part::ApiKey))
     }
 
     /// Joins who the caller is to the hash of the key's other `parts`.
+    #[inline(always)]
     pub fn subject(
+        &self,
+        parts: Option<Subject>,
+        account: Option<Account>,
+        address: Option<IpAddr>,
+    ) -> Subject {
+        match (account, parts) {
+            // The key is just the account, since any other part would have a hash.
+            (Some(account), None) => account.id.0,
+            _ => self.joined_subject(parts, account, address),
+        }
+    }
+
+    #[inline(never)]
+    fn joined_subject(
         &self,
         parts: Option<Subject>,
         account: Option<Account>,
@@ -129,8 +146,7 @@ impl Policy {
         match (account, parts) {
             _ if !self.counts_accounts() => return parts.unwrap_or_default(),
             (Some(_), Some(parts)) if !has(Part::Account) => return parts,
-            (Some(account), None) => return account.id.0,
-            (Some(account), Some(_)) => joined.extend(b"+".iter().chain(&account.id.0)),
+            (Some(account), _) => joined.extend(b"+".iter().chain(&account.id.0)),
             (None, _) => push_address(address, self.key.prefixes, &mut joined),
         }
         // An invented key must not earn a counter of its own.
@@ -147,6 +163,7 @@ impl Policy {
                 < u64::from(self.enforced.0)
     }
 
+    #[inline(always)]
     pub(crate) fn covers_method_and_host(&self, request: &impl Request) -> bool {
         let is_method =
             |method: &String| method.as_bytes().eq_ignore_ascii_case(request.header(":method"));

@@ -30,11 +30,13 @@ pub(crate) fn split_at_byte(text: &[u8], separator: u8) -> (&[u8], &[u8]) {
     (halves.next().unwrap_or_default(), halves.next().unwrap_or_default())
 }
 
+#[inline(always)]
 pub(crate) fn path(request: &impl Request) -> &[u8] {
     request.header(":path").split(|byte| b"?#".contains(byte)).next().unwrap_or_default()
 }
 
 /// A browser's CORS preflight, which never carries the caller's key.
+#[inline(always)]
 pub(crate) fn is_preflight(request: &impl Request) -> bool {
     request.header(":method") == b"OPTIONS"
         && !request.header("access-control-request-method").is_empty()

@@ -52,8 +52,6 @@ impl Template {
     }
 }
 
-pub type Headers = Vec<(&'static str, String)>;
-
 /// An answer that the proxy gives in place of the origin's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reply {
@@ -62,7 +60,7 @@ pub struct Reply {
     pub grpc_status: u32,
     /// One word for the proxy's access log.
     pub details: &'static str,
-    pub headers: Headers,
+    pub headers: Vec<(&'static str, String)>,
     pub body: String,
 }
 
@@ -104,7 +102,9 @@ impl Reply {
             .standings
             .iter()
             .filter(|s| s.enforced && (s.wait.is_some() || is_advertised(s, config)));
-        describe(refusal, shown, config, now, &mut headers);
+        describe(refusal, shown, config, now, &mut |name, value| {
+            headers.push((name, value.into()))
+        });
         Reply {
             status: 429,
             grpc_status: RESOURCE_EXHAUSTED,
@@ -115,16 +115,25 @@ impl Reply {
     }
 }
 
-/// The headers for the origin's answer to an admitted request.
+/// Whether the origin's answer to an admitted request gets any header.
 #[inline]
-pub fn advertisement(verdict: &Verdict, config: &Config, now: Time) -> Headers {
-    let shown = verdict.standings.iter().filter(|s| s.enforced && is_advertised(s, config));
-    let mut headers = Headers::new();
+pub fn advertises(standings: &[Standing], config: &Config) -> bool {
+    standings.iter().any(|standing| standing.enforced && is_advertised(standing, config))
+}
+
+/// Hands those headers to `set`. `now` is when the request was decided.
+#[inline]
+pub fn advertise(
+    standings: &[Standing],
+    config: &Config,
+    now: Time,
+    set: &mut impl FnMut(&'static str, &str),
+) {
+    let shown = standings.iter().filter(|s| s.enforced && is_advertised(s, config));
     if let Some(nearest) = shown.clone().min_by_key(|s| (s.remaining, core::cmp::Reverse(s.reset)))
     {
-        describe(nearest, shown, config, now, &mut headers);
+        describe(nearest, shown, config, now, set);
     }
-    headers
 }
 
 fn is_advertised(standing: &Standing, config: &Config) -> bool {
@@ -132,43 +141,48 @@ fn is_advertised(standing: &Standing, config: &Config) -> bool {
 }
 
 /// Single-valued headers describe `nearest`; the draft's lists hold all that are `shown`.
-#[inline(never)]
+#[inline(always)]
 fn describe<'s>(
     nearest: &Standing,
     shown: impl Iterator<Item = &'s Standing> + Clone,
     config: &Config,
     now: Time,
-    headers: &mut Headers,
+    set: &mut impl FnMut(&'static str, &str),
 ) {
-    let single = |names: [&'static str; 3], reset: Span| {
-        let values = [nearest.limit.into(), nearest.remaining.into(), reset.whole_seconds()];
-        names.into_iter().zip(values.map(|value: u64| value.to_string()))
-    };
-    let list = |parameters: &dyn Fn(&Standing) -> String| {
-        let item = |s: &Standing| {
-            Some(format!("\"{}\";{}", config.policies.get(s.policy)?.name, parameters(s)))
-        };
-        shown.clone().filter_map(item).collect::<Vec<_>>().join(", ")
-    };
     for style in &config.response.styles {
-        match style {
-            HeaderStyle::XRateLimit => headers.extend(single(
+        let (names, reset) = match style {
+            HeaderStyle::XRateLimit => (
                 ["x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset"],
                 now + nearest.reset - Time(0),
-            )),
-            HeaderStyle::RateLimit => headers.extend(single(
-                ["ratelimit-limit", "ratelimit-remaining", "ratelimit-reset"],
-                nearest.reset,
-            )),
-            HeaderStyle::Draft11 => headers.extend([
-                (
-                    "ratelimit",
-                    list(&|s| format!("r={};t={}", s.remaining, s.reset.whole_seconds())),
-                ),
-                ("ratelimit-policy", list(&|s| quota_policy(s, now))),
-            ]),
+            ),
+            HeaderStyle::RateLimit => {
+                (["ratelimit-limit", "ratelimit-remaining", "ratelimit-reset"], nearest.reset)
+            }
+            HeaderStyle::Draft11 => {
+                list(&shown.clone().collect::<Vec<_>>(), config, now, set);
+                continue;
+            }
+        };
+        for (name, value) in names.into_iter().zip([
+            nearest.limit.into(),
+            nearest.remaining.into(),
+            reset.whole_seconds(),
+        ]) {
+            set(name, itoa::Buffer::new().format::<u64>(value));
         }
     }
+}
+
+#[inline(never)]
+fn list(shown: &[&Standing], config: &Config, now: Time, set: &mut dyn FnMut(&'static str, &str)) {
+    let joined = |parameters: &dyn Fn(&Standing) -> String| {
+        let item = |s: &&Standing| {
+            Some(format!("\"{}\";{}", config.policies.get(s.policy)?.name, parameters(s)))
+        };
+        shown.iter().filter_map(item).collect::<Vec<_>>().join(", ")
+    };
+    set("ratelimit", &joined(&|s| format!("r={};t={}", s.remaining, s.reset.whole_seconds())));
+    set("ratelimit-policy", &joined(&|s| quota_policy(s, now)));
 }
 
 fn quota_policy(standing: &Standing, now: Time) -> String {

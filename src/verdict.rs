@@ -33,11 +33,13 @@ impl Standing {
     }
 
     /// As it reads once `elapsed` has passed.
+    #[inline]
     pub fn after(self, elapsed: Span) -> Standing {
         let shortened = |span: Span| Span(span.0.saturating_sub(elapsed.0));
         Standing { reset: shortened(self.reset), wait: self.wait.map(shortened), ..self }
     }
 
+    #[inline]
     pub fn refuses(&self) -> bool {
         self.enforced && self.wait.is_some()
     }

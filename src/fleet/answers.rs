@@ -6,6 +6,7 @@ use super::calls::{CallId, OpenCall};
 use super::link::Link;
 use super::pending::payer_for;
 use super::{Bill, CallFailure, Fleet, Pending, Refusal, local_counter};
+use crate::account::Hashed;
 use crate::edge::{Counter, Site};
 use crate::prelude::*;
 use crate::table::SharedData;
@@ -94,7 +95,7 @@ impl Fleet {
             let id = pending.id;
             let verdict = match decision {
                 Ok(decision) if item.claims.is_empty() => {
-                    self.begin(Pending { identity: Some(decision.identity), ..pending }, site)
+                    self.resume(Pending { identity: Some(decision.identity), ..pending }, site)
                 }
                 Ok(decision) => Some(self.apply(pending, &decision, site)),
                 Err(_) if item.claims.is_empty() => {
@@ -104,6 +105,15 @@ impl Fleet {
             };
             self.decided.extend(verdict.map(|verdict| (id, verdict)));
         }
+    }
+
+    #[inline(never)]
+    fn resume(
+        &mut self,
+        pending: Pending,
+        site: &mut Site<impl SharedData>,
+    ) -> Option<crate::Verdict> {
+        self.begin(pending, site)
     }
 
     /// Puts back a chore that certainly was not carried out.
@@ -136,7 +146,14 @@ impl Fleet {
             let subject = policy.subject(claim.parts, identity.account, item.payer.address);
             let bill =
                 Bill { payer: payer_for(identity, item.payer), policy: index, parts: claim.parts };
-            self.leases.learn((index, subject), bill, ruling, claim.want > 0, sent_at, site.now);
+            self.leases.learn(
+                (index, Hashed(subject)),
+                bill,
+                ruling,
+                claim.want > 0,
+                sent_at,
+                site.now,
+            );
             if ruling.standing.wait.is_some() {
                 let refusal = Refusal {
                     cost: claim.cost,
@@ -144,9 +161,10 @@ impl Fleet {
                     asked_at: sent_at,
                     heard_at: site.now,
                 };
-                self.refusals.insert((index, subject), refusal);
+                self.last_refusal_at = site.now;
+                self.refusals.insert((index, Hashed(subject)), refusal);
             } else if matches!(item.purpose, Purpose::Refund(_)) {
-                self.refusals.remove(&(index, subject));
+                self.refusals.remove(&(index, Hashed(subject)));
             }
             if policy.falls_back_locally()
                 && let Some(rule) = config.plans.rule_for(policy, identity.account)
@@ -178,7 +196,8 @@ impl Fleet {
             };
             let mut standing = ruling.standing;
             if standing.wait.is_none() && !self.leases.is_empty() {
-                let holding = self.leases.holding(&(ask.policy, pending.subject(policy, &ask)));
+                let holding =
+                    self.leases.holding(&(ask.policy, Hashed(pending.subject(policy, &ask))));
                 standing.remaining = standing.remaining.saturating_add(holding);
             }
             pending.verdict.standings.push(standing);

@@ -1,6 +1,7 @@
 //! Gathers what waits into calls.
 
 use super::{CallFailure, Fleet, Pending};
+use crate::account::Hashed;
 use crate::edge::Site;
 use crate::prelude::*;
 use crate::table::SharedData;
@@ -37,6 +38,11 @@ impl OpenCall {
 
 impl Fleet {
     #[inline]
+    pub fn is_eager(&self) -> bool {
+        self.is_urgent || !self.waiting.is_empty()
+    }
+
+    #[inline]
     pub fn next_call(
         &mut self,
         is_tick: bool,
@@ -45,7 +51,7 @@ impl Fleet {
         if is_tick {
             self.leases.sweep(&mut self.chores, site.now);
             self.give_up_overdue_calls(site);
-        } else if self.waiting.is_empty() && !self.is_urgent {
+        } else if !self.is_eager() {
             return None;
         }
         let call = self.open_call(is_tick, site.now)?;
@@ -132,7 +138,10 @@ impl Fleet {
             if let Some(policy) =
                 self.config.policies.get(claim.policy).filter(|policy| policy.allows_leases())
             {
-                let key = (claim.policy, policy.subject(claim.parts, account, item.payer.address));
+                let key = (
+                    claim.policy,
+                    Hashed(policy.subject(claim.parts, account, item.payer.address)),
+                );
                 (claim.want, claim.holding) = self.leases.wish(&key, claim.cost, now);
             }
         }

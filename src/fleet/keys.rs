@@ -1,6 +1,6 @@
 //! A worker's short memory of whose key is whose.
 
-use crate::account::{Identity, KeyHash};
+use crate::account::{Hashed, Identity, KeyHash};
 use crate::recent::Recent;
 use crate::{Span, Time};
 
@@ -18,9 +18,9 @@ struct Known {
 }
 
 pub struct Keys {
-    valid: Recent<KeyHash, Known>,
+    valid: Recent<Hashed<32>, Known>,
     /// Apart, so that invented keys cannot push valid ones out.
-    invalid: Recent<KeyHash, Known>,
+    invalid: Recent<Hashed<32>, Known>,
 }
 
 impl Keys {
@@ -29,8 +29,9 @@ impl Keys {
     }
 
     /// The key's identity if it is fresh, and whether it is now time to ask again.
-    #[inline]
+    #[inline(always)]
     pub fn recall(&mut self, key: &KeyHash, now: Time) -> Option<(Identity, bool)> {
+        let key = &Hashed(*key);
         let known = self.valid.get_mut(key).or_else(|| self.invalid.get_mut(key))?;
         let is_due = now - known.asked_at >= AGING && !known.is_being_refreshed;
         known.is_being_refreshed |= is_due;
@@ -42,7 +43,7 @@ impl Keys {
             Some(_) => (&mut self.valid, &mut self.invalid),
             None => (&mut self.invalid, &mut self.valid),
         };
-        other.remove(&key);
-        home.insert(key, Known { identity, asked_at, is_being_refreshed: false });
+        other.remove(&Hashed(key));
+        home.insert(Hashed(key), Known { identity, asked_at, is_being_refreshed: false });
     }
 }

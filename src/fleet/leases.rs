@@ -29,6 +29,7 @@ pub struct Grant {
 }
 
 impl Grant {
+    #[inline(always)]
     fn is_live(&self, now: Time) -> bool {
         self.since.is_within(self.lasts, now)
     }
@@ -49,6 +50,7 @@ struct Lease {
 }
 
 impl Lease {
+    #[inline(always)]
     fn holding(&self) -> Units {
         self.grants.iter().fold(0, |sum, grant| sum.saturating_add(grant.units))
     }
@@ -88,7 +90,7 @@ impl Leases {
     }
 
     /// Counts a request, and takes its cost from a lease if one has that much.
-    #[inline]
+    #[inline(always)]
     pub fn take(
         &mut self,
         key: &CounterKey,
@@ -137,6 +139,7 @@ impl Leases {
         (rate.saturating_mul(2).saturating_mul(cost), holding)
     }
 
+    #[inline(always)]
     pub fn holding(&self, key: &CounterKey) -> Units {
         self.leases.get(key).map_or(0, Lease::holding)
     }
@@ -184,7 +187,7 @@ impl Leases {
         });
     }
 
-    #[inline]
+    #[inline(always)]
     fn count_demand(&mut self, key: &CounterKey, now: Time) {
         let second = now.0 / 1_000;
         let Some(demand) = self.demand.get_mut(key) else {

@@ -24,7 +24,7 @@ pub use link::CallFailure;
 use link::Link;
 pub(crate) use pending::{Ask, Pending};
 
-use crate::account::{Account, AccountId, Identity, Subject, TierId, key_hash};
+use crate::account::{Account, AccountId, Hashed, Identity, Subject, TierId, key_hash};
 use crate::edge::Counter;
 use crate::key::{Caller, Repeated};
 use crate::prelude::*;
@@ -38,7 +38,7 @@ use crate::{Config, Gate, Policy, Request, Rule, Span, Standing, Time, Units, Ve
 const IDLE: Span = Span::MINUTE.times(10);
 
 /// A policy's position in the file, and a subject under it.
-type CounterKey = (usize, Subject);
+type CounterKey = (usize, Hashed<16>);
 
 /// All that the limiter needs to find one counter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -80,6 +80,7 @@ pub(crate) struct Fleet {
     link: Link,
     keys: Keys,
     refusals: Recent<CounterKey, Refusal>,
+    last_refusal_at: Time,
     leases: Leases,
     debts: Debts,
     /// When the limiter last answered but could not take a debt or a refund.
@@ -105,6 +106,7 @@ impl Fleet {
             link: Link::default(),
             keys: Keys::new(),
             refusals: Recent::new(3_584),
+            last_refusal_at: Time::default(),
             leases: Leases::new(),
             debts: Debts::default(),
             debts_bounced_at: None,
@@ -119,7 +121,7 @@ impl Fleet {
     }
 
     /// `None` if only the limiter can tell.
-    #[inline]
+    #[inline(always)]
     pub fn identify(&mut self, credential: &Credential, now: Time) -> Option<Identity> {
         match *credential {
             Credential::None => Some(Identity::default()),
@@ -203,6 +205,7 @@ impl Fleet {
 }
 
 /// What the request offers to say who it is from.
+#[inline(always)]
 pub(crate) fn credential(
     caller: &Caller<impl Request>,
     config: &Config,

@@ -4,7 +4,7 @@ use alloc::rc::Rc;
 
 use super::leases::{Grant, Renewal};
 use super::{Bill, Fleet, local_counter};
-use crate::account::{Access, Identity, Subject};
+use crate::account::{Access, Hashed, Identity, Subject};
 use crate::edge::Site;
 use crate::prelude::*;
 use crate::table::SharedData;
@@ -59,6 +59,7 @@ impl Pending {
         Bill { payer: self.payer, policy: ask.policy, parts: ask.parts }
     }
 
+    #[inline(always)]
     pub(super) fn subject(&self, policy: &Policy, ask: &Ask) -> Subject {
         policy.subject(ask.parts, self.verdict.account, self.payer.address)
     }
@@ -66,6 +67,7 @@ impl Pending {
 
 impl Fleet {
     /// `None` if the request has joined those that wait for a call.
+    #[inline(always)]
     pub fn begin(
         &mut self,
         mut pending: Pending,
@@ -82,6 +84,11 @@ impl Fleet {
                 return Some(self.conclude(pending));
             }
         }
+        self.queue(pending, site)
+    }
+
+    #[inline(never)]
+    fn queue(&mut self, mut pending: Pending, site: &mut Site<impl SharedData>) -> Option<Verdict> {
         if self.link.is_open(site.now) {
             return Some(self.fall_back(pending, Failure::NotApplied, site));
         }
@@ -95,6 +102,7 @@ impl Fleet {
     }
 
     /// Applies `exempt` and `deny`, and drops other tiers' policies. Returns whether limits apply.
+    #[inline(always)]
     pub(super) fn admit_caller(
         &self,
         pending: &mut Pending,
@@ -133,19 +141,24 @@ impl Fleet {
         true
     }
 
+    #[inline(always)]
     pub(super) fn is_counted_at_proxy(&self, ask: &Ask) -> bool {
         self.config.policies.get(ask.policy).is_some_and(|policy| policy.central.is_none())
     }
 
     /// Decides the policies of scope `proxy` that had to know the caller. Returns whether they admit.
+    #[inline(always)]
     pub(super) fn count_at_proxy(
         &self,
         pending: &mut Pending,
         site: &mut Site<impl SharedData>,
     ) -> bool {
-        if !pending.asks.iter().any(|ask| self.is_counted_at_proxy(ask)) {
-            return true;
-        }
+        !pending.asks.iter().any(|ask| self.is_counted_at_proxy(ask))
+            || self.count_some_at_proxy(pending, site)
+    }
+
+    #[inline(never)]
+    fn count_some_at_proxy(&self, pending: &mut Pending, site: &mut Site<impl SharedData>) -> bool {
         let asks: Vec<Ask> =
             pending.asks.extract_if(.., |ask| self.is_counted_at_proxy(ask)).collect();
         let is_admitted = self.count_locally(pending, &asks, site);
@@ -175,48 +188,69 @@ impl Fleet {
     }
 
     /// Settles what remembered refusals and leases can. Returns false if the request is refused.
+    #[inline(always)]
     fn decide_from_memory(&mut self, pending: &mut Pending, now: Time) -> bool {
         let config = Rc::clone(&self.config);
-        let key_of = |pending: &Pending, ask: &Ask| {
-            Some((ask.policy, pending.subject(config.policies.get(ask.policy)?, ask)))
-        };
         let mut asks = core::mem::take(&mut pending.asks);
+        if self.last_refusal_at.is_within(REFUSAL_LASTS, now)
+            && !self.recall_refusals(pending, &mut asks, now)
+        {
+            return false;
+        }
+        let mut index = 0;
+        while let Some(&ask) = asks.get(index) {
+            let policy = config.policies.get(ask.policy).filter(|policy| policy.allows_leases());
+            let key = policy.map(|policy| (ask.policy, Hashed(pending.subject(policy, &ask))));
+            let Some((grant, standing, renewal)) =
+                key.and_then(|key| self.leases.take(&key, ask.cost, now))
+            else {
+                index += 1;
+                continue;
+            };
+            asks.swap_remove(index);
+            pending.verdict.standings.push(standing);
+            // With nothing else to ask, nothing can refuse the request any more.
+            if !asks.is_empty() {
+                pending.leased.push(grant);
+            }
+            if renewal != Renewal::NotYet {
+                self.renew(pending.bill(&ask), ask.cost, renewal);
+            }
+        }
+        pending.asks = asks;
+        true
+    }
+
+    #[cold]
+    fn renew(&mut self, bill: Bill, cost: Units, renewal: Renewal) {
+        if self.link.is_healthy() {
+            self.chores.push(bill.item(Purpose::Renew, cost));
+            self.is_urgent |= renewal == Renewal::Now;
+        }
+    }
+
+    /// Drops the asks that the limiter has just refused. Returns false if any of them is enforced.
+    #[inline(never)]
+    fn recall_refusals(&self, pending: &mut Pending, asks: &mut Vec<Ask>, now: Time) -> bool {
+        let recall = |pending: &Pending, ask: &Ask| {
+            let key =
+                (ask.policy, Hashed(pending.subject(self.config.policies.get(ask.policy)?, ask)));
+            let refusal = self.refusals.get(&key).filter(|refusal| ask.cost >= refusal.cost)?;
+            let holds = refusal.asked_at.is_within(refusal.standing.wait?.min(REFUSAL_LASTS), now);
+            holds.then(|| refusal.standing.after(now - refusal.heard_at))
+        };
         asks.retain(|ask| {
-            let refusal =
-                key_of(pending, ask).and_then(|key| self.recall_refusal(&key, ask.cost, now));
+            let refusal = recall(pending, ask);
             pending.verdict.standings.extend(refusal);
             refusal.is_none()
         });
         if pending.verdict.standings.iter().any(Standing::refuses) {
             pending.verdict.outcome = Outcome::Limited;
-            return false;
         }
-        asks.retain(|ask| {
-            let key = key_of(pending, ask)
-                .filter(|_| config.policies.get(ask.policy).is_some_and(Policy::allows_leases));
-            let Some((grant, standing, renewal)) =
-                key.and_then(|key| self.leases.take(&key, ask.cost, now))
-            else {
-                return true;
-            };
-            pending.verdict.standings.push(standing);
-            pending.leased.push(grant);
-            if renewal != Renewal::NotYet && self.link.is_healthy() {
-                self.chores.push(pending.bill(ask).item(Purpose::Renew, ask.cost));
-                self.is_urgent |= renewal == Renewal::Now;
-            }
-            false
-        });
-        pending.asks = asks;
-        true
+        pending.verdict.outcome == Outcome::Admitted
     }
 
-    fn recall_refusal(&self, key: &super::CounterKey, cost: Units, now: Time) -> Option<Standing> {
-        let refusal = self.refusals.get(key).filter(|refusal| cost >= refusal.cost)?;
-        let holds = refusal.asked_at.is_within(refusal.standing.wait?.min(REFUSAL_LASTS), now);
-        holds.then(|| refusal.standing.after(now - refusal.heard_at))
-    }
-
+    #[inline(always)]
     pub(super) fn conclude(&mut self, pending: Pending) -> Verdict {
         if pending.verdict.outcome != Outcome::Admitted {
             self.chores.extend(pending.leased.into_iter().map(Grant::into_refund));
@@ -226,6 +260,7 @@ impl Fleet {
 }
 
 /// Names the account rather than the key, which spares the limiter a lookup.
+#[inline(always)]
 pub(super) fn payer_for(identity: Identity, payer: Payer) -> Payer {
     match identity.account {
         Some(account) => Payer { credential: Credential::Account(account), address: None },

@@ -34,6 +34,8 @@ pub struct Matcher {
     raw: Tree<(usize, Role)>,
     clean: Tree<(usize, Role)>,
     reads_path: bool,
+    /// Whether the two trees are the same, as they are for routes that are written cleanly.
+    has_one_tree: bool,
     /// The policies with no `route`, which every path hits.
     everywhere: Vec<Hit>,
     // Kept between requests, to spare allocations.
@@ -58,7 +60,7 @@ impl Matcher {
                 matcher.reads_path = true;
             }
         }
-        matcher
+        Matcher { has_one_tree: matcher.raw == matcher.clean, ..matcher }
     }
 
     /// Replaces `matches` with those of `policies` that apply, in the file's order.
@@ -80,7 +82,22 @@ impl Matcher {
     }
 
     /// Returns how many spellings were tried.
+    #[inline(always)]
     fn find_hits(&mut self, sent: &[u8]) -> usize {
+        let spellings = if self.has_one_tree && path::is_clean(sent) {
+            self.clean.find(sent, &mut |&(policy, role)| self.hits.push((policy, role, 0)));
+            1
+        } else {
+            self.find_hits_of_each_spelling(sent)
+        };
+        if !self.hits.is_sorted() {
+            self.hits.sort_unstable();
+        }
+        spellings
+    }
+
+    #[cold]
+    fn find_hits_of_each_spelling(&mut self, sent: &[u8]) -> usize {
         let Matcher { raw, clean, hits, spelled, .. } = self;
         let mut spellings = 0;
         let mut find = |tree: &Tree<(usize, Role)>, path: &[u8]| {
@@ -99,11 +116,11 @@ impl Matcher {
                 find(clean, spelled);
             }
         }
-        hits.sort_unstable();
         spellings
     }
 }
 
+#[inline(always)]
 fn price(policy: &Policy, hits: &[Hit], spelling: usize) -> Units {
     let priced = hits.iter().find_map(|&(_, role, hit_by)| match role {
         Role::Price(place) if hit_by == spelling => policy.cost.routes.get(place),

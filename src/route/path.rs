@@ -38,6 +38,19 @@ pub fn resolve_dots(path: &[u8]) -> Vec<u8> {
     kept.join(&b'/')
 }
 
+/// Whether the path is in lower case and every way of cleaning would leave it as it is.
+#[inline]
+pub fn is_clean(path: &[u8]) -> bool {
+    let mut before = 0;
+    let is_tidy = path.iter().fold(true, |is_tidy, &byte| {
+        let is_odd = matches!(byte, b'%' | b';' | b'\\' | b'A'..=b'Z')
+            | ((before == b'/') & matches!(byte, b'/' | b'.'));
+        before = byte;
+        is_tidy & !is_odd
+    });
+    is_tidy && path.starts_with(b"/") && (before != b'/' || path.len() == 1)
+}
+
 /// Whether the order of decoding, tidying and resolving can matter for this path.
 pub fn is_ambiguous(path: &[u8]) -> bool {
     path.contains(&b'%') || path.windows(2).any(|pair| pair == b"..")

@@ -1,14 +1,12 @@
 //! Finds all patterns that match a path in one walk, however many there are.
 
-use alloc::collections::BTreeMap;
-
-use super::path;
 use super::pattern::{Segment, Shape, Tail};
 use crate::prelude::*;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Tree<T> {
-    literals: BTreeMap<Vec<u8>, Tree<T>>,
+    /// Sorted by [`digest`], which nearly always tells segments apart without comparing them.
+    literals: Vec<(u64, Vec<u8>, Tree<T>)>,
     any: Option<Box<Tree<T>>>,
     /// The patterns whose segments end here.
     tails: Vec<(Tail, T)>,
@@ -16,45 +14,78 @@ pub struct Tree<T> {
 
 impl<T> Default for Tree<T> {
     fn default() -> Tree<T> {
-        Tree { literals: BTreeMap::new(), any: None, tails: Vec::new() }
+        Tree { literals: Vec::new(), any: None, tails: Vec::new() }
     }
 }
 
 impl<T> Tree<T> {
     pub fn insert(&mut self, shape: &Shape, value: T) {
-        let node = shape.segments.iter().fold(self, |node, segment| match segment {
-            Segment::Any => node.any.get_or_insert_default(),
-            Segment::Literal(name) => node.literals.entry(name.clone()).or_default(),
-        });
-        node.tails.push((shape.tail.clone(), value));
-    }
-
-    pub fn find(&self, path: &[u8], found: &mut impl FnMut(&T)) {
-        self.walk(path, path::segments(path), found);
-    }
-
-    /// Recursion is no deeper than the longest pattern, whatever the path.
-    fn walk<'p>(
-        &self,
-        path: &[u8],
-        mut rest: impl Iterator<Item = &'p [u8]> + Clone,
-        found: &mut impl FnMut(&T),
-    ) {
-        let next = rest.next();
-        for (tail, value) in &self.tails {
-            let matches = match tail {
-                Tail::Nothing => next.is_none(),
-                Tail::Anything => true,
-                Tail::Ending(ending) => next.is_some() && path.ends_with(ending),
-            };
-            if matches {
-                found(value);
+        let node = shape.segments.iter().try_fold(self, |node, segment| match segment {
+            Segment::Any => Some(&mut **node.any.get_or_insert_default()),
+            Segment::Literal(name) => {
+                let index = node.position(name).unwrap_or_else(|index| {
+                    node.literals.insert(index, (digest(name), name.clone(), Tree::default()));
+                    index
+                });
+                node.literals.get_mut(index).map(|(_, _, child)| child)
             }
-        }
-        let Some(segment) = next else { return };
-        let any = self.any.as_deref().filter(|_| !segment.is_empty());
-        for child in self.literals.get(segment).into_iter().chain(any) {
-            child.walk(path, rest.clone(), found);
+        });
+        node.into_iter()
+            .zip([value])
+            .for_each(|(node, value)| node.tails.push((shape.tail.clone(), value)));
+    }
+
+    #[inline]
+    pub fn find(&self, path: &[u8], found: &mut dyn FnMut(&T)) {
+        let relative = path.strip_prefix(b"/").unwrap_or(path);
+        self.walk(Some(relative).filter(|relative| !relative.is_empty()), found);
+    }
+
+    /// `rest` is `None` once no segment is left. Recursion is no deeper than the longest pattern.
+    fn walk(&self, mut rest: Option<&[u8]>, found: &mut dyn FnMut(&T)) {
+        let mut node = self;
+        loop {
+            for (tail, value) in &node.tails {
+                let matches = match tail {
+                    Tail::Nothing => rest.is_none(),
+                    Tail::Anything => true,
+                    Tail::Ending(ending) => rest.is_some_and(|rest| rest.ends_with(ending)),
+                };
+                if matches {
+                    found(value);
+                }
+            }
+            let Some(path) = rest else { return };
+            let end = path.iter().position(|&byte| byte == b'/').unwrap_or(path.len());
+            let segment = path.get(..end).unwrap_or_default();
+            rest = path.get(end + 1..);
+            if let Some(any) = node.any.as_ref().filter(|_| !segment.is_empty()) {
+                any.walk(rest, found);
+            }
+            let Some((_, _, child)) =
+                node.position(segment).ok().and_then(|index| node.literals.get(index))
+            else {
+                return;
+            };
+            node = child;
         }
     }
+
+    /// Where the literal is, or else where it belongs.
+    #[inline(always)]
+    fn position(&self, segment: &[u8]) -> Result<usize, usize> {
+        let wanted = digest(segment);
+        let first = self.literals.partition_point(|(digest, ..)| *digest < wanted);
+        let mut alike =
+            self.literals.iter().skip(first).take_while(|(digest, ..)| *digest == wanted);
+        let is_same =
+            |name: &[u8]| name.len() == segment.len() && (name.len() <= 7 || name == segment);
+        alike.position(|(_, name, _)| is_same(name)).map(|offset| first + offset).ok_or(first)
+    }
+}
+
+/// Up to seven bytes it is the segment itself.
+#[inline(always)]
+fn digest(segment: &[u8]) -> u64 {
+    segment.iter().fold(0, |digest: u64, &byte| digest.rotate_left(8) ^ u64::from(byte))
 }

@@ -7,6 +7,7 @@
 #![deny(clippy::panic, clippy::unwrap_used, clippy::expect_used, clippy::unreachable)]
 #![deny(clippy::indexing_slicing, clippy::string_slice)]
 
+mod allocator;
 mod claims;
 mod exports;
 mod host;

@@ -33,7 +33,14 @@ impl Limiter {
 
     /// Makes every call that is due.
     #[inline]
-    pub fn send(&mut self, gate: &mut Gate, mut is_tick: bool, now: Time) {
+    pub fn send(&mut self, gate: &mut Gate, is_tick: bool, now: Time) {
+        if is_tick || gate.may_have_call() {
+            self.send_due(gate, is_tick, now);
+        }
+    }
+
+    #[inline(never)]
+    fn send_due(&mut self, gate: &mut Gate, mut is_tick: bool, now: Time) {
         while let Some((call, body)) = gate.next_call(std::mem::take(&mut is_tick), &Shared, now) {
             let central = &gate.config().central;
             match host::call(&central.cluster, &self.headers, &body, central.timeout) {

@@ -3,7 +3,7 @@
 use std::hash::BuildHasherDefault;
 
 use hashbrown::HashMap;
-use levee::{Config, Time};
+use levee::{Config, Time, response};
 use rustc_hash::FxHasher;
 
 use crate::host::{self, Level, Shared};
@@ -112,15 +112,18 @@ impl Plugins {
 
     #[inline]
     pub fn on_response(&mut self, id: u32) {
-        let Some(Stream::Forwarded { root, advertisement, charges }) = self.take_stream(id) else {
+        let Some(Stream::Forwarded { root, decided_at, standings, charges }) = self.take_stream(id)
+        else {
             return;
         };
-        for (name, value) in advertisement {
-            host::set_response_header(name, &value);
-        }
-        if let Some(worker) =
-            find(&mut self.workers, root).filter(|worker| !worker.cost_headers.is_empty())
-        {
+        let Some(worker) = find(&mut self.workers, root) else { return };
+        response::advertise(
+            &standings,
+            worker.gate.config(),
+            decided_at,
+            &mut host::set_response_header,
+        );
+        if !worker.cost_headers.is_empty() {
             stream::settle(&charges, worker);
         }
     }
@@ -174,6 +177,7 @@ impl Plugins {
         Some(self.unstarted.swap_remove(index).1)
     }
 
+    #[inline(always)]
     fn take_stream(&mut self, id: u32) -> Option<Stream> {
         if self.streams.is_empty() { None } else { self.streams.remove(&id) }
     }

@@ -1,7 +1,7 @@
 //! One HTTP request and its answer.
 
-use levee::response::{self, Headers, Reply};
-use levee::{Charge, Gate, Outcome, Time, Units, Verdict};
+use levee::response::{self, Reply};
+use levee::{Charge, Gate, Outcome, Standing, Time, Units, Verdict};
 
 use crate::host::{self, Shared};
 use crate::request::HostRequest;
@@ -13,7 +13,8 @@ pub enum Stream {
     Waiting,
     Forwarded {
         root: u32,
-        advertisement: Headers,
+        decided_at: Time,
+        standings: Vec<Standing>,
         charges: Vec<Charge>,
     },
 }
@@ -26,7 +27,7 @@ pub enum Fate {
 }
 
 /// Acts on the verdict in the current context, short of resuming the request.
-#[inline]
+#[inline(always)]
 pub fn carry_out(verdict: Verdict, request: &HostRequest, worker: &Worker, now: Time) -> Fate {
     let config = worker.gate.config();
     if verdict.outcome != Outcome::Admitted || verdict.shadow_refusals().next().is_some() {
@@ -36,16 +37,18 @@ pub fn carry_out(verdict: Verdict, request: &HostRequest, worker: &Worker, now: 
         host::send(&reply);
         return Fate::Refused;
     }
-    let advertisement = response::advertisement(&verdict, config, now);
-    let is_needed = !advertisement.is_empty() || !worker.cost_headers.is_empty();
+    let is_needed =
+        response::advertises(&verdict.standings, config) || !worker.cost_headers.is_empty();
     Fate::Admitted(is_needed.then_some(Stream::Forwarded {
         root: worker.root,
-        advertisement,
+        decided_at: now,
+        standings: verdict.standings,
         charges: verdict.charges,
     }))
 }
 
 /// Charges what the origin says that the request cost, and hides that from the client.
+#[inline(never)]
 pub fn settle(charges: &[Charge], worker: &mut Worker) {
     let now = host::now();
     for name in &worker.cost_headers {
