@@ -87,6 +87,7 @@ impl LimiterCluster<'_> {
       \"@type\": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext
       sni: \"{name}\"
       common_tls_context:
+        tls_params: {{ tls_maximum_protocol_version: TLSv1_3 }}
         validation_context:
           trusted_ca: {{ filename: {} }}
           match_typed_subject_alt_names: [{{ san_type: {kind}, matcher: {{ exact: \"{host}\" }} }}]",
