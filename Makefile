@@ -26,6 +26,7 @@ lint:
 
 test: lint
 	@scripts/install-envoy >/dev/null
+	@scripts/install-chromium >/dev/null
 	cargo test --release --locked --workspace
 
 bench: build

@@ -217,8 +217,11 @@ impl Gate {
     ) -> Option<Verdict> {
         let refuse = |outcome| Some(Verdict { outcome, ..Verdict::default() });
         let policy_of = |matched: &Match| config.policies.get(matched.policy);
-        if !self.matches.is_empty() && crate::request::is_preflight(caller.request) {
-            let counts = |policy: &Policy| policy.is_plain() || !policy.methods.is_empty();
+        if !self.matches.is_empty()
+            && crate::request::is_preflight(caller.request)
+            && !caller.has_key_header()
+        {
+            let counts = |policy: &Policy| !policy.needs_caller || !policy.methods.is_empty();
             self.matches.retain(|matched| policy_of(matched).is_some_and(counts));
         }
 

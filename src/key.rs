@@ -79,6 +79,10 @@ impl<'a, R: Request> Caller<'a, R> {
         *self.address.get_or_init(|| self.config.client_ip.resolve(self.request))
     }
 
+    pub fn has_key_header(&self) -> bool {
+        matches!(&self.config.api_key, ApiKeySource::Header(name) if !self.request.header(name).is_empty())
+    }
+
     /// The address, if anything has asked for it.
     pub fn address_if_used(&self) -> Option<Option<IpAddr>> {
         self.address.get().copied()

@@ -35,11 +35,18 @@ pub(crate) fn path(request: &impl Request) -> &[u8] {
     request.header(":path").split(|byte| b"?#".contains(byte)).next().unwrap_or_default()
 }
 
-/// A browser's CORS preflight, which never carries the caller's key.
+/// A browser's CORS preflight, which never has a body or credentials.
 #[inline(always)]
 pub(crate) fn is_preflight(request: &impl Request) -> bool {
-    request.header(":method") == b"OPTIONS"
-        && !request.header("access-control-request-method").is_empty()
+    request.header(":method") == b"OPTIONS" && has_preflight_headers(request)
+}
+
+#[cold]
+fn has_preflight_headers(request: &impl Request) -> bool {
+    let has = |name| !matches!(request.header(name), b"" | b"0");
+    has("origin")
+        && has("access-control-request-method")
+        && !["content-length", "transfer-encoding", "authorization"].into_iter().any(has)
 }
 
 pub(crate) fn host(request: &impl Request) -> &[u8] {

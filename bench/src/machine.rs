@@ -25,8 +25,13 @@ pub fn cpu_time(process: u32) -> f64 {
 }
 
 pub fn resident_bytes(process: u32) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
-    first_number(status.split_once("VmRSS:").unwrap().1) * 1024.0
+    memory(process, "VmRSS:").unwrap()
+}
+
+/// A line of the process's status, in bytes.
+pub fn memory(process: u32, name: &str) -> Option<f64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    Some(first_number(status.split_once(name)?.1) * 1024.0)
 }
 
 fn first_number(text: &str) -> f64 {

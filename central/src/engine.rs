@@ -63,7 +63,7 @@ impl Engine {
         if !self.store.flush() {
             written.into_iter().for_each(|index| decisions[index] = Err(Failure::Unconfirmed));
         }
-        Answer::Decisions { is_same_file: call.digest == own.config.digest, decisions }
+        Answer::Decisions { is_same_file: self.files.is_current(call.digest, now), decisions }
     }
 
     fn decide(
@@ -74,7 +74,11 @@ impl Engine {
         can_write: bool,
         targets: &mut Vec<Target>,
     ) -> Result<Decision, Failure> {
-        let account = resolution.account().ok_or(Failure::NotApplied)?;
+        // A debt can wait for its key to be looked up, and must not go to the wrong payer.
+        let is_guessed_debt =
+            resolution == Resolution::NotAsked && matches!(item.purpose, Purpose::Charge(_));
+        let account =
+            resolution.account().filter(|_| !is_guessed_debt).ok_or(Failure::NotApplied)?;
         let access = context.own.config.access_of(account).max(context.file.access_of(account));
         let identity = Identity { account, access };
         targets.clear();

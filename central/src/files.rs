@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use levee::account::Account;
-use levee::{Config, Policy};
+use levee::{Config, Policy, Span, Time};
 
 /// More files than this in one fleet only cost an extra round trip now and then.
 const MAX_OTHERS: usize = 32;
+const CATCHING_UP: Span = Span(3_000);
 
 pub struct Own {
     pub config: Arc<Config>,
@@ -56,17 +57,26 @@ pub struct Files {
     pub own: Arc<Own>,
     /// By digest, the oldest first.
     others: VecDeque<(u64, Arc<Config>)>,
+    /// The digest of the last own file, and when a proxy first used it after that.
+    former: Option<(u64, Option<Time>)>,
 }
 
 impl Files {
     pub fn new(config: Config) -> Files {
-        Files { own: Own::new(config), others: VecDeque::new() }
+        Files { own: Own::new(config), others: VecDeque::new(), former: None }
     }
 
     pub fn find(&self, digest: u64) -> Option<Arc<Config>> {
         let known = self.others.iter().map(|(digest, config)| (*digest, config));
         let mut known = [(self.own.config.digest, &self.own.config)].into_iter().chain(known);
         known.find(|(known, _)| *known == digest).map(|(_, config)| Arc::clone(config))
+    }
+
+    /// Also true for a proxy that is only a moment behind the limiter.
+    pub fn is_current(&mut self, digest: u64, now: Time) -> bool {
+        let former = self.former.as_mut().filter(|(former, _)| *former == digest);
+        digest == self.own.config.digest
+            || former.is_some_and(|(_, seen)| seen.get_or_insert(now).is_within(CATCHING_UP, now))
     }
 
     pub fn knows(&self, digest: u64) -> bool {
@@ -83,6 +93,7 @@ impl Files {
 
     pub fn replace_own(&mut self, config: Config) {
         let former = std::mem::replace(&mut self.own, Own::new(config));
+        self.former = Some((former.config.digest, None));
         self.add(former.config.digest, Arc::clone(&former.config));
     }
 }

@@ -44,7 +44,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
+pub fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
     let mut sentences = vec![format!("Applies to {}.", coverage(policy))];
     let Some(rule) = policy.rule() else {
         sentences.push("Admits them all.".into());

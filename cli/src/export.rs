@@ -2,7 +2,7 @@
 
 use std::io::{IsTerminal, Write};
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
@@ -26,8 +26,17 @@ enum What {
     Module,
     /// A whole Envoy config, with the policy file inline
     Envoy(EnvoyArguments),
-    /// The JSON Schema of the policy file, for editors
-    Schema,
+    /// A JSON Schema, for editors
+    Schema {
+        #[arg(default_value = "policy")]
+        of: Described,
+    },
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Described {
+    Policy,
+    Scenario,
 }
 
 #[derive(clap::Args)]
@@ -62,14 +71,24 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         }
         What::Module => levee_host_test::MODULE.into(),
         What::Envoy(envoy) => envoy_config(envoy)?.into(),
-        What::Schema => include_str!("../schema/policy.schema.json").into(),
+        What::Schema { of: Described::Policy } => {
+            include_str!("../schema/policy.schema.json").into()
+        }
+        What::Schema { of: Described::Scenario } => {
+            include_str!("../schema/scenario.schema.json").into()
+        }
     };
-    match &arguments.output {
-        Some(path) => std::fs::write(path, bytes)
-            .with_context(|| format!("cannot write {}", path.display()))?,
-        None => std::io::stdout().write_all(&bytes)?,
+    write_to(arguments.output.as_deref(), &bytes).map(|()| ExitCode::SUCCESS)
+}
+
+/// Without a path, to standard output.
+pub fn write_to(path: Option<&Path>, bytes: &[u8]) -> Result<()> {
+    match path {
+        Some(path) => {
+            std::fs::write(path, bytes).with_context(|| format!("cannot write {}", path.display()))
+        }
+        None => Ok(std::io::stdout().write_all(bytes)?),
     }
-    Ok(ExitCode::SUCCESS)
 }
 
 fn envoy_config(arguments: &EnvoyArguments) -> Result<String> {

@@ -7,10 +7,18 @@ mod export;
 mod input_file;
 mod limiter;
 mod logging;
+mod logs;
+mod markup;
+mod peaks;
+mod policy_json;
 mod replay;
+mod report;
 mod run;
+mod scenario;
 mod serve;
 mod signals;
+mod summary;
+mod tune;
 mod watch;
 
 use std::io::ErrorKind;
@@ -28,10 +36,14 @@ enum Command {
     Run(run::Arguments),
     /// Run the central limiter, which holds plan limits for a fleet of proxies
     Serve(serve::Arguments),
-    /// Write the module, an Envoy config or the policy file's JSON Schema
+    /// Write the module, an Envoy config or a JSON Schema
     Export(export::Arguments),
     /// Run logged traffic through the filter
     Replay(replay::Arguments),
+    /// Propose limits from logged traffic, as a policy file
+    Tune(tune::Arguments),
+    /// Run scenarios against a policy file, under a fake clock
+    Test(scenario::Arguments),
 }
 
 const EXIT_STATUS: &str = "Exit status: 0 for success, 1 for a failed check or test, 2 for bad usage or unreadable input.";
@@ -43,6 +55,8 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run::run(&arguments),
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Export(arguments) => export::run(&arguments),
+        Command::Tune(arguments) => tune::run(&arguments),
+        Command::Test(arguments) => scenario::run(&arguments),
         Command::Replay(arguments) => replay::run(&arguments),
     };
     result.unwrap_or_else(|error| {

@@ -90,6 +90,10 @@ impl Process {
     pub fn stop(&mut self, signal: Signal) -> ExitStatus {
         self.signal(signal);
         self.signal(Signal::SIGCONT);
+        self.wait()
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
         self.child.wait().unwrap()
     }
 }

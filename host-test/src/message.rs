@@ -136,6 +136,25 @@ impl Request {
     }
 }
 
+/// Enough to ask the core which policies match.
+impl levee::Request for Request {
+    fn source_address(&self) -> Option<&[u8]> {
+        None
+    }
+
+    fn headers(&self, name: &str) -> impl DoubleEndedIterator<Item = &[u8]> + Clone {
+        self.headers.iter().filter(move |(present, _)| present == name).map(|(_, value)| &**value)
+    }
+
+    fn claim(&self, _: &str) -> Option<Cow<'_, [u8]>> {
+        None
+    }
+
+    fn certificate(&self) -> Option<&[u8]> {
+        self.certificate.as_deref().map(str::as_bytes)
+    }
+}
+
 impl From<&Request> for Request {
     fn from(request: &Request) -> Request {
         request.clone()

@@ -130,6 +130,10 @@ impl<'a> Node<'a> {
         self.value.as_object().is_some()
     }
 
+    pub fn is_null(self) -> bool {
+        self.value.as_null_keyword().is_some()
+    }
+
     pub fn is_number(self) -> bool {
         self.value.as_number_lit().is_some()
     }

@@ -13,7 +13,7 @@ use crate::table::SharedData;
 use crate::tally::Event;
 use crate::verdict::{Charge, Ledger};
 use crate::wire::{self, Answer, Credential, Decision, Failure, Item, Purpose, Ruling};
-use crate::{Meter, Outcome, Standing, Time, Usage};
+use crate::{Meter, Outcome, Span, Standing, Time, Usage};
 
 impl Fleet {
     #[inline(never)]
@@ -60,8 +60,8 @@ impl Fleet {
             if cause == CallFailure::Lost { Failure::Unconfirmed } else { Failure::NotApplied };
         let decisions = open.call.items.iter().map(|_| Err(failure)).collect();
         self.distribute(open, decisions, site);
-        // A refusal of the whole call is the link's business, which has its own pause.
-        self.debts_bounced_at = None;
+        // A failure of the whole call is the link's business, which has its own pause.
+        self.retry_bounced(Span::ZERO, site);
         if was_probe || self.link.is_open(site.now) {
             while let Some(pending) = self.waiting.pop_front() {
                 let decided = (pending.id, self.fall_back(pending, Failure::NotApplied, site));
@@ -87,8 +87,7 @@ impl Fleet {
                 if let (Err(Failure::NotApplied), Purpose::Charge(_) | Purpose::Refund(_)) =
                     (decision, item.purpose)
                 {
-                    self.debts_bounced_at = Some(site.now);
-                    self.keep(item, sent_at, site);
+                    self.bounced.push((item, sent_at));
                 }
                 continue;
             };
@@ -114,6 +113,16 @@ impl Fleet {
         site: &mut Site<impl SharedData>,
     ) -> Option<crate::Verdict> {
         self.begin(pending, site)
+    }
+
+    /// Queues again what has rested this long.
+    pub(super) fn retry_bounced(&mut self, rest: Span, site: &mut Site<impl SharedData>) {
+        for (item, sent_at) in core::mem::take(&mut self.bounced) {
+            match sent_at.is_within(rest, site.now) {
+                true => self.bounced.push((item, sent_at)),
+                false => self.keep(item, sent_at, site),
+            }
+        }
     }
 
     /// Puts back a chore that certainly was not carried out.

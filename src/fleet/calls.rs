@@ -51,6 +51,7 @@ impl Fleet {
         if is_tick {
             self.leases.sweep(&mut self.chores, site.now);
             self.give_up_overdue_calls(site);
+            self.retry_bounced(Span::SECOND, site);
         } else if !self.is_eager() {
             return None;
         }
@@ -61,8 +62,7 @@ impl Fleet {
 
     #[inline(never)]
     fn open_call(&mut self, is_tick: bool, now: Time) -> Option<(CallId, Vec<u8>)> {
-        let sends_debts = !self.debts_bounced_at.is_some_and(|at| at.is_within(Span::SECOND, now));
-        let has_chores = sends_debts && !(self.chores.is_empty() && self.debts.is_empty());
+        let has_chores = !(self.chores.is_empty() && self.debts.is_empty());
         let (items, requests) = if !self.link.is_healthy() {
             let is_probing = self.open_calls.iter().any(|call| !call.has_items());
             let is_needed = !self.waiting.is_empty()
@@ -77,7 +77,7 @@ impl Fleet {
             let has_work = has_chores || !self.waiting.is_empty();
             self.is_urgent &= has_chores;
             (has_work && is_worth_it && self.open_calls.len() < MAX_OPEN_CALLS)
-                .then(|| self.gather(sends_debts, now))?
+                .then(|| self.gather(now))?
         };
         let file = self.sends_file.then(|| self.file.clone());
         let call = Call {
@@ -94,13 +94,11 @@ impl Fleet {
     }
 
     /// Refunds and debts come first, so that the requests after them see their effect.
-    fn gather(&mut self, sends_debts: bool, now: Time) -> (Vec<Item>, Vec<Pending>) {
-        let mut items = Vec::new();
-        if sends_debts {
-            items.extend(self.chores.drain(..self.chores.len().min(MAX_ITEMS / 4)));
-            self.debts.collect(&mut items, MAX_ITEMS / 2, now);
-            self.is_urgent = !(self.chores.is_empty() && self.debts.is_empty());
-        }
+    fn gather(&mut self, now: Time) -> (Vec<Item>, Vec<Pending>) {
+        let mut items: Vec<Item> =
+            self.chores.drain(..self.chores.len().min(MAX_ITEMS / 4)).collect();
+        self.debts.collect(&mut items, MAX_ITEMS / 2, now);
+        self.is_urgent = !(self.chores.is_empty() && self.debts.is_empty());
         let (mut requests, mut claims) = (Vec::with_capacity(self.waiting.len().min(MAX_ITEMS)), 0);
         while items.len() < MAX_ITEMS
             && claims < MAX_CLAIMS

@@ -83,8 +83,9 @@ pub(crate) struct Fleet {
     last_refusal_at: Time,
     leases: Leases,
     debts: Debts,
-    /// When the limiter last answered but could not take a debt or a refund.
-    debts_bounced_at: Option<Time>,
+    /// Debts and refunds that the limiter could not take, and when each was sent. They rest apart,
+    /// so that they hold up no others.
+    bounced: Vec<(Item, Time)>,
     /// Refunds, renewals and lookups, which no request waits for.
     chores: Vec<Item>,
     /// Whether chores or debts should go without waiting for a tick.
@@ -109,7 +110,7 @@ impl Fleet {
             last_refusal_at: Time::default(),
             leases: Leases::new(),
             debts: Debts::default(),
-            debts_bounced_at: None,
+            bounced: Vec::new(),
             chores: Vec::new(),
             is_urgent: false,
             waiting: VecDeque::new(),
@@ -182,6 +183,7 @@ impl Fleet {
             && self.open_calls.is_empty()
             && self.chores.is_empty()
             && self.debts.is_empty()
+            && self.bounced.is_empty()
     }
 
     fn has_requests_or_leases(&self) -> bool {

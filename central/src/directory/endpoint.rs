@@ -31,6 +31,10 @@ const MISSES_PER_ADDRESS: u32 = 50;
 const MISS_PERIOD: Duration = Duration::from_secs(10);
 /// For new keys. As many again are kept for keys that are known, so a flood cannot make those stale.
 const MAX_OPEN_LOOKUPS: usize = 128;
+/// An address with more misses than this gets none of the second half of those lookups.
+const FEW_MISSES: u32 = 2;
+/// After this many unknown keys and no valid one, the URL is more likely wrong than the keys.
+const SUSPICIOUS_START: u32 = 10;
 
 #[derive(Clone, Copy)]
 struct Known {
@@ -39,12 +43,23 @@ struct Known {
     failed_at: Option<Instant>,
 }
 
+/// One network's lookups of new keys in the current period.
+#[derive(Clone, Copy)]
+struct Misses {
+    since: Instant,
+    /// Those that have not found a key, or not yet.
+    count: u32,
+    /// Whether any was of a key that turned out to be unknown.
+    has_invented: bool,
+}
+
 struct Cache {
     valid: Recent<KeyHash, Known>,
     /// Apart, so that invented keys cannot push valid ones out.
     unknown: Recent<KeyHash, Instant>,
-    /// For each address, when its period began and its misses since.
-    misses: Recent<Option<IpAddr>, (Instant, u32)>,
+    misses: Recent<Option<IpAddr>, Misses>,
+    /// Keys found unknown, for as long as none has been found valid.
+    unknown_from_the_start: Option<u32>,
     /// Each channel closes when its lookup ends.
     open: HashMap<KeyHash, watch::Receiver<()>>,
     is_failing: bool,
@@ -73,6 +88,7 @@ impl Endpoint {
             valid: Recent::new(1_800_000),
             unknown: Recent::new(50_000),
             misses: Recent::new(50_000),
+            unknown_from_the_start: Some(0),
             open: HashMap::new(),
             is_failing: false,
         };
@@ -89,40 +105,53 @@ impl Endpoint {
             let (mut cache, now) = (self.cache(), Instant::now());
             super::resolve_each(call, |key, item| {
                 self.begin(&mut cache, key, item.payer.address, now).unwrap_or_else(|lookup| {
-                    awaited.push((*key, lookup));
+                    awaited.push((*key, network(item.payer.address), lookup));
                     Resolution::Unavailable
                 })
             })
         };
         let waiting =
             resolutions.iter_mut().filter(|resolution| **resolution == Resolution::Unavailable);
-        for (resolution, (key, mut lookup)) in waiting.zip(awaited) {
-            let _ = tokio::time::timeout_at(deadline, lookup.changed()).await;
-            *resolution =
-                self.cache().recall(&key, Instant::now()).unwrap_or(Resolution::Unavailable);
+        for (resolution, (key, network, lookup)) in waiting.zip(awaited) {
+            if let Some(mut lookup) = lookup {
+                let _ = tokio::time::timeout_at(deadline, lookup.changed()).await;
+            }
+            let (cache, now) = (self.cache(), Instant::now());
+            // Failing a late key of an address that invents them would let it earn `open`.
+            let late = if cache.misses_of(network, now).has_invented {
+                Resolution::NotAsked
+            } else {
+                Resolution::Unavailable
+            };
+            *resolution = cache.recall(&key, now).unwrap_or(late);
         }
         resolutions
     }
 
-    /// Answers from the cache, or else gives the lookup to wait for.
+    /// Answers from the cache, or else gives the lookup to wait for, if there is room for one.
     fn begin(
         self: &Arc<Self>,
         cache: &mut Cache,
         key: &KeyHash,
         address: Option<IpAddr>,
         now: Instant,
-    ) -> Result<Resolution, watch::Receiver<()>> {
+    ) -> Result<Resolution, Option<watch::Receiver<()>>> {
         let Some(known) = cache.valid.get(key).copied() else {
-            let network = address.map(|address| Prefixes::default().mask(address));
+            let misses = cache.misses_of(network(address), now);
+            let room =
+                if misses.count > FEW_MISSES { MAX_OPEN_LOOKUPS / 2 } else { MAX_OPEN_LOOKUPS };
             return match (cache.recall(key, now), cache.open.get(key).cloned()) {
                 (Some(resolution), _) => Ok(resolution),
-                (None, Some(lookup)) => Err(lookup),
-                (None, None)
-                    if cache.open.len() < MAX_OPEN_LOOKUPS && cache.count_miss(network, now) =>
-                {
-                    Err(self.look_up(cache, *key, Some(network)))
+                (None, None) if cache.open.len() < room && misses.count < MISSES_PER_ADDRESS => {
+                    cache
+                        .misses
+                        .insert(network(address), Misses { count: misses.count + 1, ..misses });
+                    Err(Some(self.look_up(cache, *key, Some(network(address)))))
                 }
-                (None, None) => Ok(Resolution::NotAsked),
+                (None, None) if misses.count > FEW_MISSES && !cache.is_failing => {
+                    Ok(Resolution::NotAsked)
+                }
+                (None, lookup) => Err(lookup),
             };
         };
         let age = now - known.answered_at;
@@ -136,7 +165,7 @@ impl Endpoint {
         };
         lookup
             .filter(|_| age >= USABLE && !cache.is_failing)
-            .map_or(Ok(Resolution::Account(known.account)), Err)
+            .map_or(Ok(Resolution::Account(known.account)), |lookup| Err(Some(lookup)))
     }
 
     /// `charged` is the network that has been counted a miss for this lookup.
@@ -186,6 +215,10 @@ impl Endpoint {
     }
 }
 
+fn network(address: Option<IpAddr>) -> Option<IpAddr> {
+    address.map(|address| Prefixes::default().mask(address))
+}
+
 impl Cache {
     /// A valid key's answer has no expiry here, which is what serves it while the endpoint is down.
     fn recall(&self, key: &KeyHash, now: Instant) -> Option<Resolution> {
@@ -196,13 +229,9 @@ impl Cache {
             .or_else(|| is_unknown().map(|_| Resolution::Anonymous))
     }
 
-    /// Counts a lookup as a miss until it finds its key. Returns false if the address has too many.
-    fn count_miss(&mut self, network: Option<IpAddr>, now: Instant) -> bool {
-        let current =
-            self.misses.get(&network).copied().filter(|(since, _)| now - *since < MISS_PERIOD);
-        let (since, misses) = current.unwrap_or((now, 0));
-        self.misses.insert(network, (since, (misses + 1).min(MISSES_PER_ADDRESS)));
-        misses < MISSES_PER_ADDRESS
+    fn misses_of(&self, network: Option<IpAddr>, now: Instant) -> Misses {
+        let current = self.misses.get(&network).filter(|misses| now - misses.since < MISS_PERIOD);
+        current.copied().unwrap_or(Misses { since: now, count: 0, has_invented: false })
     }
 
     fn learn(
@@ -220,17 +249,24 @@ impl Cache {
             (Ok(_), true) => log::info!("the key directory answers again"),
             _ => {}
         }
+        let misses = charged.and_then(|network| self.misses.get_mut(&network));
         match answer {
             Ok(Some(account)) => {
                 self.valid.insert(key, Known { account, answered_at: now, failed_at: None });
-                if let Some((_, misses)) = charged.and_then(|network| self.misses.get_mut(&network))
-                {
-                    *misses = misses.saturating_sub(1);
-                }
+                self.unknown_from_the_start = None;
+                misses.into_iter().for_each(|misses| misses.count = misses.count.saturating_sub(1));
             }
             Ok(None) => {
                 self.valid.remove(&key);
                 self.unknown.insert(key, now);
+                misses.into_iter().for_each(|misses| misses.has_invented = true);
+                self.unknown_from_the_start =
+                    self.unknown_from_the_start.map(|count| count.saturating_add(1));
+                if self.unknown_from_the_start == Some(SUSPICIOUS_START) {
+                    log::warn!(
+                        "the key directory has answered 404 for every key so far; check the path in --keys"
+                    );
+                }
             }
             Err(_) => {
                 self.valid.get_mut(&key).into_iter().for_each(|known| known.failed_at = Some(now))

@@ -7,8 +7,9 @@ use std::time::Duration;
 use axum::http::{HeaderMap, StatusCode};
 use levee::Span;
 use levee::account::key_hash;
-use levee::wire::Failure;
-use levee_envoy_example::{Origin, wait_until};
+use levee::wire::{Failure, Purpose};
+use levee_envoy_example::{Origin, admitted, wait_until};
+use levee_host_test::Request;
 
 use crate::fleet::plans;
 use crate::rig::{Folder, Limiter};
@@ -81,4 +82,39 @@ fn invented_keys_from_one_address_reach_the_endpoint_only_so_often() {
         decisions.iter().flatten().filter(|decision| decision.rulings[0].standing.wait.is_none());
     assert_eq!((admitted.count(), endpoint.received()), (5, 1 + 50));
     assert_eq!(standing(limiter.address, "good"), (100, 98));
+}
+
+#[test]
+fn a_late_key_from_an_address_that_invents_them_is_anonymous_and_its_debt_waits() {
+    let (limiter, _endpoint, _) = start();
+    standing(limiter.address, "invented");
+    let late = |purpose| {
+        ask(limiter.address, &["slow"], |call| {
+            (call.timeout, call.items[0].purpose) = (Span(50), purpose)
+        })
+        .remove(0)
+    };
+    assert!(
+        late(Purpose::Decide)
+            .is_ok_and(|decision| decision.is_guess && decision.identity.account.is_none())
+    );
+    assert_eq!(late(Purpose::Charge(Span::ZERO)).err(), Some(Failure::NotApplied));
+}
+
+#[test]
+fn a_debt_that_cannot_be_paid_holds_up_no_other() {
+    let policy = r#"{"central": {"timeout": "10s"}, "policies": [
+        {"name": "tokens", "tier": "*", "limit": 150, "window": "366d", "cost": {"response_header": "x-cost"}}]}"#;
+    let (mut limiter, _endpoint, status) = start();
+    limiter.folder.write("levee.json", policy);
+    limiter.process.wait_for("levee: applied", 1);
+    let site = limiter.site(policy, 1);
+    assert!(site.send(&Request::get("/").key("good")).forwarded);
+    status.store(500, Ordering::Relaxed);
+    assert!(site.send(&Request::get("/").key("slow")).forwarded);
+    wait_until("its debt has bounced", || {
+        site.envoy.stat("cluster.levee.upstream_rq_completed") >= Some(3)
+    });
+    let costly = Request::get("/").key("good").origin_header("x-cost", "100");
+    assert!((2..=3).contains(&admitted(site.address, 50, &costly)));
 }

@@ -31,9 +31,9 @@ fn decisions_come_in_the_order_of_lines_and_are_made_in_the_order_of_time() {
 fn unreadable_lines_are_counted_and_shown_without_their_text() {
     let good = r#"{"time": 1798761600.5, "ip": "::1"}"#;
     let bad = [
-        r#"{"time": 1, "ip": "x", "headers": "s3cret"}"#,
+        r#"{"time": 1, "ip": "::1", "headers": "s3cret"}"#,
         r#"{"ip": "::1"}"#,
-        r#"{"time": 1798761600000, "ip": "::1"}"#,
+        r#"{"time": 1, "ip": "1.2.3"}"#,
         &"x".repeat(2 << 20),
     ];
     let folder =
@@ -41,9 +41,9 @@ fn unreadable_lines_are_counted_and_shown_without_their_text() {
     let stdin = std::fs::File::open(folder.path("log")).unwrap();
     let ran = Ran::of(folder.command("replay --config levee.json --json -").stdin(stdin));
     for expected in [
-        "-:3: skipped: missing field `time`",
-        "-:4: skipped: time is neither",
-        "-:5: skipped: longer than",
+        "-:3: skipped: it has no time",
+        "-:4: skipped: its client is neither",
+        "-:5: skipped: it is longer than",
     ] {
         assert!(ran.err.contains(expected) && !ran.err.contains("s3cret"), "{}", ran.err);
     }

@@ -92,6 +92,11 @@ impl Harness {
         ticket
     }
 
+    /// Whether the answer has come and is yet to be handed out.
+    pub fn has_answer(&self, ticket: Ticket) -> bool {
+        self.answered.contains_key(&ticket)
+    }
+
     /// The answer, if it has come. Each is handed out once.
     pub fn answer(&mut self, ticket: Ticket) -> Option<Response> {
         self.answered.remove(&ticket)

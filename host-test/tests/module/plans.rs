@@ -245,6 +245,20 @@ fn a_preflight_spends_no_plan_units() {
 }
 
 #[test]
+fn a_request_with_a_key_or_a_body_is_no_preflight() {
+    let preflight = Request::new("OPTIONS", "/")
+        .header("origin", "https://a.example")
+        .header("access-control-request-method", "GET");
+    for dressed in [
+        preflight.clone().key("free-1"),
+        preflight.clone().header("content-length", "9"),
+        preflight.without("origin"),
+    ] {
+        assert_eq!(fleet(two_plans("", 1, 9, MONTHLY)).admitted(5, &dressed), 1);
+    }
+}
+
+#[test]
 fn a_repeated_key_is_a_bad_request() {
     assert_eq!(fleet(two_plans("", 1, 9, MONTHLY)).send(with_key("pro").key("free-1")).status, 400);
 }

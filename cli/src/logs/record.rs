@@ -16,14 +16,26 @@ pub struct Record<'a> {
     pub peer: IpAddr,
     #[serde(borrow)]
     pub method: Text<'a>,
+    /// Empty if the log does not say.
     #[serde(borrow)]
     pub host: Text<'a>,
     #[serde(borrow)]
     pub path: Text<'a>,
-    pub headers: Vec<(Text<'a>, Text<'a>)>,
+    #[serde(borrow)]
+    pub headers: Vec<Header<'a>>,
     pub status: u16,
     pub duration: Duration,
-    pub response_headers: Vec<(Text<'a>, Text<'a>)>,
+    #[serde(borrow)]
+    pub response_headers: Vec<Header<'a>>,
+}
+
+/// The name is in lower case.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Header<'a> {
+    #[serde(borrow)]
+    pub name: Text<'a>,
+    #[serde(borrow)]
+    pub value: Text<'a>,
 }
 
 impl Record<'_> {
@@ -34,15 +46,18 @@ impl Record<'_> {
         if !self.host.is_empty() {
             request = request.host(&*self.host);
         }
-        for (name, value) in &self.headers {
-            request = match name.eq_ignore_ascii_case("host") {
-                true if self.host.is_empty() => request.host(&**value),
-                true => request,
-                false => request.header(name, &**value),
-            };
-        }
+        let request = self
+            .headers
+            .iter()
+            .fold(request, |request, header| request.header(&header.name, &*header.value));
         self.response_headers
             .iter()
-            .fold(request, |request, (name, value)| request.origin_header(name, &**value))
+            .fold(request, |request, header| request.origin_header(&header.name, &*header.value))
     }
+}
+
+/// A time since the Unix epoch, to the second and in UTC.
+pub fn moment(time: Duration) -> String {
+    jiff::Timestamp::from_second(time.as_secs().cast_signed())
+        .map_or_else(|_| "?".into(), |time| time.to_string())
 }

@@ -1,0 +1,137 @@
+//! What a line says, whatever its format.
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::time::Duration;
+
+use levee::account::key_hash;
+use levee::client::FORWARDED_FOR;
+
+use crate::logs::record::{Header, Record, Text};
+
+/// The start of the year 2500.
+const LATEST: Duration = Duration::from_secs(16_725_225_600);
+
+#[derive(Default)]
+pub struct Fields<'a> {
+    pub time: Option<Duration>,
+    /// Whether `time` is when the request ended rather than began.
+    pub is_end_time: bool,
+    pub client: Option<Text<'a>>,
+    pub method: Option<Text<'a>>,
+    pub host: Option<Text<'a>>,
+    pub target: Option<Text<'a>>,
+    pub headers: Vec<Header<'a>>,
+    pub status: Option<u16>,
+    pub duration: Duration,
+    pub response_headers: Vec<Header<'a>>,
+}
+
+pub enum Client<'a> {
+    Address,
+    /// The record's peer stands in for this host name.
+    Named(Text<'a>),
+}
+
+/// Servers write `-` for what a request lacks.
+pub fn present<'a>(text: impl Into<Text<'a>>) -> Option<Text<'a>> {
+    Some(text.into()).filter(|text| !text.is_empty() && text != "-")
+}
+
+/// RFC 3339 with any offset, or a count since the Unix epoch whose size shows its unit.
+pub fn time(text: &str) -> Option<Duration> {
+    let time = match text.parse::<f64>() {
+        Ok(count) => seconds(
+            [1.0, 1e3, 1e6, 1e9]
+                .into_iter()
+                .map(|unit| count / unit)
+                .find(|seconds| *seconds < 1e11)?,
+        )?,
+        Err(_) => Duration::from_nanos(
+            text.parse::<jiff::Timestamp>().ok()?.as_nanosecond().try_into().ok()?,
+        ),
+    };
+    Some(time).filter(|time| *time < LATEST)
+}
+
+/// To the microsecond, so that `59.999` does not fall a hair short of its millisecond.
+pub fn seconds(seconds: f64) -> Option<Duration> {
+    (0.0..LATEST.as_secs_f64())
+        .contains(&seconds)
+        .then(|| Duration::from_micros((seconds * 1e6).round() as u64))
+}
+
+impl<'a> Fields<'a> {
+    pub fn add_header(&mut self, name: &'static str, value: impl Into<Text<'a>>) {
+        self.headers.extend(present(value).map(|value| Header { name: name.into(), value }));
+    }
+
+    /// `GET /path HTTP/1.1`. Servers also log what was no request at all, which has no path.
+    pub fn set_request_line(&mut self, line: &'a str) {
+        if let Some((method, rest)) = line.split_once(' ') {
+            let target = rest
+                .rsplit_once(" HTTP/")
+                .or(rest.rsplit_once(" -"))
+                .map_or(rest, |(target, _)| target);
+            (self.method, self.target) = (present(method), present(target));
+        }
+    }
+
+    /// Envoy logs X-Forwarded-For after appending the peer, which the harness will do again.
+    pub fn set_envoy_forwarded_for(&mut self, list: &str) {
+        let (earlier, last) = list.rsplit_once(',').unwrap_or(("", list));
+        let address = |text: &str| Some(levee::address::parse(text.as_bytes())?.0);
+        let peer = self.client.take().or_else(|| present(last.trim().to_owned()));
+        let is_appended = peer
+            .as_deref()
+            .and_then(address)
+            .is_some_and(|peer| peer.is_loopback() || Some(peer) == address(last));
+        self.add_header(FORWARDED_FOR, if is_appended { earlier } else { list }.to_owned());
+        self.client = peer;
+    }
+
+    pub fn into_record(mut self) -> Result<(Record<'a>, Client<'a>), &'static str> {
+        let time = self.time.ok_or("it has no time, as RFC 3339 with an offset or as Unix time")?;
+        let written = self.client.ok_or("it has no client address")?;
+        let (peer, client) = match levee::address::parse(written.as_bytes()) {
+            Some((address, _)) => (address, Client::Address),
+            None => (
+                stand_in(&written).ok_or("its client is neither an address nor a host name")?,
+                Client::Named(written),
+            ),
+        };
+        let host_header = self
+            .headers
+            .extract_if(.., |header| header.name == "host")
+            .next()
+            .map(|header| header.value);
+        let (mut host, mut path) = (self.host.or(host_header), self.target.unwrap_or("/".into()));
+        if let Some((_, rest)) = path.split_once("://").filter(|_| !path.starts_with('/')) {
+            let (authority, rest) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
+            (host, path) = (
+                Some(authority.to_owned().into()),
+                format!("/{}", rest.strip_prefix('/').unwrap_or(rest)).into(),
+            );
+        }
+        let record = Record {
+            time: if self.is_end_time { time.saturating_sub(self.duration) } else { time },
+            peer,
+            method: self.method.unwrap_or("GET".into()),
+            host: host.unwrap_or_default(),
+            path,
+            headers: self.headers,
+            status: self.status.filter(|status| *status > 0).unwrap_or(200),
+            duration: self.duration,
+            response_headers: self.response_headers,
+        };
+        Ok((record, client))
+    }
+}
+
+/// An address in 400::/8, which is reserved, and in a network of its own under any usual prefix.
+fn stand_in(name: &str) -> Option<IpAddr> {
+    let is_name = name.contains(|c: char| c.is_ascii_alphabetic())
+        && name.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_".contains(&b));
+    let mut octets = [0x04, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+    octets[1..8].copy_from_slice(&key_hash(name.to_ascii_lowercase().as_bytes())[..7]);
+    (is_name && name.len() <= 253).then(|| Ipv6Addr::from(octets).into())
+}

@@ -1,0 +1,108 @@
+//! What a policy needs and a log lacks.
+
+use anyhow::{Result, bail};
+use levee::client::ClientIp;
+use levee::key::{ApiKeySource, Part};
+use levee::{Config, Policy};
+use serde_json::{Value, json};
+
+use super::Traffic;
+
+/// The headers that matter under any policy file.
+pub const ALWAYS_READ: [&str; 8] = [
+    "x-forwarded-for",
+    "authorization",
+    "cookie",
+    "content-type",
+    "content-length",
+    "transfer-encoding",
+    "origin",
+    "access-control-request-method",
+];
+
+/// The others that matter under this one.
+pub fn headers_read(config: &Config) -> Vec<String> {
+    let parts = config.policies.iter().flat_map(|policy| &policy.key.parts);
+    let mut names: Vec<String> = parts
+        .filter_map(|part| if let Part::Header(name) = part { Some(name.clone()) } else { None })
+        .collect();
+    if let ApiKeySource::Header(name) = &config.api_key {
+        names.push(name.clone());
+    }
+    if let ClientIp::Forwarded { header, .. } = &config.client_ip {
+        names.push(header.clone());
+    }
+    names
+}
+
+/// Why the policy cannot be judged on this traffic, if it cannot.
+pub fn gap(policy: &Policy, config: &Config, traffic: &Traffic) -> Option<String> {
+    let contents = &traffic.contents;
+    // In Levee's own format a request that has no header is one that was sent without it.
+    if !contents.is_partial {
+        return None;
+    }
+    let unless = |is_there: bool, what: &str| (!is_there).then(|| what.to_owned());
+    let header = |name: &str| match name {
+        ":authority" => unless(contents.has_host, "the host"),
+        ":path" | ":method" => unless(contents.has_path, "the path"),
+        _ => unless(contents.headers.contains(name), &format!("the header {name}")),
+    };
+    let of_part = |part: &Part| match (part, &config.api_key) {
+        (Part::Ip | Part::Global, _) => None,
+        (Part::Claim(_), _) => unless(false, "JWT claims"),
+        (Part::Account, _) if config.plans.identity.is_some() => unless(false, "JWT claims"),
+        (Part::ClientCert, _) => unless(false, "client certificates"),
+        (Part::Cookie(_), _) => header("cookie"),
+        (Part::Query(_), _) | (Part::Account | Part::ApiKey, ApiKeySource::Query(_)) => {
+            unless(contents.has_query, "the query")
+        }
+        (Part::Header(name), _) | (Part::Account | Part::ApiKey, ApiKeySource::Header(name)) => {
+            header(name)
+        }
+        (Part::Account | Part::ApiKey, ApiKeySource::Bearer) => header("authorization"),
+    };
+    let caller = (!policy.tiers.named().is_empty()).then_some(&Part::Account);
+    let reads_path =
+        !(policy.routes.is_empty() && policy.except_routes.is_empty() && policy.methods.is_empty());
+    let cost = policy.cost.response_header.as_ref();
+    (policy.key.parts.iter().chain(caller).find_map(of_part))
+        .or_else(|| unless(policy.hosts.is_empty() || contents.has_host, "the host"))
+        .or_else(|| unless(!reads_path || contents.has_path, "the path"))
+        .or_else(|| {
+            cost.and_then(|name| {
+                unless(
+                    contents.response_headers.contains(name),
+                    &format!("the origin's header {name}"),
+                )
+            })
+        })
+}
+
+/// The policy file with those policies put out of play that the traffic cannot judge, each with a warning.
+pub fn without_gaps(text: &str, config: &Config, traffic: &mut Traffic) -> Result<String> {
+    if let ClientIp::Forwarded { proxies, header } = &config.client_ip
+        && traffic.contents.is_partial
+        && !traffic.contents.headers.contains(header)
+    {
+        traffic.for_each("Checking addresses", |_, record| match proxies.contains(record.peer) {
+            true => bail!("the log lacks the client address: its peers are trusted proxies, and it has no {header}"),
+            false => Ok(()),
+        })?;
+    }
+    let mut file: Value = serde_json::from_str(text)?;
+    let mut left_out = 0;
+    for (entry, policy) in crate::policy_json::policies(&mut file).iter_mut().zip(&config.policies)
+    {
+        if let Some(what) = gap(policy, config, traffic) {
+            log::warn!("the policy {} is left out, because the log lacks {what}", policy.name);
+            // Removing it could leave other fields without effect, which would be an error.
+            entry["hosts"] = json!("left-out.invalid");
+            left_out += 1;
+        }
+    }
+    if left_out > 0 && left_out == config.policies.len() {
+        bail!("the log lacks what every policy needs");
+    }
+    Ok(if left_out == 0 { text.into() } else { file.to_string() })
+}

@@ -1,0 +1,14 @@
+//! Access logs: read once, kept in order of time, and run through the module.
+
+mod formats;
+mod gaps;
+mod playback;
+mod record;
+mod sorter;
+mod traffic;
+
+pub use gaps::{gap, without_gaps};
+pub use playback::{Played, play};
+pub use record::{Record, moment};
+pub use sorter::Sorter;
+pub use traffic::{Place, Source, Traffic};

@@ -1,0 +1,64 @@
+//! Runs traffic through the real module, under one policy file or several side by side.
+
+use std::collections::VecDeque;
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::Result;
+use levee_host_test::{Harness, Response, Setup, Ticket};
+
+use super::{Place, Traffic};
+
+/// A request, and what became of it under each policy file.
+pub struct Played<'a> {
+    pub place: Place,
+    pub time: Duration,
+    pub responses: &'a [Response],
+}
+
+struct Open<const N: usize> {
+    place: Place,
+    time: Duration,
+    tickets: [Ticket; N],
+}
+
+pub fn play<const N: usize>(
+    setups: [Setup; N],
+    traffic: &mut Traffic,
+    mut visit: impl FnMut(Played) -> Result<()>,
+) -> Result<()> {
+    let start = UNIX_EPOCH + *traffic.period().start();
+    let mut harnesses = setups
+        .into_iter()
+        .map(|setup| setup.clock(start).start())
+        .collect::<Result<Vec<Harness>, _>>()?;
+    let mut finish = |harnesses: &mut [Harness], Open { place, time, tickets }: Open<N>| {
+        let responses: [Response; N] =
+            std::array::from_fn(|index| harnesses[index].finish(tickets[index]));
+        visit(Played { place, time, responses: &responses })
+    };
+    let mut open = VecDeque::new();
+    traffic.for_each("Replaying", |place, record| {
+        let tickets = std::array::from_fn(|index| {
+            harnesses[index].advance_to(UNIX_EPOCH + record.time);
+            harnesses[index].begin(record.to_request())
+        });
+        open.push_back(Open { place, time: record.time, tickets });
+        // Two are looked at for each one added, so one long request holds up no others.
+        for _ in 0..2 {
+            let Some(request) = open.pop_front() else { break };
+            match harnesses
+                .iter()
+                .zip(request.tickets)
+                .all(|(harness, ticket)| harness.has_answer(ticket))
+            {
+                true => finish(&mut harnesses, request)?,
+                false => open.push_back(request),
+            }
+        }
+        Ok(())
+    })?;
+    open.into_iter().try_for_each(|request| finish(&mut harnesses, request))?;
+    harnesses[0].advance(Duration::from_secs(1));
+    harnesses[0].logs().iter().for_each(|line| eprintln!("{line}"));
+    Ok(())
+}

@@ -1,0 +1,239 @@
+//! Reads logs into records that can be gone through in order of time, again and again.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use flate2::bufread::MultiGzDecoder;
+use indicatif::{ProgressBar, ProgressStyle};
+use levee::Config;
+
+use super::formats::{Client, Format, Mapping, Reader};
+use super::record::Record;
+use super::sorter::Sorter;
+
+const MAX_LINE_BYTES: usize = 1 << 20;
+const SKIPPED_LINES_SHOWN: u64 = 5;
+/// A log's headers are only noted to tell which it lacks.
+const MAX_HEADER_NAMES: usize = 10_000;
+const BUFFER_BYTES: usize = 256 << 10;
+const LINES_PER_PROGRESS: u64 = 16_384;
+
+#[derive(clap::Args)]
+pub struct Source {
+    /// The logs' format [default: recognised from the lines]
+    #[arg(long)]
+    format: Option<Format>,
+    /// Where a JSON line has time, ip, method, host, path, status, duration, duration_ms, headers or header:NAME
+    #[arg(long = "field", value_name = "NAME=PATH", value_parser = Mapping::parse_entry)]
+    fields: Vec<(String, String)>,
+    /// Access logs, plain or gzip, in any order; - is standard input
+    #[arg(required = true, value_name = "LOG")]
+    pub logs: Vec<PathBuf>,
+}
+
+/// What at least one line has.
+#[derive(Default)]
+pub struct Contents {
+    pub headers: BTreeSet<String>,
+    pub response_headers: BTreeSet<String>,
+    pub has_host: bool,
+    pub has_path: bool,
+    pub has_query: bool,
+    /// Whether a log is some server's, which leaves things out, rather than in Levee's own format.
+    pub is_partial: bool,
+}
+
+#[derive(Default)]
+pub struct Traffic {
+    records: Sorter,
+    pub requests: u64,
+    pub skipped: u64,
+    period: Option<RangeInclusive<Duration>>,
+    pub contents: Contents,
+    needed_headers: Vec<String>,
+    /// Host names, by the network of the address that stands in for each.
+    names: HashMap<String, String>,
+}
+
+/// A line of one of the logs. These sort in the order of the input.
+#[derive(Clone, Copy, Debug)]
+pub struct Place(pub u64);
+
+impl Place {
+    const LINE_BITS: u32 = 40;
+
+    pub fn log(self) -> usize {
+        (self.0 >> Place::LINE_BITS) as usize
+    }
+
+    pub fn line(self) -> u64 {
+        self.0 & ((1 << Place::LINE_BITS) - 1)
+    }
+}
+
+impl Traffic {
+    /// Unreadable lines are counted, and the first few are reported. Only those headers are kept
+    /// that one of `configs` reads.
+    pub fn read<'c>(
+        source: &Source,
+        configs: impl IntoIterator<Item = &'c Config>,
+    ) -> Result<Traffic> {
+        let mut traffic = Traffic {
+            needed_headers: configs.into_iter().flat_map(super::gaps::headers_read).collect(),
+            ..Traffic::default()
+        };
+        traffic.needed_headers.extend(super::gaps::ALWAYS_READ.map(String::from));
+        let mapping = Mapping(source.fields.clone());
+        for (index, path) in (0..).zip(&source.logs) {
+            let mut reader = Reader::new(source.format, &mapping);
+            let read = traffic.read_log(path, &mut reader, Place(index << Place::LINE_BITS));
+            read.with_context(|| format!("cannot read {}", path.display()))?;
+            traffic.contents.is_partial |=
+                !mapping.is_empty() || reader.format.is_some_and(|format| format != Format::Json);
+        }
+        if traffic.requests == 0 {
+            bail!("there are no requests to replay; the input is empty");
+        }
+        Ok(traffic)
+    }
+
+    /// From the first request to the last.
+    pub fn period(&self) -> RangeInclusive<Duration> {
+        self.period.clone().unwrap_or(Duration::ZERO..=Duration::ZERO)
+    }
+
+    /// A client's label, with the host name if an address stood in for one.
+    pub fn name<'a>(&'a self, label: &'a str) -> &'a str {
+        self.names.get(label).map_or(label, String::as_str)
+    }
+
+    /// `doing` is what a terminal is told meanwhile.
+    pub fn for_each(
+        &mut self,
+        doing: &'static str,
+        mut visit: impl FnMut(Place, Record) -> Result<()>,
+    ) -> Result<()> {
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}%")?;
+        let progress = ProgressBar::new(self.requests).with_style(style).with_message(doing);
+        let mut visited = 0;
+        let result = self.records.for_each(|(_, place), bytes| {
+            visited += 1;
+            if visited % LINES_PER_PROGRESS == 0 {
+                progress.set_position(visited);
+            }
+            visit(Place(place), postcard::from_bytes(bytes)?)
+        });
+        progress.finish_and_clear();
+        result
+    }
+
+    fn read_log(&mut self, path: &Path, reader: &mut Reader, mut place: Place) -> Result<()> {
+        let mut input = open(path)?;
+        let progress = ProgressBar::no_length()
+            .with_style(ProgressStyle::with_template("Reading line {human_pos}")?);
+        let (requests_before, mut first_problem) = (self.requests, None);
+        let mut bytes = Vec::new();
+        while (&mut input).take(MAX_LINE_BYTES as u64 + 1).read_until(b'\n', &mut bytes)? > 0 {
+            place.0 += 1;
+            if place.line().is_multiple_of(LINES_PER_PROGRESS) {
+                progress.set_position(place.line());
+            }
+            let problem = if bytes.len() > MAX_LINE_BYTES && !bytes.ends_with(b"\n") {
+                input.skip_until(b'\n')?;
+                Some("it is longer than the limit of 1 MiB".into())
+            } else {
+                let line = str::from_utf8(&bytes)
+                    .map_or_else(|_| String::from_utf8_lossy(&bytes), Into::into);
+                self.read_line(line.trim_start_matches('\u{feff}').trim_ascii(), reader, place)?
+            };
+            if let Some(problem) = problem {
+                self.skipped += 1;
+                if self.skipped <= SKIPPED_LINES_SHOWN {
+                    progress.suspend(|| {
+                        eprintln!("{}:{}: skipped: {problem}", path.display(), place.line())
+                    });
+                }
+                first_problem.get_or_insert(if bytes.contains(&0) {
+                    "it is not UTF-8 text or gzip".into()
+                } else {
+                    problem
+                });
+            }
+            bytes.clear();
+        }
+        progress.finish_and_clear();
+        match (first_problem.filter(|_| self.requests == requests_before), reader.format) {
+            (Some(_), Some(Format::Envoy)) => bail!(
+                "no line has a client address. Envoy's default format logs only X-Forwarded-For; set \
+                 use_remote_address: true, or log %DOWNSTREAM_REMOTE_ADDRESS% as JSON and use --field"
+            ),
+            (Some(problem), _) => bail!(
+                "no line is readable. Of the first, {problem}. Try --format, or --field for other JSON"
+            ),
+            (None, _) => Ok(()),
+        }
+    }
+
+    /// Returns what is wrong with the line, if anything.
+    fn read_line(
+        &mut self,
+        line: &str,
+        reader: &mut Reader,
+        place: Place,
+    ) -> Result<Option<String>> {
+        if line.is_empty() || reader.is_directive(line) {
+            return Ok(None);
+        }
+        let fields =
+            reader.read(line).inspect(|fields| self.contents.has_path |= fields.target.is_some());
+        let (mut record, client) = match fields.and_then(|fields| Ok(fields.into_record()?)) {
+            Ok(read) => read,
+            Err(problem) => return Ok(Some(problem)),
+        };
+        if let (Client::Named(name), IpAddr::V6(address)) = (client, record.peer) {
+            self.names.entry(format!("{address}/64")).or_insert_with(|| name.into());
+        }
+        record.headers.retain(|header| self.needed_headers.iter().any(|name| *name == header.name));
+        self.contents.note(&record);
+        let period = self.period.get_or_insert(record.time..=record.time);
+        *period = record.time.min(*period.start())..=record.time.max(*period.end());
+        self.requests += 1;
+        self.records.push((record.time.as_micros() as u64, place.0), |out| {
+            Ok(postcard::to_io(&record, out).map(drop)?)
+        })?;
+        Ok(None)
+    }
+}
+
+impl Contents {
+    fn note(&mut self, record: &Record) {
+        self.has_host |= !record.host.is_empty();
+        self.has_query = self.has_query || record.path.contains('?');
+        for (names, headers) in [
+            (&mut self.headers, &record.headers),
+            (&mut self.response_headers, &record.response_headers),
+        ] {
+            for header in headers {
+                if names.len() < MAX_HEADER_NAMES && !names.contains(&*header.name) {
+                    names.insert(header.name.to_string());
+                }
+            }
+        }
+    }
+}
+
+fn open(path: &Path) -> Result<Box<dyn BufRead>> {
+    let source: Box<dyn Read> =
+        if path == "-" { Box::new(std::io::stdin()) } else { Box::new(File::open(path)?) };
+    let mut reader = BufReader::with_capacity(BUFFER_BYTES, source);
+    Ok(match reader.fill_buf()?.starts_with(b"\x1f\x8b") {
+        true => Box::new(BufReader::with_capacity(BUFFER_BYTES, MultiGzDecoder::new(reader))),
+        false => Box::new(reader),
+    })
+}

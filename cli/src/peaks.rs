@@ -1,0 +1,124 @@
+//! The most that each client ever used under each policy, had none of them refused anything.
+//!
+//! The core's own matcher, keys and meters do the counting, so a peak is the smallest limit that
+//! would have left the client alone.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use anyhow::Result;
+use levee::client::FORWARDED_FOR;
+use levee::key::Caller;
+use levee::route::Matcher;
+use levee::{Algorithm, Config, Meter, Rule, Time, Units, Usage};
+
+use crate::logs::{Record, Traffic};
+
+pub struct Peak {
+    pub client: String,
+    pub units: Units,
+    usage: Usage,
+}
+
+/// A record as a proxy would present it.
+pub struct Presented<'a> {
+    record: &'a Record<'a>,
+    peer: String,
+}
+
+impl<'a> Presented<'a> {
+    pub fn new(record: &'a Record<'a>) -> Presented<'a> {
+        Presented { record, peer: record.peer.to_string() }
+    }
+}
+
+impl levee::Request for Presented<'_> {
+    fn source_address(&self) -> Option<&[u8]> {
+        Some(self.peer.as_bytes())
+    }
+
+    fn headers(&self, name: &str) -> impl DoubleEndedIterator<Item = &[u8]> + Clone {
+        let added = match name {
+            ":path" => Some(&*self.record.path),
+            ":method" => Some(&*self.record.method),
+            ":authority" => Some(&*self.record.host),
+            FORWARDED_FOR => Some(&*self.peer),
+            _ => None,
+        };
+        let logged = self
+            .record
+            .headers
+            .iter()
+            .filter(move |header| header.name == name)
+            .map(|header| &*header.value);
+        logged.chain(added).map(str::as_bytes)
+    }
+
+    fn claim(&self, _: &str) -> Option<Cow<'_, [u8]>> {
+        None
+    }
+
+    fn certificate(&self) -> Option<&[u8]> {
+        None
+    }
+}
+
+/// For each policy its clients, the highest first. Policies that depend on a plan or on the
+/// origin's costs, or that the log cannot judge, have none.
+pub fn measure(config: &Config, traffic: &mut Traffic) -> Result<Vec<Vec<Peak>>> {
+    let rules: Vec<Option<Rule>> = (config.policies.iter())
+        .map(|policy| {
+            let is_measurable = !policy.needs_caller
+                && policy.cost.response_header.is_none()
+                && crate::logs::gap(policy, config, traffic).is_none();
+            let rule = policy.rule().filter(|rule| is_measurable && rule.limit > 0)?;
+            // What a bucket holds depends on its limit, so the window that it refills over stands in.
+            let algorithm = if rule.algorithm == Algorithm::FixedWindow {
+                rule.algorithm
+            } else {
+                Algorithm::SlidingCounter
+            };
+            Some(Rule { algorithm, limit: Units::MAX, burst: 0, ..rule })
+        })
+        .collect();
+    let mut clients: Vec<HashMap<Vec<u8>, Peak>> = rules.iter().map(|_| HashMap::new()).collect();
+    let (mut matcher, mut matches, mut subject) =
+        (Matcher::new(&config.policies), Vec::new(), Vec::new());
+    traffic.for_each("Measuring clients", |_, record| {
+        let request = Presented::new(&record);
+        let caller = Caller::new(&request, config);
+        if caller.address().is_some_and(|address| {
+            config.exempt.networks.contains(address) || config.deny.networks.contains(address)
+        }) {
+            return Ok(());
+        }
+        matcher.find(&config.policies, &request, &mut matches);
+        for matched in &matches {
+            let (Some(rule), key) = (rules[matched.policy], &config.policies[matched.policy].key)
+            else {
+                continue;
+            };
+            let _ = caller.subject(key, &mut subject);
+            let clients = &mut clients[matched.policy];
+            let peak = match clients.get_mut(&subject) {
+                Some(peak) => peak,
+                None => clients.entry(subject.clone()).or_insert(Peak {
+                    client: caller.label(key, None),
+                    units: 0,
+                    usage: Usage::default(),
+                }),
+            };
+            let meter = Meter::read(rule, peak.usage, Time(record.time.as_millis() as u64))
+                .charge(matched.cost);
+            (peak.usage, peak.units) =
+                (meter.usage(), peak.units.max(Units::MAX - meter.remaining()));
+        }
+        Ok(())
+    })?;
+    let sorted = |clients: HashMap<Vec<u8>, Peak>| {
+        let mut peaks: Vec<Peak> = clients.into_values().collect();
+        peaks.sort_unstable_by(|a, b| b.units.cmp(&a.units).then_with(|| a.client.cmp(&b.client)));
+        peaks
+    };
+    Ok(clients.into_iter().map(sorted).collect())
+}

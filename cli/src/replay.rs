@@ -1,0 +1,135 @@
+//! `levee replay`: logged traffic through the real module, in the harness.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::io::{BufWriter, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use levee_host_test::{Response, Setup};
+use serde::Serialize;
+
+use crate::input_file::{PolicyFile, load_keys};
+use crate::logs::{self, Place, Played, Sorter, Source, Traffic};
+use crate::summary::{Clients, Summary, would_refuse};
+use crate::{peaks, report};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The policy file
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// The keys file, for policies with a tier
+    #[arg(long, value_name = "FILE")]
+    keys: Option<PathBuf>,
+    /// Also show who is newly refused or newly admitted, compared with this policy file
+    #[arg(long, value_name = "FILE")]
+    against: Option<PathBuf>,
+    /// Print the decision on each request as a line of JSON
+    #[arg(long)]
+    decisions: bool,
+    /// Print the summary as JSON
+    #[arg(long)]
+    json: bool,
+    /// Write a page with charts
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
+    #[command(flatten)]
+    source: Source,
+}
+
+#[derive(Serialize)]
+struct Decision<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    file: Option<Cow<'a, str>>,
+    line: u64,
+    allowed: bool,
+    status: u16,
+    policy: Option<&'a str>,
+    shadow: &'a [String],
+    delay: f64,
+    headers: BTreeMap<&'a str, &'a str>,
+}
+
+/// The harness for a policy file, with only the policies that the traffic can judge.
+pub fn setup(file: &PolicyFile, keys: Option<&[u8]>, traffic: &mut Traffic) -> Result<Setup> {
+    let setup = Setup::new(logs::without_gaps(&file.text, &file.config, traffic)?);
+    if keys.is_none() && file.config.needs_key_directory() {
+        log::warn!("there is no --keys, so every caller is anonymous");
+    }
+    Ok(keys.into_iter().fold(setup, Setup::keys))
+}
+
+pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let file = PolicyFile::load(&arguments.config)?;
+    let old_file = arguments.against.as_deref().map(PolicyFile::load).transpose()?;
+    let keys = arguments.keys.as_deref().map(load_keys).transpose()?.map(|(_, bytes)| bytes);
+    let mut traffic =
+        Traffic::read(&arguments.source, old_file.iter().chain([&file]).map(|file| &file.config))?;
+
+    let mut summary = Summary::new(&file.config, &traffic);
+    let mut decisions = Sorter::default();
+    let [mut newly_refused, mut newly_admitted]: [Clients; 2] = Default::default();
+    let visit = |Played { place, time, responses }: Played| {
+        summary.add(time, &responses[0]);
+        match responses {
+            [new, old] if would_refuse(new) && !would_refuse(old) => {
+                newly_refused.add(new.client.as_deref(), time)
+            }
+            [new, old] if would_refuse(old) && !would_refuse(new) => {
+                newly_admitted.add(old.client.as_deref(), time)
+            }
+            _ => {}
+        }
+        if arguments.decisions {
+            let decision = Decision::new(place, &responses[0], &arguments.source.logs);
+            decisions.push((place.0, 0), |out| Ok(serde_json::to_writer(out, &decision)?))?;
+        }
+        Ok(())
+    };
+    let new = setup(&file, keys.as_deref(), &mut traffic)?;
+    match &old_file {
+        Some(old) => {
+            logs::play([new, setup(old, keys.as_deref(), &mut traffic)?], &mut traffic, visit)?
+        }
+        None => logs::play([new], &mut traffic, visit)?,
+    }
+    if let Some(path) = &arguments.report {
+        let peaks = peaks::measure(&file.config, &mut traffic)?;
+        report::write(path, "Levee replay", &file.config, &peaks, &summary, &traffic, &[])?;
+    }
+
+    let changes = [("newly_refused", newly_refused), ("newly_admitted", newly_admitted)];
+    let changes = changes.iter().filter(|_| old_file.is_some());
+    let mut out = BufWriter::new(std::io::stdout().lock());
+    decisions.for_each(|_, line| Ok(out.write_all(line).and_then(|()| writeln!(out))?))?;
+    if arguments.json {
+        let mut json = summary.to_json(&traffic);
+        changes.for_each(|(name, clients)| json[*name] = clients.to_json(&traffic));
+        writeln!(out, "{json}")?;
+    } else if !arguments.decisions {
+        summary.write(&mut out, &traffic)?;
+        for (name, clients) in changes {
+            writeln!(out, "\n{}: {}", name.replace('_', " "), clients.totals())?;
+            clients.write_top(&mut out, &traffic)?;
+        }
+    }
+    out.flush()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+impl<'a> Decision<'a> {
+    fn new(place: Place, response: &'a Response, logs: &'a [PathBuf]) -> Decision<'a> {
+        Decision {
+            file: (logs.len() > 1).then(|| logs[place.log()].to_string_lossy()),
+            line: place.line(),
+            allowed: response.forwarded,
+            status: response.status,
+            policy: response.policy.as_deref(),
+            shadow: &response.shadow,
+            delay: response.delay.as_secs_f64(),
+            headers: response.headers.iter().map(|(name, value)| (&**name, &**value)).collect(),
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! The scenario file.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use levee::Span;
+use levee::config::json::{self, Node, Object};
+use levee::config::{MAX_FILE_BYTES, duration};
+use levee_host_test::Request;
+
+use super::expect::{self, Expect};
+
+const MAX_STEPS: usize = 100_000;
+const MAX_REQUESTS: u32 = 100_000_000;
+const MAX_THREADS: u32 = 1_024;
+const LONGEST: Span = Span::DAY.times(3_660);
+
+const FILE_FIELDS: &[&str] =
+    &["$schema", "name", "config", "keys", "workers", "proxies", "start", "seed", "steps"];
+const ACTIONS: [&str; 6] = ["send", "wait", "at", "limiter", "config", "keys"];
+const STEP_FIELDS: &[&str] = &["name", "send", "expect", "wait", "at", "limiter", "config", "keys"];
+const SEND_FIELDS: &[&str] = &[
+    "ip",
+    "method",
+    "host",
+    "path",
+    "key",
+    "headers",
+    "claims",
+    "proxy",
+    "times",
+    "rate",
+    "for",
+    "status",
+    "duration",
+    "response_headers",
+];
+
+pub struct Scenario {
+    pub config: PathBuf,
+    pub keys: Option<PathBuf>,
+    pub workers: u32,
+    pub proxies: u32,
+    pub start: Option<SystemTime>,
+    pub seed: u32,
+    pub steps: Vec<Step>,
+}
+
+pub struct Step {
+    pub name: Option<String>,
+    pub action: Action,
+}
+
+pub enum Action {
+    Send(Box<(Send, Expect)>),
+    Wait(Duration),
+    At(SystemTime),
+    RunLimiter(bool),
+    Config(PathBuf),
+    Keys(PathBuf),
+}
+
+pub struct Send {
+    pub request: Request,
+    pub times: u32,
+    /// The time that all the requests are spread over, evenly. Zero sends each when the last is answered.
+    pub over: Duration,
+}
+
+pub fn load(path: &Path) -> Result<Scenario> {
+    let folder = path.parent().unwrap_or(path);
+    let parse = |bytes: &[u8]| {
+        json::read(bytes, MAX_FILE_BYTES, |root| scenario(&root.object(FILE_FIELDS)?, folder))
+    };
+    Ok(crate::input_file::load(path, MAX_FILE_BYTES, parse)?.0.0)
+}
+
+fn scenario(file: &Object, folder: &Path) -> Option<Scenario> {
+    let config = file.require("config").and_then(|node| beside(folder, node));
+    let keys = file.optional("keys", None, |node| beside(folder, node).map(Some));
+    let proxies = file.optional("proxies", 1, |node| node.integer(1..=MAX_THREADS));
+    let workers =
+        file.optional("workers", 1, |node| node.integer(1..=MAX_THREADS / proxies.unwrap_or(1)));
+    let start = file.optional("start", None, |node| time(node).map(Some));
+    let seed = file.optional("seed", 0, |node| node.integer(0..=u32::MAX));
+    let list = file.require("steps")?;
+    let steps = list.list(MAX_STEPS, |node| {
+        step(&node.called("this step").object(STEP_FIELDS)?, folder, proxies.unwrap_or(MAX_THREADS))
+    })?;
+    if !steps.iter().any(|step| matches!(&step.action, Action::Send(send) if !send.1.is_empty())) {
+        return list.fault("expect nothing, so the scenario could never fail; add an \"expect\"");
+    }
+    Some(Scenario {
+        config: config?,
+        keys: keys?,
+        workers: workers?,
+        proxies: proxies?,
+        start: start?,
+        seed: seed?,
+        steps,
+    })
+}
+
+fn step(fields: &Object, folder: &Path, proxies: u32) -> Option<Step> {
+    let name = fields.optional("name", None, |node| node.text().map(|name| Some(name.into())));
+    let mut actions = ACTIONS.into_iter().filter_map(|name| Some((name, fields.get(name)?)));
+    let (Some((kind, node)), None) = (actions.next(), actions.next()) else {
+        return fields.node.fault(format_args!("needs exactly one of: {}", ACTIONS.join(", ")));
+    };
+    if kind != "send" {
+        fields.useless("expect", "only a step that sends has answers");
+    }
+    let action = match kind {
+        "send" => {
+            let expect = fields.optional("expect", Expect::default(), expect::read);
+            Action::Send(Box::new((send(&node.object(SEND_FIELDS)?, proxies)?, expect?)))
+        }
+        "wait" => Action::Wait(length(node)?),
+        "at" => Action::At(time(node)?),
+        "limiter" => Action::RunLimiter(node.choice(&[("start", true), ("stop", false)])?),
+        "config" => Action::Config(beside(folder, node)?),
+        _ => Action::Keys(beside(folder, node)?),
+    };
+    Some(Step { name: name?, action })
+}
+
+fn send(fields: &Object, proxies: u32) -> Option<Send> {
+    let text = |name, default| fields.optional(name, default, Node::text).unwrap_or(default);
+    let mut request = Request::new(&text("method", "GET").to_ascii_uppercase(), text("path", "/"))
+        .host(text("host", "example.com"));
+    let address = |node: Node| {
+        node.parsed(|text| text.trim().parse().map(Some).map_err(|_| "is not an IP address"))
+    };
+    request.peer = fields.optional("ip", request.peer, address).flatten();
+    request.proxy = fields
+        .get("proxy")
+        .and_then(|node| node.integer(0..=proxies - 1))
+        .map(|proxy| proxy as usize);
+    request.origin_status =
+        fields.optional("status", 200, |node| node.integer(100..=599)).unwrap_or(200) as u16;
+    request.duration = fields.get("duration").and_then(length).unwrap_or_default();
+    request.claims = fields.get("claims").map(|node| texts(node).into_iter().collect());
+    for (name, value) in fields.get("headers").map(texts).unwrap_or_default() {
+        request = request.header(name, value);
+    }
+    for (name, value) in fields.get("response_headers").map(texts).unwrap_or_default() {
+        request = request.origin_header(name, value);
+    }
+    // Where the key goes depends on the policy file of the moment, so it waits under a name of its own.
+    if let Some(key) = fields.get("key").and_then(Node::text) {
+        request = request.header(super::run::KEY_PLACEHOLDER, key);
+    }
+    let (times, over) = pace(fields)?;
+    Some(Send { request, times, over })
+}
+
+/// Any two of `times`, `rate` and `for` give the third.
+fn pace(fields: &Object) -> Option<(u32, Duration)> {
+    let times = fields.optional("times", None, |node| node.integer(1..=MAX_REQUESTS).map(Some));
+    let rate = fields.optional("rate", None, |node| match node.number()? {
+        rate if (1e-6..=1e9).contains(&rate) => Some(Some(rate)),
+        _ => node.fault("must be a number of requests a second, above 0"),
+    });
+    match (times?, rate?, fields.optional("for", None, |node| length(node).map(Some))?) {
+        (times, None, None) => Some((times.unwrap_or(1), Duration::ZERO)),
+        (Some(times), None, Some(over)) => Some((times, over)),
+        (Some(times), Some(rate), None) if f64::from(times) / rate <= LONGEST.0 as f64 / 1e3 => Some((times, Duration::from_secs_f64(f64::from(times) / rate))),
+        (None, Some(rate), Some(over)) if (0.5..=f64::from(MAX_REQUESTS)).contains(&(rate * over.as_secs_f64())) => {
+            Some(((rate * over.as_secs_f64()).round() as u32, over))
+        }
+        _ => fields.node.fault(format_args!("needs \"times\" alone, or two of \"times\", \"rate\" and \"for\", for 1 to {MAX_REQUESTS} requests in up to {LONGEST}")),
+    }
+}
+
+fn texts<'a>(node: Node<'a>) -> Vec<(&'a str, String)> {
+    node.entries()
+        .unwrap_or_default()
+        .into_iter()
+        .filter_map(|(name, value)| Some((name, expect::text_or_number(value)?)))
+        .collect()
+}
+
+fn beside(folder: &Path, node: Node) -> Option<PathBuf> {
+    node.as_text()
+        .map(|name| folder.join(name))
+        .or_else(|| node.fault("must be the path of a file, from the scenario's folder"))
+}
+
+fn length(node: Node) -> Option<Duration> {
+    duration::span(node, LONGEST).map(|span| Duration::from_millis(span.0))
+}
+
+fn time(node: Node) -> Option<SystemTime> {
+    node.parsed(|text| {
+        let time = text
+            .trim()
+            .parse::<jiff::Timestamp>()
+            .ok()
+            .filter(|time| (0..16_000_000_000).contains(&time.as_second()));
+        time.and_then(|time| time.try_into().ok())
+            .ok_or("is not a time with an offset, such as \"2027-01-31T23:59:59Z\"")
+    })
+}

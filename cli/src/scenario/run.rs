@@ -1,0 +1,162 @@
+//! Runs a scenario's steps until one fails.
+
+use std::collections::VecDeque;
+use std::time::UNIX_EPOCH;
+
+use anyhow::Result;
+use levee::Config;
+use levee::key::ApiKeySource;
+use levee_host_test::{Harness, Request, Response, Setup};
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+
+use super::expect::Answers;
+use super::file::{Action, Scenario, Send};
+use crate::input_file::{PolicyFile, load_keys};
+use crate::logs::moment;
+
+/// No header can have this name.
+pub const KEY_PLACEHOLDER: &str = " key";
+
+/// The failure, if there is one.
+pub fn run(scenario: Scenario) -> Result<Option<String>> {
+    let mut file = PolicyFile::load(&scenario.config)?;
+    let mut setup = Setup::new(&file.text)
+        .workers(scenario.workers as usize)
+        .proxies(scenario.proxies as usize)
+        .seed(scenario.seed.into());
+    if let Some(path) = &scenario.keys {
+        setup = setup.keys(load_keys(path)?.1);
+    }
+    let mut harness = scenario.start.into_iter().fold(setup, Setup::clock).start()?;
+    for (number, step) in (1..).zip(scenario.steps) {
+        match step.action {
+            Action::Wait(length) => harness.advance(length),
+            Action::At(time) if time < harness.now() => harness.set_clock(time),
+            Action::At(time) => harness.advance_to(time),
+            Action::RunLimiter(true) => harness.start_limiter(),
+            Action::RunLimiter(false) => harness.stop_limiter(),
+            Action::Keys(path) => harness.reload_keys(load_keys(&path)?.1)?,
+            Action::Config(path) => {
+                file = PolicyFile::load(&path)?;
+                harness.reload(&file.text)?;
+            }
+            Action::Send(step_with_answers) => {
+                let (send, expect) = *step_with_answers;
+                let began = harness.now().duration_since(UNIX_EPOCH)?;
+                let request = with_key(send.request.clone(), &file.config);
+                let answers = send_all(&mut harness, &request, &send);
+                let differences = expect.differences(&answers);
+                if !differences.is_empty() {
+                    let name = step
+                        .name
+                        .map(|name| format!(" ({})", name.escape_debug()))
+                        .unwrap_or_default();
+                    let heading = format!("step {number}{name}, at {}:", moment(began));
+                    let lines = [heading].into_iter().chain(differences).chain(reasons(
+                        &answers,
+                        &request,
+                        &file.config,
+                        &mut harness,
+                    ));
+                    return Ok(Some(lines.collect::<Vec<_>>().join("\n  ")));
+                }
+            }
+        }
+    }
+    Ok(None)
+}
+
+fn with_key(request: Request, config: &Config) -> Request {
+    let Some(key) = request.value(KEY_PLACEHOLDER).map(<[u8]>::to_vec) else { return request };
+    let request = request.without(KEY_PLACEHOLDER);
+    match &config.api_key {
+        ApiKeySource::Header(name) => request.header(name, key),
+        ApiKeySource::Bearer => request.header("authorization", [b"Bearer ", &key[..]].concat()),
+        ApiKeySource::Query(name) => {
+            let path =
+                String::from_utf8_lossy(request.value(":path").unwrap_or_default()).into_owned();
+            let [name, key] =
+                [name.as_bytes(), &key].map(|text| percent_encode(text, NON_ALPHANUMERIC));
+            let target =
+                format!("{path}{}{name}={key}", if path.contains('?') { '&' } else { '?' });
+            request.without(":path").header(":path", target)
+        }
+    }
+}
+
+fn send_all(harness: &mut Harness, request: &Request, send: &Send) -> Answers {
+    let (mut answers, mut open, began) = (Answers::default(), VecDeque::new(), harness.now());
+    for number in 1..=send.times {
+        open.push_back((number, harness.begin(request)));
+        harness.advance_to(began + send.over.mul_f64(f64::from(number) / f64::from(send.times)));
+        let is_waited_for = send.over.is_zero() || number == send.times;
+        while let Some((number, ticket)) =
+            open.pop_front_if(|(_, ticket)| is_waited_for || harness.has_answer(*ticket))
+        {
+            answers.add(number, harness.finish(ticket));
+        }
+    }
+    answers
+}
+
+/// Why the step's first refused request, and its last, were decided as they were.
+fn reasons(
+    answers: &Answers,
+    request: &Request,
+    config: &Config,
+    harness: &mut Harness,
+) -> Vec<String> {
+    let last = answers.last.iter().filter(|(number, _)| {
+        answers.first_refused.as_ref().is_none_or(|(first, _)| first != number)
+    });
+    let mut lines: Vec<String> = answers
+        .first_refused
+        .iter()
+        .chain(last)
+        .map(|(number, answer)| format!("request {number} {}", fate(answer)))
+        .collect();
+    let mut matches = Vec::new();
+    levee::route::Matcher::new(&config.policies).find(&config.policies, request, &mut matches);
+    if request.peer.is_some_and(|peer| config.exempt.networks.contains(peer)) {
+        lines.push("its address is exempt".into());
+    } else if matches.is_empty() {
+        lines.push("no policy matches its path, method and host".into());
+    }
+    for policy in matches.iter().map(|matched| &config.policies[matched.policy]) {
+        lines.push(format!(
+            "{}: {}",
+            policy.name,
+            crate::check::describe_policy(policy, config).join(" ")
+        ));
+    }
+    harness.advance(std::time::Duration::from_secs(1));
+    lines.extend(harness.logs());
+    lines
+}
+
+fn fate(answer: &Response) -> String {
+    let client = answer.client.as_deref().unwrap_or("its client");
+    let header = |name| answer.header(name).unwrap_or("?");
+    match (&answer.policy, answer.status) {
+        _ if answer.forwarded && !answer.shadow.is_empty() => format!(
+            "was admitted, though {} would have refused {client}",
+            answer.shadow.join(" and ")
+        ),
+        _ if answer.forwarded => match answer.header("x-ratelimit-remaining") {
+            Some(remaining) => {
+                format!("was admitted, with {remaining} of {} left", header("x-ratelimit-limit"))
+            }
+            None => "was admitted, since no enforced policy was used up".into(),
+        },
+        (Some(policy), 429) => format!(
+            "was refused, since {client} had used up {policy} for another {} s",
+            header("retry-after")
+        ),
+        (Some(policy), _) => format!(
+            "got {}, since {policy} fails closed and the limiter did not answer",
+            answer.status
+        ),
+        (None, 403) => format!("got 403, since {client} is in deny"),
+        (None, status) => format!("got {status}, since it repeats its key"),
+    }
+}

@@ -1,0 +1,226 @@
+//! What a policy file did to logged traffic.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::time::Duration;
+
+use levee::Config;
+use levee_host_test::Response;
+use serde_json::{Value, json};
+
+use crate::logs::{self, Traffic, moment};
+
+const CLIENTS_SHOWN: usize = 5;
+/// The log's period is cut into at most this many steps, of one of these lengths in seconds.
+const MOST_STEPS: u64 = 240;
+const STEPS: [u64; 9] = [1, 5, 15, 60, 300, 900, 3_600, 21_600, 86_400];
+
+/// Refused requests, and when the first and last were.
+#[derive(Clone, Copy)]
+pub struct Spell {
+    pub requests: u64,
+    pub first: Duration,
+    pub last: Duration,
+}
+
+/// Requests by client.
+#[derive(Default)]
+pub struct Clients(HashMap<String, Spell>);
+
+impl Clients {
+    pub fn add(&mut self, client: Option<&str>, time: Duration) {
+        let client = client.unwrap_or("unknown");
+        let spell = match self.0.get_mut(client) {
+            Some(spell) => spell,
+            None => self.0.entry(client.into()).or_insert(Spell {
+                requests: 0,
+                first: time,
+                last: time,
+            }),
+        };
+        *spell = Spell {
+            requests: spell.requests + 1,
+            first: spell.first.min(time),
+            last: spell.last.max(time),
+        };
+    }
+
+    pub fn requests(&self) -> u64 {
+        self.0.values().map(|spell| spell.requests).sum()
+    }
+
+    pub fn top<'a>(&'a self, most: usize, traffic: &'a Traffic) -> Vec<(&'a str, Spell)> {
+        let mut clients: Vec<_> =
+            self.0.iter().map(|(client, spell)| (traffic.name(client), *spell)).collect();
+        clients
+            .sort_unstable_by_key(|(client, spell)| (std::cmp::Reverse(spell.requests), *client));
+        clients.truncate(most);
+        clients
+    }
+
+    /// "3 requests from 1 client"
+    pub fn totals(&self) -> String {
+        format!(
+            "{} from {}",
+            counted(self.requests(), "request"),
+            counted(self.0.len() as u64, "client")
+        )
+    }
+
+    pub fn write_top(&self, out: &mut impl Write, traffic: &Traffic) -> std::io::Result<()> {
+        self.top(CLIENTS_SHOWN, traffic).into_iter().try_for_each(|(client, spell)| {
+            writeln!(
+                out,
+                "  {:>9}  {client:<24}  {} to {}",
+                spell.requests,
+                moment(spell.first),
+                moment(spell.last)
+            )
+        })
+    }
+
+    pub fn to_json(&self, traffic: &Traffic) -> Value {
+        let top = self.top(CLIENTS_SHOWN, traffic).into_iter().map(|(client, spell)| {
+            json!({"client": client, "requests": spell.requests, "first": moment(spell.first), "last": moment(spell.last)})
+        });
+        json!({"requests": self.requests(), "clients": self.0.len(), "top": top.collect::<Vec<_>>()})
+    }
+}
+
+pub struct PolicySummary {
+    pub name: String,
+    /// What the log lacks for it.
+    pub gap: Option<String>,
+    pub refused: Clients,
+    pub shadow_refused: Clients,
+}
+
+pub struct Summary {
+    pub allowed: u64,
+    pub refused: u64,
+    /// Policies that share a name are one here.
+    pub policies: Vec<PolicySummary>,
+    by_name: HashMap<String, usize>,
+    /// Requests that `deny` or a repeated key turned away.
+    pub others: Clients,
+    pub start: Duration,
+    pub step: Duration,
+    /// For each step, the requests admitted, and those refused in earnest or in shadow.
+    pub timeline: Vec<[u64; 2]>,
+}
+
+impl Summary {
+    pub fn new(config: &Config, traffic: &Traffic) -> Summary {
+        let (first, last) = (traffic.period().start().as_secs(), traffic.period().end().as_secs());
+        let shortest = (last - first) / MOST_STEPS + 1;
+        let step = STEPS
+            .into_iter()
+            .find(|step| *step >= shortest)
+            .unwrap_or(shortest.next_multiple_of(86_400));
+        let (mut policies, mut by_name) = (Vec::new(), HashMap::new());
+        for policy in &config.policies {
+            by_name.entry(policy.name.clone()).or_insert_with(|| {
+                let gap = logs::gap(policy, config, traffic);
+                policies.push(PolicySummary {
+                    name: policy.name.clone(),
+                    gap,
+                    refused: Clients::default(),
+                    shadow_refused: Clients::default(),
+                });
+                policies.len() - 1
+            });
+        }
+        Summary {
+            allowed: 0,
+            refused: 0,
+            policies,
+            by_name,
+            others: Clients::default(),
+            start: Duration::from_secs(first / step * step),
+            step: Duration::from_secs(step),
+            timeline: vec![[0; 2]; (last / step - first / step + 1) as usize],
+        }
+    }
+
+    pub fn add(&mut self, time: Duration, response: &Response) {
+        let client = response.client.as_deref();
+        *(if response.forwarded { &mut self.allowed } else { &mut self.refused }) += 1;
+        match response.policy.as_ref().and_then(|name| self.by_name.get(name)) {
+            Some(&index) => self.policies[index].refused.add(client, time),
+            None if !response.forwarded => self.others.add(client, time),
+            None => {}
+        }
+        for &index in response.shadow.iter().filter_map(|name| self.by_name.get(name)) {
+            self.policies[index].shadow_refused.add(client, time);
+        }
+        let step = (time - self.start).as_secs() / self.step.as_secs();
+        self.timeline[step as usize][usize::from(would_refuse(response))] += 1;
+    }
+
+    pub fn headline(&self, traffic: &Traffic) -> String {
+        let (first, last) = traffic.period().into_inner();
+        let skipped = if traffic.skipped > 0 {
+            format!("; {} skipped", counted(traffic.skipped, "unreadable line"))
+        } else {
+            String::new()
+        };
+        let requests = counted(traffic.requests, "request");
+        format!(
+            "{requests} from {} to {}: {} allowed, {} refused{skipped}",
+            moment(first),
+            moment(last),
+            self.allowed,
+            self.refused
+        )
+    }
+
+    /// Each heading, with the clients to list under it.
+    pub fn sections(&self) -> Vec<(String, &Clients)> {
+        let mut sections = Vec::new();
+        for PolicySummary { name, gap, refused, shadow_refused } in &self.policies {
+            let has_shadow = !shadow_refused.0.is_empty();
+            match gap {
+                Some(what) => sections
+                    .push((format!("{name} is left out, because the log lacks {what}"), refused)),
+                None if has_shadow && refused.0.is_empty() => {}
+                None => sections.push((format!("{name} refused {}", refused.totals()), refused)),
+            }
+            sections.extend(has_shadow.then(|| {
+                (format!("{name} would have refused {}", shadow_refused.totals()), shadow_refused)
+            }));
+        }
+        sections.extend((!self.others.0.is_empty()).then(|| {
+            (format!("deny and repeated keys turned away {}", self.others.totals()), &self.others)
+        }));
+        sections
+    }
+
+    pub fn write(&self, out: &mut impl Write, traffic: &Traffic) -> std::io::Result<()> {
+        writeln!(out, "{}", self.headline(traffic))?;
+        self.sections().into_iter().try_for_each(|(heading, clients)| {
+            writeln!(out, "\n{heading}")?;
+            clients.write_top(out, traffic)
+        })
+    }
+
+    pub fn to_json(&self, traffic: &Traffic) -> Value {
+        let policies = self.policies.iter().map(|policy| {
+            let figures = match &policy.gap {
+                Some(what) => json!({ "lacks": what }),
+                None => json!({"refused": policy.refused.to_json(traffic), "shadow_refused": policy.shadow_refused.to_json(traffic)}),
+            };
+            (policy.name.clone(), figures)
+        });
+        json!({"requests": traffic.requests, "allowed": self.allowed, "refused": self.refused, "skipped": traffic.skipped,
+            "policies": policies.collect::<serde_json::Map<_, _>>()})
+    }
+}
+
+/// In earnest or in shadow.
+pub fn would_refuse(response: &Response) -> bool {
+    !response.forwarded || !response.shadow.is_empty()
+}
+
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -1,0 +1,176 @@
+//! `levee tune`: proposes limits from logged traffic, and checks them by replaying it.
+
+mod survey;
+mod threshold;
+
+use std::collections::HashSet;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use levee::{Config, Policy};
+use serde_json::{Value, json};
+use survey::Survey;
+
+use crate::input_file::{PolicyFile, load_keys};
+use crate::logs::{self, Source, Traffic};
+use crate::peaks::{self, Peak};
+use crate::summary::{Summary, counted};
+use crate::{policy_json, replay, report};
+
+const OUTLIERS_SHOWN: usize = 5;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Keep this file's policies, and propose their limits
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The keys file, for checking the proposal when the file has plans
+    #[arg(long, value_name = "FILE", requires = "config")]
+    keys: Option<PathBuf>,
+    /// The percentage of ordinary clients that a limit may touch
+    #[arg(long, value_name = "PERCENT", default_value = "0.1", value_parser = |text: &str| number(text.trim_end_matches('%'), 0.0, 50.0))]
+    touch: f64,
+    /// Each limit is at least this many times the peak of the busiest client that it must not touch
+    #[arg(long, value_name = "FACTOR", default_value = "1.5", value_parser = |text: &str| number(text, 1.0, 1_000.0))]
+    headroom: f64,
+    /// Write the policy file here instead of to standard output
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Write a page with charts
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
+    #[command(flatten)]
+    source: Source,
+}
+
+fn number(text: &str, least: f64, most: f64) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|number| (least..=most).contains(number))
+        .ok_or(format!("expected a number from {least} to {most}"))
+}
+
+pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let given = arguments.config.as_deref().map(PolicyFile::load).transpose()?;
+    let keys = arguments.keys.as_deref().map(load_keys).transpose()?.map(|(_, bytes)| bytes);
+    let mut traffic = Traffic::read(&arguments.source, given.iter().map(|given| &given.config))?;
+    let survey = Survey::take(&mut traffic)?;
+
+    let mut file = given.map_or(Ok(json!({})), |given| serde_json::from_str(&given.text))?;
+    if policy_json::policies(&mut file).is_empty() {
+        (file["policies"], file["mode"]) = (new_policies(&survey), "shadow".into());
+    }
+    let draft = parsed(&file)?.config;
+    let peaks = peaks::measure(&draft, &mut traffic)?;
+    ensure!(
+        peaks.iter().any(|clients| !clients.is_empty()),
+        "no policy can be tuned: each has a plan, matches no request, or needs what the log lacks"
+    );
+    let mut err = std::io::stderr().lock();
+    propose(&mut file, &draft, &peaks, arguments, &traffic, &mut err)?;
+
+    let proposal = parsed(&file).context("the proposed limits do not fit the policy file")?;
+    let mut summary = Summary::new(&proposal.config, &traffic);
+    let setup = replay::setup(&proposal, keys.as_deref(), &mut traffic)?;
+    logs::play([setup], &mut traffic, |played| {
+        summary.add(played.time, &played.responses[0]);
+        Ok(())
+    })?;
+    writeln!(err, "\nReplaying the proposal, which is in shadow mode:\n")?;
+    summary.write(&mut err, &traffic)?;
+    let clients = peaks.iter().map(Vec::len).max().unwrap_or(0);
+    let cautions = survey.cautions(&draft, &traffic, clients, arguments.touch / 100.0);
+    cautions.iter().try_for_each(|caution| writeln!(err, "\n{caution}"))?;
+
+    if let Some(path) = &arguments.report {
+        report::write(path, "Levee tune", &proposal.config, &peaks, &summary, &traffic, &cautions)?;
+    }
+    crate::export::write_to(arguments.output.as_deref(), proposal.text.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// With limits yet to be found.
+fn new_policies(survey: &Survey) -> Value {
+    let mut policies = vec![
+        json!({"name": "flood", "limit": 1, "window": "10s"}),
+        json!({"name": "sustained", "limit": 1, "window": "10m"}),
+    ];
+    let mut names = HashSet::new();
+    for route in survey.guarded_routes() {
+        let name: String = format!("post{}", route.replace('/', "-")).chars().take(64).collect();
+        if names.insert(name.clone()) {
+            policies.push(json!({"name": name, "route": route, "methods": ["POST"], "limit": 1, "window": "10m"}));
+        }
+    }
+    policies.into()
+}
+
+fn parsed(file: &Value) -> Result<PolicyFile> {
+    let text = policy_json::to_text(file);
+    Ok(PolicyFile { config: Config::parse(text.as_bytes())?, text })
+}
+
+/// Sets each measured policy's limit, puts it in shadow, and says how the number came about.
+fn propose(
+    file: &mut Value,
+    draft: &Config,
+    peaks: &[Vec<Peak>],
+    arguments: &Arguments,
+    traffic: &Traffic,
+    out: &mut impl Write,
+) -> Result<()> {
+    let outliers: Vec<&[Peak]> = draft
+        .policies
+        .iter()
+        .zip(peaks)
+        .map(|(policy, peaks)| &peaks[..threshold::outliers(peaks, policy)])
+        .collect();
+    // A slow scraper is no ordinary client in the short window either.
+    let suspects: HashSet<&str> =
+        outliers.iter().flat_map(|peaks| peaks.iter().map(|peak| &*peak.client)).collect();
+    let is_all_in_shadow = file["mode"] == "shadow";
+    for (index, entry) in policy_json::policies(file).iter_mut().enumerate() {
+        let policy: &Policy = &draft.policies[index];
+        let ordinary: Vec<&Peak> =
+            peaks[index].iter().filter(|peak| !suspects.contains(&*peak.client)).collect();
+        let (Some(limit), Some(rule)) = (
+            threshold::limit(&ordinary, arguments.touch / 100.0, arguments.headroom),
+            policy.rule(),
+        ) else {
+            writeln!(
+                out,
+                "{} is kept as it is: it is a plan or has no limit to tune, or the log has no ordinary client for it.",
+                policy.name
+            )?;
+            continue;
+        };
+        let limit = limit.max(policy.cost.all().max().unwrap_or(1));
+        entry["limit"] = limit.into();
+        if !is_all_in_shadow {
+            entry["mode"] = "shadow".into();
+        }
+        let (window, clients) = (rule.window, counted(ordinary.len() as u64, "ordinary client"));
+        let (median, most) = (ordinary[ordinary.len() / 2].units, ordinary[0].units);
+        writeln!(
+            out,
+            "{}: {limit} per {window}. Of {clients}, half peak at {median} or less, and the busiest at {most}.",
+            policy.name
+        )?;
+        if let far @ [_, ..] = outliers[index] {
+            let shown: Vec<String> = far
+                .iter()
+                .take(OUTLIERS_SHOWN)
+                .map(|peak| format!("{} ({})", traffic.name(&peak.client), peak.units))
+                .collect();
+            writeln!(
+                out,
+                "  Left out {} far above the rest; exempt any that is yours: {}",
+                counted(far.len() as u64, "client"),
+                shown.join(", ")
+            )?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,53 @@
+//! From clients' peaks to a limit, without letting an attack raise it.
+
+use levee::{Policy, Units};
+
+use crate::peaks::Peak;
+
+/// For log-normal peaks the fence lies 4.7 standard deviations above the median.
+const QUARTILE_SPREADS: i32 = 7;
+/// Clients this many times above the next one down are a kind of their own.
+const GAP: f64 = 3.0;
+/// What one page's load can take in ten seconds. Nobody is an outlier below it, however quiet the rest.
+const PLAUSIBLE_IN_TEN_SECONDS: f64 = 60.0;
+/// A form is sent far less often than pages and their parts are fetched.
+const PLAUSIBLE_SHARE_ON_A_ROUTE: f64 = 0.04;
+const ROUND_NUMBERS: [f64; 11] = [1.0, 1.2, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0, 6.0, 8.0, 10.0];
+
+/// How many of `peaks`, from the highest, are too far from the rest to be ordinary clients.
+///
+/// Both tests rest on the lower part of the distribution, which attackers cannot move: the gap
+/// while they are under half of all clients, and the fence while they are under a quarter.
+pub fn outliers(peaks: &[Peak], policy: &Policy) -> usize {
+    let units = |index: usize| peaks.get(index).map_or(1.0, |peak| f64::from(peak.units.max(1)));
+    let seconds = policy.shape.map_or(10.0, |rule| rule.window.length().0 as f64 / 1e3);
+    let is_form = !policy.routes.is_empty()
+        && !policy.methods.is_empty()
+        && !policy.methods.iter().any(|method| method == "GET");
+    let plausible =
+        PLAUSIBLE_IN_TEN_SECONDS * (seconds / 10.0).sqrt() * f64::from(policy.cost.cheapest());
+    let plausible = plausible * if is_form { PLAUSIBLE_SHARE_ON_A_ROUTE } else { 1.0 };
+    let half = peaks.len() / 2;
+    let above_gap = (1..=half)
+        .rev()
+        .find(|&count| units(count - 1) > plausible.max(GAP * units(count)))
+        .unwrap_or(0);
+    let rest = peaks.len() - above_gap;
+    let (median, upper_quartile) = (units(above_gap + rest / 2), units(above_gap + rest / 4));
+    let fence = (median * (upper_quartile / median).powi(QUARTILE_SPREADS))
+        .max(GAP * upper_quartile)
+        .max(plausible);
+    above_gap.max(peaks.partition_point(|peak| f64::from(peak.units) > fence))
+}
+
+/// A round limit that at most `share` of these clients would pass, with `headroom` times their peak.
+pub fn limit(ordinary: &[&Peak], share: f64, headroom: f64) -> Option<Units> {
+    let touched = (ordinary.len() as f64 * share) as usize;
+    let wanted = f64::from(ordinary.get(touched).or(ordinary.last())?.units.max(1)) * headroom;
+    let magnitude = 10f64.powf(wanted.log10().floor());
+    ROUND_NUMBERS
+        .into_iter()
+        .map(|step| (step * magnitude).ceil())
+        .find(|round| *round >= wanted)
+        .map(|round| round as Units)
+}
