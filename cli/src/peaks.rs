@@ -1,7 +1,7 @@
 //! The most that each client ever used under each policy, had none of them refused anything.
 //!
 //! The core's own matcher, keys and meters do the counting, so a peak is the smallest limit that
-//! would have left the client alone.
+//! would have left the client alone. For a bucket or a log it is a sliding counter's estimate of that.
 
 use std::borrow::Cow;
 use std::collections::HashMap;

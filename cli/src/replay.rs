@@ -6,7 +6,7 @@ use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use levee_host_test::{Response, Setup};
 use serde::Serialize;
 
@@ -67,6 +67,22 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let keys = arguments.keys.as_deref().map(load_keys).transpose()?.map(|(_, bytes)| bytes);
     let mut traffic =
         Traffic::read(&arguments.source, old_file.iter().chain([&file]).map(|file| &file.config))?;
+
+    if let (Some(path), Some(old)) = (&arguments.against, &old_file) {
+        let gaps = |config: &levee::Config| -> Vec<String> {
+            let policies = config
+                .policies
+                .iter()
+                .filter(|policy| logs::gap(policy, config, &traffic).is_some());
+            policies.map(|policy| policy.name.clone()).collect()
+        };
+        let (new, old) = (gaps(&file.config), gaps(&old.config));
+        ensure!(
+            new == old,
+            "the files cannot be compared: the log lacks what {old:?} of {} and {new:?} of the new file need",
+            path.display()
+        );
+    }
 
     let mut summary = Summary::new(&file.config, &traffic);
     let mut decisions = Sorter::default();

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::logs::{self, Traffic, moment};
 
+const UNNAMED: &str = "(refused by another too)";
 const CLIENTS_SHOWN: usize = 5;
 /// The log's period is cut into at most this many steps, of one of these lengths in seconds.
 const MOST_STEPS: u64 = 240;
@@ -29,7 +30,7 @@ pub struct Clients(HashMap<String, Spell>);
 
 impl Clients {
     pub fn add(&mut self, client: Option<&str>, time: Duration) {
-        let client = client.unwrap_or("unknown");
+        let client = client.unwrap_or(UNNAMED);
         let spell = match self.0.get_mut(client) {
             Some(spell) => spell,
             None => self.0.entry(client.into()).or_insert(Spell {
@@ -43,6 +44,10 @@ impl Clients {
             first: spell.first.min(time),
             last: spell.last.max(time),
         };
+    }
+
+    fn count(&self) -> u64 {
+        self.0.keys().filter(|client| *client != UNNAMED).count() as u64
     }
 
     pub fn requests(&self) -> u64 {
@@ -60,11 +65,7 @@ impl Clients {
 
     /// "3 requests from 1 client"
     pub fn totals(&self) -> String {
-        format!(
-            "{} from {}",
-            counted(self.requests(), "request"),
-            counted(self.0.len() as u64, "client")
-        )
+        format!("{} from {}", counted(self.requests(), "request"), counted(self.count(), "client"))
     }
 
     pub fn write_top(&self, out: &mut impl Write, traffic: &Traffic) -> std::io::Result<()> {
@@ -83,12 +84,13 @@ impl Clients {
         let top = self.top(CLIENTS_SHOWN, traffic).into_iter().map(|(client, spell)| {
             json!({"client": client, "requests": spell.requests, "first": moment(spell.first), "last": moment(spell.last)})
         });
-        json!({"requests": self.requests(), "clients": self.0.len(), "top": top.collect::<Vec<_>>()})
+        json!({"requests": self.requests(), "clients": self.count(), "top": top.collect::<Vec<_>>()})
     }
 }
 
 pub struct PolicySummary {
     pub name: String,
+    key: levee::key::Key,
     /// What the log lacks for it.
     pub gap: Option<String>,
     pub refused: Clients,
@@ -123,6 +125,7 @@ impl Summary {
                 let gap = logs::gap(policy, config, traffic);
                 policies.push(PolicySummary {
                     name: policy.name.clone(),
+                    key: policy.key.clone(),
                     gap,
                     refused: Clients::default(),
                     shadow_refused: Clients::default(),
@@ -150,8 +153,13 @@ impl Summary {
             None if !response.forwarded => self.others.add(client, time),
             None => {}
         }
+        // The filter names one client, by the key of the policy that refuses or else of the first shadow.
+        let named_by =
+            response.policy.iter().chain(&response.shadow).find_map(|name| self.by_name.get(name));
         for &index in response.shadow.iter().filter_map(|name| self.by_name.get(name)) {
-            self.policies[index].shadow_refused.add(client, time);
+            let is_own =
+                named_by.is_some_and(|&other| self.policies[other].key == self.policies[index].key);
+            self.policies[index].shadow_refused.add(client.filter(|_| is_own), time);
         }
         let step = (time - self.start).as_secs() / self.step.as_secs();
         self.timeline[step as usize][usize::from(would_refuse(response))] += 1;
@@ -177,7 +185,7 @@ impl Summary {
     /// Each heading, with the clients to list under it.
     pub fn sections(&self) -> Vec<(String, &Clients)> {
         let mut sections = Vec::new();
-        for PolicySummary { name, gap, refused, shadow_refused } in &self.policies {
+        for PolicySummary { name, gap, refused, shadow_refused, .. } in &self.policies {
             let has_shadow = !shadow_refused.0.is_empty();
             match gap {
                 Some(what) => sections

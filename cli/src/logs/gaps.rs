@@ -35,6 +35,22 @@ pub fn headers_read(config: &Config) -> Vec<String> {
     names
 }
 
+/// The query parameters and cookies that it reads.
+pub fn parameters_read(config: &Config) -> impl Iterator<Item = String> {
+    let api_key =
+        if let ApiKeySource::Query(name) = &config.api_key { Some(name.clone()) } else { None };
+    let parts = config.policies.iter().flat_map(|policy| &policy.key.parts);
+    parts
+        .filter_map(|part| {
+            if let Part::Query(name) | Part::Cookie(name) = part {
+                Some(name.clone())
+            } else {
+                None
+            }
+        })
+        .chain(api_key)
+}
+
 /// Why the policy cannot be judged on this traffic, if it cannot.
 pub fn gap(policy: &Policy, config: &Config, traffic: &Traffic) -> Option<String> {
     let contents = &traffic.contents;
@@ -53,9 +69,11 @@ pub fn gap(policy: &Policy, config: &Config, traffic: &Traffic) -> Option<String
         (Part::Claim(_), _) => unless(false, "JWT claims"),
         (Part::Account, _) if config.plans.identity.is_some() => unless(false, "JWT claims"),
         (Part::ClientCert, _) => unless(false, "client certificates"),
-        (Part::Cookie(_), _) => header("cookie"),
-        (Part::Query(_), _) | (Part::Account | Part::ApiKey, ApiKeySource::Query(_)) => {
-            unless(contents.has_query, "the query")
+        (Part::Cookie(name), _) => {
+            unless(contents.has_parameter(name), &format!("the cookie {name}"))
+        }
+        (Part::Query(name), _) | (Part::Account | Part::ApiKey, ApiKeySource::Query(name)) => {
+            unless(contents.has_parameter(name), &format!("the query parameter {name}"))
         }
         (Part::Header(name), _) | (Part::Account | Part::ApiKey, ApiKeySource::Header(name)) => {
             header(name)

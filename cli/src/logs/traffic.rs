@@ -12,6 +12,7 @@ use anyhow::{Context, Result, bail};
 use flate2::bufread::MultiGzDecoder;
 use indicatif::{ProgressBar, ProgressStyle};
 use levee::Config;
+use percent_encoding::percent_decode_str;
 
 use super::formats::{Client, Format, Mapping, Reader};
 use super::record::Record;
@@ -44,7 +45,8 @@ pub struct Contents {
     pub response_headers: BTreeSet<String>,
     pub has_host: bool,
     pub has_path: bool,
-    pub has_query: bool,
+    /// The query parameters and cookies that a policy reads, and that no line has had yet.
+    unseen_parameters: Vec<String>,
     /// Whether a log is some server's, which leaves things out, rather than in Levee's own format.
     pub is_partial: bool,
 }
@@ -82,12 +84,13 @@ impl Traffic {
     /// that one of `configs` reads.
     pub fn read<'c>(
         source: &Source,
-        configs: impl IntoIterator<Item = &'c Config>,
+        configs: impl Iterator<Item = &'c Config> + Clone,
     ) -> Result<Traffic> {
         let mut traffic = Traffic {
-            needed_headers: configs.into_iter().flat_map(super::gaps::headers_read).collect(),
+            needed_headers: configs.clone().flat_map(super::gaps::headers_read).collect(),
             ..Traffic::default()
         };
+        traffic.contents.unseen_parameters.extend(configs.flat_map(super::gaps::parameters_read));
         traffic.needed_headers.extend(super::gaps::ALWAYS_READ.map(String::from));
         let mapping = Mapping(source.fields.clone());
         for (index, path) in (0..).zip(&source.logs) {
@@ -212,9 +215,23 @@ impl Traffic {
 }
 
 impl Contents {
+    pub fn has_parameter(&self, name: &str) -> bool {
+        !self.unseen_parameters.iter().any(|unseen| unseen == name)
+    }
+
     fn note(&mut self, record: &Record) {
         self.has_host |= !record.host.is_empty();
-        self.has_query = self.has_query || record.path.contains('?');
+        let cookies = record
+            .headers
+            .iter()
+            .filter(|header| header.name == "cookie")
+            .map(|header| &*header.value);
+        let lists = record.path.split_once('?').map(|(_, query)| query).into_iter().chain(cookies);
+        let names = lists
+            .flat_map(|list| list.split(['&', ';']))
+            .filter_map(|pair| Some(pair.split_once('=')?.0.trim()));
+        self.unseen_parameters
+            .retain(|wanted| names.clone().all(|name| percent_decode_str(name).ne(wanted.bytes())));
         for (names, headers) in [
             (&mut self.headers, &record.headers),
             (&mut self.response_headers, &record.response_headers),

@@ -6,7 +6,7 @@ use std::fmt::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use levee::Config;
+use levee::{Algorithm, Config};
 
 use crate::logs::{Traffic, moment};
 use crate::markup::escaped;
@@ -68,7 +68,12 @@ pub fn write(
         measured.filter(|(.., peaks)| !peaks.is_empty()).take(POLICIES_DRAWN)
     {
         let (threshold, window) = (rule.capacity(), rule.window);
-        write!(page, r#"<h2>{}: {threshold} per {window}</h2><div class="pair">"#, policy.name)?;
+        let burst = if rule.burst > 0 { format!(", burst {}", rule.burst) } else { String::new() };
+        write!(page, "<h2>{}: {} per {window}{burst}</h2>", policy.name, rule.limit)?;
+        if !matches!(rule.algorithm, Algorithm::FixedWindow | Algorithm::SlidingCounter) {
+            page += "<p>For this algorithm, peaks are a sliding counter's estimate. The refusals above are exact.</p>";
+        }
+        page += r#"<div class="pair">"#;
         write!(
             page,
             "<figure><figcaption>Each client's peak, against the threshold</figcaption>{}</figure>",

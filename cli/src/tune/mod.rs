@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use levee::key::Part;
 use levee::{Config, Policy};
 use serde_json::{Value, json};
 use survey::Survey;
@@ -91,17 +92,17 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// With limits yet to be found.
+/// Their limits stand only where the log has no ordinary client.
 fn new_policies(survey: &Survey) -> Value {
     let mut policies = vec![
-        json!({"name": "flood", "limit": 1, "window": "10s"}),
-        json!({"name": "sustained", "limit": 1, "window": "10m"}),
+        json!({"name": "flood", "limit": 100, "window": "10s"}),
+        json!({"name": "sustained", "limit": 1_000, "window": "10m"}),
     ];
     let mut names = HashSet::new();
     for route in survey.guarded_routes() {
         let name: String = format!("post{}", route.replace('/', "-")).chars().take(64).collect();
         if names.insert(name.clone()) {
-            policies.push(json!({"name": name, "route": route, "methods": ["POST"], "limit": 1, "window": "10m"}));
+            policies.push(json!({"name": name, "route": route, "methods": ["POST"], "limit": 10, "window": "10m"}));
         }
     }
     policies.into()
@@ -133,15 +134,21 @@ fn propose(
     let is_all_in_shadow = file["mode"] == "shadow";
     for (index, entry) in policy_json::policies(file).iter_mut().enumerate() {
         let policy: &Policy = &draft.policies[index];
-        let ordinary: Vec<&Peak> =
-            peaks[index].iter().filter(|peak| !suspects.contains(&*peak.client)).collect();
+        let ordinary: Vec<&Peak> = {
+            // One counter for everybody holds the attackers' requests too.
+            let is_tunable = policy.key.parts != [Part::Global];
+            peaks[index]
+                .iter()
+                .filter(|peak| is_tunable && !suspects.contains(&*peak.client))
+                .collect()
+        };
         let (Some(limit), Some(rule)) = (
             threshold::limit(&ordinary, arguments.touch / 100.0, arguments.headroom),
             policy.rule(),
         ) else {
             writeln!(
                 out,
-                "{} is kept as it is: it is a plan or has no limit to tune, or the log has no ordinary client for it.",
+                "{} is kept as it is: it is a plan, global or has no limit to tune, or the log has no ordinary client for it.",
                 policy.name
             )?;
             continue;
@@ -158,6 +165,9 @@ fn propose(
             "{}: {limit} per {window}. Of {clients}, half peak at {median} or less, and the busiest at {most}.",
             policy.name
         )?;
+        if ordinary.len() < threshold::FEW_CLIENTS {
+            writeln!(out, "  That is too few clients to trust; check this limit yourself.")?;
+        }
         if let far @ [_, ..] = outliers[index] {
             let shown: Vec<String> = far
                 .iter()

@@ -12,6 +12,8 @@ const GAP: f64 = 3.0;
 const PLAUSIBLE_IN_TEN_SECONDS: f64 = 60.0;
 /// A form is sent far less often than pages and their parts are fetched.
 const PLAUSIBLE_SHARE_ON_A_ROUTE: f64 = 0.04;
+/// Fewer than this say little about what is ordinary.
+pub const FEW_CLIENTS: usize = 100;
 const ROUND_NUMBERS: [f64; 11] = [1.0, 1.2, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0, 6.0, 8.0, 10.0];
 
 /// How many of `peaks`, from the highest, are too far from the rest to be ordinary clients.
@@ -27,6 +29,10 @@ pub fn outliers(peaks: &[Peak], policy: &Policy) -> usize {
     let plausible =
         PLAUSIBLE_IN_TEN_SECONDS * (seconds / 10.0).sqrt() * f64::from(policy.cost.cheapest());
     let plausible = plausible * if is_form { PLAUSIBLE_SHARE_ON_A_ROUTE } else { 1.0 };
+    // Among a form's few clients the guessers can easily be the majority.
+    if is_form && (peaks.len() < FEW_CLIENTS || units(peaks.len() / 2) > plausible) {
+        return peaks.partition_point(|peak| f64::from(peak.units) > plausible);
+    }
     let half = peaks.len() / 2;
     let above_gap = (1..=half)
         .rev()

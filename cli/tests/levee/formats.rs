@@ -119,7 +119,12 @@ fn a_policy_that_needs_what_the_log_lacks_gets_no_number() {
         (&summary["allowed"], &summary["policies"]["plan"]),
         (&json!(1), &json!({"lacks": "the header x-api-key"}))
     );
-    folder.write("levee.json", format!(r#"{{"policies": [{plan}]}}"#));
+    folder.write("other.json", format!(r#"{{"policies": [{ONE_A_MINUTE}]}}"#));
+    folder
+        .levee("replay --config other.json --against levee.json log")
+        .failed(2, "cannot be compared");
+    folder.write("log", combined("203.0.113.7", 0, "").replace("GET /", "GET /?page=1"));
+    folder.write("levee.json", format!(r#"{{"api_key": "query:key", "policies": [{plan}]}}"#));
     folder.levee("replay --config levee.json log").failed(2, "lacks what every policy needs");
 }
 

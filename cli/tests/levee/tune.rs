@@ -225,3 +225,25 @@ fn reports_draw_in_chromium_and_hold_no_markup_or_key_from_the_log() {
         0
     );
 }
+
+#[test]
+fn guessers_who_outnumber_a_form_s_users_raise_neither_its_limit_nor_a_global_one() {
+    let post = |client: u32, second: u32| {
+        format!(
+            r#"{{"time": {}, "ip": "203.0.113.{client}", "method": "POST", "path": "/login"}}"#,
+            1_798_761_600 + second
+        )
+    };
+    let log: Vec<String> = (0..600)
+        .map(|second| post(second % 4, second))
+        .chain([post(9, 1), post(9, 9), post(10, 5)])
+        .collect();
+    let global = r#"{"policies": [{"name": "all", "key": "global", "limit": 7, "window": "1m"}]}"#;
+    let folder = Folder::with(&[("log", &log.join("\n")), ("global.json", global)]);
+    let tuned = |options| {
+        serde_json::from_str::<Value>(&folder.levee(&format!("tune {options} log")).succeeded())
+            .unwrap()
+    };
+    assert_eq!(limits(&tuned(""))[2], ("post-login", 3));
+    assert_eq!(limits(&tuned("--config global.json")), [("all", 7)]);
+}
