@@ -190,6 +190,10 @@ impl Traffic {
         reader: &mut Reader,
         place: Place,
     ) -> Result<Option<String>> {
+        // Read as one line, all but the first of the requests in it would be lost without a word.
+        if line.contains('\r') {
+            return Ok(Some("it has a CR inside; save the log with LF or CRLF line ends".into()));
+        }
         if line.is_empty() || reader.is_directive(line) {
             return Ok(None);
         }

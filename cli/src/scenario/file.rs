@@ -126,7 +126,7 @@ fn step(fields: &Object, folder: &Path, proxies: u32) -> Option<Step> {
 }
 
 fn send(fields: &Object, proxies: u32) -> Option<Send> {
-    let text = |name, default| fields.optional(name, default, Node::text).unwrap_or(default);
+    let text = |name, default| fields.optional(name, default, Node::text).unwrap_or(default).trim();
     let mut request = Request::new(&text("method", "GET").to_ascii_uppercase(), text("path", "/"))
         .host(text("host", "example.com"));
     let address = |node: Node| {

@@ -42,6 +42,7 @@ fn each_format_is_recognised_and_gives_the_same_request() {
         (true, "", json!({"start_time": "2027-01-01T12:00:00.310Z", "downstream_remote_address": "203.0.113.7:4000", "x-forwarded-for": "203.0.113.7", "method": "POST", ":authority": "shop.example", "x-envoy-origin-path": "/login?next=a", "response_code": "401", "duration": "-"}).to_string()),
         (true, "", json!({"ts": 1798804802.25, "duration": 2.0, "status": 401, "request": {"remote_ip": "203.0.113.7", "method": "POST", "host": "shop.example", "uri": "/login?next=a", "headers": {"Cookie": ["REDACTED"]}}, "resp_headers": {"Server": ["Caddy"]}}).to_string()),
         (true, "", json!({"ts": "2027-01-01T12:01:32.5Z", "duration": "1m32.05s", "request": {"remote_ip": "203.0.113.7", "method": "POST", "host": "shop.example", "uri": "/login?next=a"}}).to_string()),
+        (true, "", json!({"ts": 1798804800.5, "duration": 929675, "request": {"remote_ip": "203.0.113.7", "method": "POST", "host": "shop.example", "uri": "/login?next=a"}}).to_string()),
         (true, "", format!(r#"https 2027-01-01T12:00:05.000000Z app/lb/1 203.0.113.7:2817 10.0.0.1:80 0.0 4.9 0.0 401 401 34 366 "POST https://shop.example:443/login?next=a HTTP/1.1" "curl" {alb_tail}"#)),
         (true, "", cloudfront.into()),
         (true, "", "#Version: 1.0\n#Fields: c-ip date time cs-method x-host-header cs-uri-stem cs-uri-query\n203.0.113.7\t2027-01-01\t12:00:00\tPOST\tshop.example\t/login\tnext=a".into()),
@@ -104,6 +105,8 @@ fn behind_a_trusted_proxy_the_logged_header_names_the_client_and_its_lack_is_an_
     folder.write("log", r#"[2027-01-01T12:00:00.310Z] "GET / HTTP/2" 200 - 0 0 1 1 "-" "curl" "id" "shop.example" "10.0.2.1:80""#);
     folder.levee("replay --config levee.json log").failed(2, "logs only X-Forwarded-For");
     folder.levee("replay --config levee.json --format alb log").failed(2, "not in the ALB format");
+    folder.write("log", combined("203.0.113.7", 0, "").replace('\n', "").repeat(2));
+    folder.levee("replay --config levee.json log").failed(2, "save the log with LF or CRLF");
 }
 
 #[test]

@@ -134,6 +134,8 @@ pub fn read<'l>(line: &'l str, format: Format, mapping: &Mapping) -> Result<Fiel
             "host" => fields.host = text(),
             "path" => fields.target = fields.target.or_else(text),
             "status" => fields.status = number()?.map(|status| status as u16),
+            // Caddy writes seconds with a fraction. A whole number is of some other unit, and not which.
+            "duration" if format == Format::Caddy && raw.get().parse::<u64>().is_ok() => {}
             "duration" | "duration_ms" => {
                 // Caddy can write one as Go does, such as "6.31ms".
                 let spelled = || {
