@@ -20,6 +20,15 @@ pub enum ClientIp {
 }
 
 impl ClientIp {
+    /// Whether a peer may speak for other clients.
+    pub fn trusts(&self, peer: IpAddr) -> bool {
+        match self {
+            ClientIp::Peer => false,
+            ClientIp::TrustHost => true,
+            ClientIp::Forwarded { proxies, .. } => proxies.contains(peer),
+        }
+    }
+
     /// The client's address, or `None` if it is missing or may be forged.
     pub fn resolve(&self, request: &impl Request) -> Option<IpAddr> {
         let (source, port) = address::parse(request.source_address()?)?;
@@ -42,12 +51,14 @@ impl ClientIp {
     }
 }
 
-/// Whether a peer names other clients in X-Forwarded-For, as a load balancer does.
+/// Whether a peer names other clients in its headers, as a load balancer does.
 #[inline(never)]
 pub fn forwards_for_others(request: &impl Request, peer: IpAddr) -> bool {
-    hops_from_nearest(request, FORWARDED_FOR, peer)
-        .filter_map(address::parse)
-        .any(|(hop, _)| hop != peer)
+    [FORWARDED_FOR, "forwarded", "x-real-ip"].into_iter().any(|header| {
+        hops_from_nearest(request, header, peer)
+            .filter_map(address::parse)
+            .any(|(hop, _)| hop != peer)
+    })
 }
 
 fn hops_from_nearest<'r>(

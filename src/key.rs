@@ -134,10 +134,11 @@ impl<'a, R: Request> Caller<'a, R> {
 
     /// Replaces `subject` with bytes that differ exactly when the counter does, leaving out the
     /// account. If a part is repeated, `subject` is still whole, with the address in its place.
+    /// Success tells whether it is free of any unverified address.
     #[inline(always)]
-    pub fn subject(&self, key: &'a Key, subject: &mut Vec<u8>) -> Result<(), Repeated> {
+    pub fn subject(&self, key: &'a Key, subject: &mut Vec<u8>) -> Result<bool, Repeated> {
         subject.clear();
-        let mut result = Ok(());
+        let mut result = Ok(true);
         for part in &key.parts {
             let value = match part {
                 Part::Account => continue,
@@ -151,7 +152,10 @@ impl<'a, R: Request> Caller<'a, R> {
                     subject.extend_from_slice(&(text.len() as u32).to_le_bytes());
                     subject.extend_from_slice(&text);
                 }
-                None => push_address(self.address(), key.prefixes, subject),
+                None => {
+                    result = result.map(|is_verified| is_verified && self.address().is_some());
+                    push_address(self.address(), key.prefixes, subject)
+                }
             }
         }
         result

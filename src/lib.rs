@@ -18,12 +18,15 @@ pub mod address;
 mod algorithm;
 pub mod client;
 pub mod config;
+pub mod connections;
 mod edge;
 pub mod fleet;
 mod gate;
 pub mod key;
+pub mod penalty;
 pub mod plans;
 pub mod policy;
+mod queue;
 pub mod recent;
 mod request;
 pub mod response;
@@ -35,13 +38,13 @@ mod verdict;
 mod window;
 pub mod wire;
 
-pub use algorithm::{Algorithm, Meter, Rule, SlidingLog, Units, Usage};
+pub use algorithm::{Algorithm, Holders, Meter, Rule, SlidingLog, Units, Usage};
 pub use config::Config;
 pub use gate::Gate;
 pub use policy::Policy;
-pub use request::Request;
+pub use request::{Request, Response};
 pub use time::{Span, Time};
-pub use verdict::{Charge, Outcome, Standing, Verdict};
+pub use verdict::{Outcome, Standing, Verdict};
 pub use window::Window;
 
 mod prelude {

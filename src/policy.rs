@@ -3,10 +3,12 @@
 use core::hash::Hasher;
 use core::net::IpAddr;
 
+use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
 
 use crate::account::{Account, Subject, subject_hash};
 use crate::key::{Key, Part, push_address};
+use crate::penalty::Penalty;
 use crate::plans::Tiers;
 use crate::prelude::*;
 use crate::request::{self, Request};
@@ -34,6 +36,12 @@ pub struct Policy {
     pub shape: Option<Rule>,
     pub is_unlimited: bool,
     pub cost: Cost,
+    pub count: Option<Count>,
+    pub penalty: Option<Penalty>,
+    /// What it does where it is enforced.
+    pub action: Action,
+    /// Whether anything is left to do once it has admitted a request.
+    pub has_sequel: bool,
     pub enforced: Share,
     pub advertise: bool,
 }
@@ -52,6 +60,31 @@ pub enum OnFailure {
     Closed,
 }
 
+/// What becomes of a request that is over a policy's limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Action {
+    Refuse,
+    /// It goes on, with a header that tells the origin.
+    Tag,
+    /// It goes on, and is only reported.
+    Shadow,
+}
+
+/// The answers that a policy counts, if not all.
+#[derive(Clone, Debug)]
+pub struct Count {
+    pub statuses: Vec<u16>,
+    /// Whether a request is charged while its answer is unknown.
+    pub reserves: bool,
+}
+
+impl Count {
+    /// An answer whose status the host does not give is counted, since it may be a failure.
+    pub fn covers(&self, status: Option<u16>) -> bool {
+        status.is_none_or(|status| self.statuses.contains(&status))
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Cost {
     pub default: Units,
@@ -64,12 +97,6 @@ pub struct Cost {
 impl Cost {
     pub fn all(&self) -> impl Iterator<Item = Units> {
         self.routes.iter().map(|(_, cost)| *cost).chain([self.default])
-    }
-
-    /// What must fit for a request to pass. One whose cost comes later needs some room at least.
-    #[inline]
-    pub fn needed(&self, cost: Units) -> Units {
-        cost.max(self.response_header.is_some().into())
     }
 
     /// The least that a request which spends anything spends.
@@ -100,6 +127,38 @@ impl Policy {
         !self.needs_caller && self.central.is_none()
     }
 
+    #[inline]
+    pub fn holds_slots(&self) -> bool {
+        self.shape.is_some_and(|rule| rule.holds_slots())
+    }
+
+    #[inline]
+    pub fn queues(&self) -> bool {
+        self.shape.is_some_and(|rule| rule.queues())
+    }
+
+    /// Whether the end of one request can make room for another.
+    pub fn is_provisional(&self) -> bool {
+        self.cost.response_header.is_some() || self.count.is_some() || self.holds_slots()
+    }
+
+    /// What a request is charged before its answer is known.
+    #[inline]
+    pub fn up_front(&self, cost: Units) -> Units {
+        if self.count.as_ref().is_some_and(|count| !count.reserves) { 0 } else { cost }
+    }
+
+    /// What must fit for a request to pass. One whose cost comes later needs some room at least, and
+    /// in a queue the cost only sets how long the next has to wait.
+    #[inline]
+    pub fn needed(&self, cost: Units) -> Units {
+        if self.queues() {
+            cost.min(1)
+        } else {
+            cost.max(self.cost.response_header.is_some().into())
+        }
+    }
+
     pub fn falls_back_locally(&self) -> bool {
         self.central.is_some_and(|scope| scope.on_failure == OnFailure::Local)
     }
@@ -108,7 +167,7 @@ impl Policy {
     #[inline(always)]
     pub fn allows_leases(&self) -> bool {
         self.central.is_some_and(|scope| !scope.is_strict)
-            && self.cost.response_header.is_none()
+            && !self.has_sequel
             && self.shape.is_some_and(|rule| rule.algorithm != Algorithm::SlidingLog)
     }
 
@@ -117,6 +176,17 @@ impl Policy {
     pub fn counts_accounts(&self) -> bool {
         self.needs_caller
             && self.key.parts.iter().any(|part| matches!(part, Part::Account | Part::ApiKey))
+    }
+
+    /// Whether such a subject is one client's alone. `in_parts` says so of the key's other parts.
+    #[inline(always)]
+    pub fn is_verified(
+        &self,
+        in_parts: bool,
+        account: Option<Account>,
+        address: Option<IpAddr>,
+    ) -> bool {
+        in_parts && (account.is_some() || address.is_some() || !self.counts_accounts())
     }
 
     /// Joins who the caller is to the hash of the key's other `parts`.
@@ -154,13 +224,14 @@ impl Policy {
         subject_hash(&joined)
     }
 
-    /// Whether refusals are real for this subject. The hash has no secret, so every proxy picks
-    /// the same subjects, and a larger share keeps those of a smaller one.
+    /// The hash that picks the subjects to enforce on has no secret, so every proxy picks the same,
+    /// and a larger share keeps those of a smaller one.
     #[inline]
-    pub fn is_enforced_for(&self, subject: &[u8]) -> bool {
-        self.enforced == Share::ALL
+    pub fn action_for(&self, subject: &[u8]) -> Action {
+        let is_enforced = self.enforced == Share::ALL
             || stable_hash(&[self.name.as_bytes(), subject]) % u64::from(Share::ALL.0)
-                < u64::from(self.enforced.0)
+                < u64::from(self.enforced.0);
+        if is_enforced { self.action } else { Action::Shadow }
     }
 
     #[inline(always)]

@@ -1,4 +1,4 @@
-//! What the core may ask about a request.
+//! What the core may ask about a request and its answer.
 
 use alloc::borrow::Cow;
 
@@ -22,6 +22,14 @@ pub trait Request {
     fn header(&self, name: &str) -> &[u8] {
         self.headers(name).next().unwrap_or_default()
     }
+}
+
+/// The headers of the answer to a request, on their way to the client.
+pub trait Response {
+    fn status(&self) -> Option<u16>;
+    /// Removes a header, and returns its first value.
+    fn take_header(&mut self, name: &str) -> Option<Vec<u8>>;
+    fn set_header(&mut self, name: &str, value: &str);
 }
 
 /// Splits at the first `separator`. Without one, the second half is empty.

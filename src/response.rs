@@ -1,7 +1,8 @@
 //! What clients are told: refusals, and the rate-limit headers.
 
+use crate::policy::Action;
 use crate::prelude::*;
-use crate::{Config, Outcome, Span, Standing, Time, Verdict};
+use crate::{Config, Outcome, Policy, Span, Standing, Time, Verdict};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HeaderStyle {
@@ -18,6 +19,12 @@ impl HeaderStyle {
         ("draft-11", HeaderStyle::Draft11),
     ];
 }
+
+/// Tells the origin which policies with `action: "tag"` a request is over.
+pub const TAG_HEADER: &str = "x-levee-exceeded";
+/// Many servers read `_` in a header's name as `-`.
+pub const TAG_SPELLINGS: [&str; 4] =
+    [TAG_HEADER, "x_levee_exceeded", "x-levee_exceeded", "x_levee-exceeded"];
 
 /// The policy file's `response`.
 #[derive(Clone, Debug)]
@@ -98,10 +105,7 @@ impl Reply {
         let body = template.body.replace("{retry_after}", &retry_after);
         let mut headers =
             vec![("content-type", template.content_type.clone()), ("retry-after", retry_after)];
-        let shown = verdict
-            .standings
-            .iter()
-            .filter(|s| s.enforced && (s.wait.is_some() || is_advertised(s, config)));
+        let shown = verdict.standings.iter().filter(|s| s.refuses() || is_advertised(s, config));
         describe(refusal, shown, config, now, &mut |name, value| {
             headers.push((name, value.into()))
         });
@@ -118,7 +122,7 @@ impl Reply {
 /// Whether the origin's answer to an admitted request gets any header.
 #[inline]
 pub fn advertises(standings: &[Standing], config: &Config) -> bool {
-    standings.iter().any(|standing| standing.enforced && is_advertised(standing, config))
+    standings.iter().any(|standing| is_advertised(standing, config))
 }
 
 /// Hands those headers to `set`. `now` is when the request was decided.
@@ -129,7 +133,7 @@ pub fn advertise(
     now: Time,
     set: &mut impl FnMut(&'static str, &str),
 ) {
-    let shown = standings.iter().filter(|s| s.enforced && is_advertised(s, config));
+    let shown = standings.iter().filter(|s| is_advertised(s, config));
     if let Some(nearest) = shown.clone().min_by_key(|s| (s.remaining, core::cmp::Reverse(s.reset)))
     {
         describe(nearest, shown, config, now, set);
@@ -137,7 +141,8 @@ pub fn advertise(
 }
 
 fn is_advertised(standing: &Standing, config: &Config) -> bool {
-    config.policies.get(standing.policy).is_some_and(|policy| policy.advertise)
+    standing.action != Action::Shadow
+        && config.policies.get(standing.policy).is_some_and(|policy| policy.advertise)
 }
 
 /// Single-valued headers describe `nearest`; the draft's lists hold all that are `shown`.
@@ -182,10 +187,13 @@ fn list(shown: &[&Standing], config: &Config, now: Time, set: &mut dyn FnMut(&'s
         shown.iter().filter_map(item).collect::<Vec<_>>().join(", ")
     };
     set("ratelimit", &joined(&|s| format!("r={};t={}", s.remaining, s.reset.whole_seconds())));
-    set("ratelimit-policy", &joined(&|s| quota_policy(s, now)));
+    set("ratelimit-policy", &joined(&|s| quota_policy(s, config, now)));
 }
 
-fn quota_policy(standing: &Standing, now: Time) -> String {
+fn quota_policy(standing: &Standing, config: &Config, now: Time) -> String {
+    if config.policies.get(standing.policy).is_some_and(Policy::holds_slots) {
+        return format!("q={};qu=\"concurrent-requests\"", standing.limit);
+    }
     let window = standing.window.around(now);
     let length = window.end - window.start;
     // The draft's window is optional and in whole seconds, and rounding it would misstate the rate.

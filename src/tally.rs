@@ -1,8 +1,9 @@
 //! Counts that a worker gathers between reports, since each report is a call into the host.
 
 use crate::fleet::CallFailure;
+use crate::policy::Action;
 use crate::prelude::*;
-use crate::{Outcome, Policy, Verdict};
+use crate::{Outcome, Policy, Span, Verdict};
 
 /// Something that is counted once for the whole filter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,10 +22,14 @@ pub enum Event {
     DecidedAlone,
     UnknownTier,
     ChargeDropped,
+    QueueFull,
+    BlockedConnection,
+    LimitedConnection,
+    ShadowConnection,
 }
 
 impl Event {
-    const ALL: [Event; 14] = [
+    const ALL: [Event; 18] = [
         Event::Denied,
         Event::RepeatedKey,
         Event::Eviction,
@@ -39,6 +44,10 @@ impl Event {
         Event::DecidedAlone,
         Event::UnknownTier,
         Event::ChargeDropped,
+        Event::QueueFull,
+        Event::BlockedConnection,
+        Event::LimitedConnection,
+        Event::ShadowConnection,
     ];
 
     pub(crate) fn of(failure: CallFailure) -> Event {
@@ -66,13 +75,27 @@ impl Event {
             Event::DecidedAlone => "central.decided_alone",
             Event::UnknownTier => "unknown_tier",
             Event::ChargeDropped => "central.dropped_charges",
+            Event::QueueFull => "queue_full",
+            Event::BlockedConnection => "connections.blocked",
+            Event::LimitedConnection => "connections.limited",
+            Event::ShadowConnection => "connections.shadow_limited",
         }
     }
 
     /// For an event that points to a fault in the set-up: what happened, and the fix.
     pub fn advice(self) -> Option<&'static str> {
         match self {
-            Event::Denied | Event::RepeatedKey | Event::Call | Event::DecidedAlone => None,
+            Event::Denied
+            | Event::RepeatedKey
+            | Event::Call
+            | Event::DecidedAlone
+            | Event::BlockedConnection
+            | Event::LimitedConnection
+            | Event::ShadowConnection => None,
+            Event::QueueFull => Some(
+                "a worker holds 10000 requests in queues, and refuses more that would have to wait. \
+                 Lower burst, or add a per-address limit before the queue",
+            ),
             Event::CallFailed => Some(
                 "the limiter did not answer, so central policies follow their on_failure until it \
                  does. Check that `levee serve` runs where the cluster points, and that \
@@ -121,10 +144,19 @@ impl Event {
     }
 }
 
-const PER_POLICY: [&str; 3] = ["allowed", "refused", "shadow_refused"];
-const ALLOWED: usize = 0;
-const REFUSED: usize = 1;
-const SHADOW_REFUSED: usize = 2;
+/// Something that is counted for each policy.
+#[derive(Clone, Copy)]
+pub enum Column {
+    Allowed,
+    Refused,
+    ShadowRefused,
+    Tagged,
+    Delayed,
+    Blocks,
+}
+
+const PER_POLICY: [&str; 6] =
+    ["allowed", "refused", "shadow_refused", "tagged", "delayed", "blocks"];
 
 /// Counters by position: first the events, then each policy's.
 pub struct Tally {
@@ -160,20 +192,24 @@ impl Tally {
         match verdict.outcome {
             Outcome::Denied => self.add(Event::Denied, 1),
             Outcome::RepeatedKey => self.add(Event::RepeatedKey, 1),
-            Outcome::Admitted => {
-                verdict.uncounted.iter().for_each(|&policy| self.add_for_policy(policy, ALLOWED))
-            }
-            Outcome::Unavailable(policy) => self.add_for_policy(policy, REFUSED),
+            Outcome::Admitted => verdict
+                .uncounted
+                .iter()
+                .for_each(|&policy| self.add_for_policy(policy, Column::Allowed, 1)),
+            Outcome::Unavailable(policy) => self.add_for_policy(policy, Column::Refused, 1),
             Outcome::Limited => {}
         }
         for standing in &verdict.standings {
-            match (standing.wait, standing.enforced) {
-                (None, _) if verdict.outcome == Outcome::Admitted => {
-                    self.add_for_policy(standing.policy, ALLOWED)
-                }
-                (None, _) => {}
-                (Some(_), true) => self.add_for_policy(standing.policy, REFUSED),
-                (Some(_), false) => self.add_for_policy(standing.policy, SHADOW_REFUSED),
+            let column = match (standing.wait, standing.action) {
+                (Some(_), Action::Refuse) => Column::Refused,
+                (Some(_), Action::Shadow) => Column::ShadowRefused,
+                _ if verdict.outcome != Outcome::Admitted => continue,
+                (Some(_), Action::Tag) => Column::Tagged,
+                (None, _) => Column::Allowed,
+            };
+            self.add_for_policy(standing.policy, column, 1);
+            if standing.delay > Span::ZERO && standing.action == Action::Refuse {
+                self.add_for_policy(standing.policy, Column::Delayed, 1);
             }
         }
     }
@@ -187,10 +223,12 @@ impl Tally {
     }
 
     #[inline]
-    fn add_for_policy(&mut self, policy: usize, column: usize) {
+    pub fn add_for_policy(&mut self, policy: usize, column: Column, count: u64) {
         self.add_at(
-            policy.saturating_mul(PER_POLICY.len()).saturating_add(Event::ALL.len() + column),
-            1,
+            policy
+                .saturating_mul(PER_POLICY.len())
+                .saturating_add(Event::ALL.len() + column as usize),
+            count,
         );
     }
 

@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::account::Account;
-use crate::edge::Counter;
-use crate::fleet::Bill;
+use crate::edge::{Claim, Counter};
+use crate::fleet::{Bill, Slot};
+use crate::policy::Action;
 use crate::prelude::*;
 use crate::wire::Receipt;
 use crate::{Meter, Span, Time, Units, Window};
@@ -14,22 +15,30 @@ use crate::{Meter, Span, Time, Units, Window};
 pub struct Standing {
     /// The policy's position in the file.
     pub policy: usize,
-    /// False in shadow, where a refusal is only reported.
-    pub enforced: bool,
+    pub action: Action,
     pub limit: Units,
     pub window: Window,
     pub remaining: Units,
     pub reset: Span,
     /// If the policy refuses the request, how long until it would not.
     pub wait: Option<Span>,
+    /// How long the request has to wait in the policy's queue.
+    pub delay: Span,
 }
 
 impl Standing {
     #[inline]
-    pub fn of(policy: usize, enforced: bool, meter: &Meter, wait: Option<Span>) -> Standing {
+    pub fn of(policy: usize, action: Action, meter: &Meter, wait: Option<Span>) -> Standing {
         let (limit, window) = (meter.rule().limit, meter.rule().window);
         let reset = wait.unwrap_or_else(|| meter.reset());
-        Standing { policy, enforced, limit, window, remaining: meter.remaining(), reset, wait }
+        let remaining = meter.remaining();
+        Standing { policy, action, limit, window, remaining, reset, wait, delay: Span::ZERO }
+    }
+
+    /// As it reads while its client is turned away for this long, if at all, whatever the counter says.
+    pub fn blocked(self, blocked_for: Option<Span>) -> Standing {
+        let Some(wait) = blocked_for.and(blocked_for.max(self.wait)) else { return self };
+        Standing { remaining: 0, reset: wait, wait: Some(wait), delay: Span::ZERO, ..self }
     }
 
     /// As it reads once `elapsed` has passed.
@@ -41,7 +50,7 @@ impl Standing {
 
     #[inline]
     pub fn refuses(&self) -> bool {
-        self.enforced && self.wait.is_some()
+        self.action == Action::Refuse && self.wait.is_some()
     }
 }
 
@@ -60,10 +69,13 @@ pub enum Outcome {
 
 /// A charge that may yet have to be corrected.
 #[derive(Clone, Copy, Debug)]
-pub struct Charge {
+pub(crate) struct Charge {
     pub policy: usize,
-    pub(crate) cost: Units,
-    pub(crate) ledger: Ledger,
+    /// What has been charged so far.
+    pub cost: Units,
+    /// What the request costs if it counts.
+    pub price: Units,
+    pub ledger: Ledger,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -77,6 +89,21 @@ pub(crate) enum Ledger {
         bill: Bill,
         receipt: Option<Receipt>,
     },
+    Slot(Slot),
+}
+
+impl Ledger {
+    pub fn of(claim: &Claim) -> Ledger {
+        Ledger::Edge { counter: claim.counter(), at: claim.meter.usage().at }
+    }
+
+    pub fn is_slot(&self) -> bool {
+        match self {
+            Ledger::Edge { counter, .. } => counter.rule.holds_slots(),
+            Ledger::Central { .. } => false,
+            Ledger::Slot(_) => true,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -86,7 +113,7 @@ pub struct Verdict {
     pub standings: Vec<Standing>,
     /// The policies that applied without counting, being unlimited or failing open.
     pub uncounted: Vec<usize>,
-    pub charges: Vec<Charge>,
+    pub(crate) charges: Vec<Charge>,
     pub account: Option<Account>,
 }
 
@@ -108,8 +135,23 @@ impl Verdict {
         }
     }
 
-    /// The policies that would have refused, had they been enforced.
-    pub fn shadow_refusals(&self) -> impl Iterator<Item = &Standing> {
-        self.standings.iter().filter(|standing| !standing.enforced && standing.wait.is_some())
+    /// The policies with this action whose limits the request is over.
+    pub fn exceeded(&self, action: Action) -> impl Iterator<Item = usize> {
+        let is_over =
+            move |standing: &&Standing| standing.action == action && standing.wait.is_some();
+        self.standings.iter().filter(is_over).map(|standing| standing.policy)
+    }
+
+    /// Whether it is admitted and over no limit.
+    #[inline]
+    pub fn is_clean(&self) -> bool {
+        self.outcome == Outcome::Admitted
+            && self.standings.iter().all(|standing| standing.wait.is_none())
+    }
+
+    /// How long the request waits for its turn.
+    pub(crate) fn delay(&self) -> Span {
+        let enforced = self.standings.iter().filter(|standing| standing.action == Action::Refuse);
+        enforced.map(|standing| standing.delay).max().unwrap_or_default()
     }
 }

@@ -8,6 +8,7 @@ use core::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::account::{Account, Identity, KeyHash, Subject};
+use crate::penalty::Record;
 use crate::prelude::*;
 use crate::{Span, Standing, Time, Units};
 
@@ -34,6 +35,8 @@ pub struct Call {
 pub struct Item {
     pub payer: Payer,
     pub purpose: Purpose,
+    /// With [`Call::worker`], tells apart the holders of concurrency slots.
+    pub request: u32,
     /// With none, the item only asks who the payer is.
     pub claims: Vec<Claim>,
 }
@@ -64,6 +67,8 @@ pub enum Purpose {
     Charge(Span),
     /// Take back units that were charged and not spent.
     Refund(Receipt),
+    /// Keep as many concurrency slots for the request as the cost says, whether they fit or not.
+    Hold,
 }
 
 /// One policy that matches a request. For a key that is yet to be looked up there is one for each
@@ -73,6 +78,8 @@ pub struct Claim {
     pub policy: usize,
     /// A hash of the parts of the policy's key other than the account, if it has any.
     pub parts: Option<Subject>,
+    /// Whether an unverified address went into `parts`.
+    pub is_unverified: bool,
     pub cost: Units,
     /// Units that the worker would like to lease.
     pub want: Units,
@@ -126,6 +133,8 @@ pub struct Ruling {
     pub receipt: Option<Receipt>,
     /// Units debited for the worker, and how long after its call it may spend them.
     pub lease: Option<(Units, Span)>,
+    /// The subject's offences, if it can have any, and whether this claim was the latest.
+    pub record: Option<(Record, bool)>,
 }
 
 /// Starts every answer, so that the filter can know one without asking the host for its status.

@@ -28,6 +28,7 @@ impl Model {
                 let previous = spent(&|at| at / length + 1 == now / length);
                 previous * (length - now % length) + (current + cost) * length <= limit * length
             }
+            Algorithm::LeakyBucket | Algorithm::Concurrency => unreachable!("not in `rules`"),
             // No stretch of time that ends now may hold more than a full bucket and its refill.
             Algorithm::TokenBucket => self.admitted.iter().all(|&(since, _)| {
                 (spent(&|at| at >= since) + cost) * length

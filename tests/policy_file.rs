@@ -125,7 +125,7 @@ fn a_derived_name_comes_from_routes_and_window_only() {
 #[test]
 fn a_policy_that_cannot_work_says_why() {
     for (fields, cause) in [
-        (r#""burst": 1, "algorithm": "fixed_window""#, r#"only "token_bucket" has a burst"#),
+        (r#""burst": 1, "algorithm": "fixed_window""#, r#"have a burst"#),
         (r#""burst": 4294967295"#, "together can be at most 4294967295"),
         (r#""cost": 6"#, "could never pass"),
         (r#""cost": 0"#, "is 0 for every request"),
@@ -158,6 +158,22 @@ fn a_policy_that_cannot_work_says_why() {
         (r#""advertise": "true""#, "without quotes"),
         (r#""name": "a\nb""#, r#""a\nb" must be 1 to 64 letters"#),
         (r#""limit": 5"#, "written twice"),
+        (r#""penalty": "1m", "key": "global""#, "would block everybody"),
+        (r#""penalty": []"#, "empty list"),
+        (r#""ttl": "1m""#, r#"only the algorithm "concurrency""#),
+        (r#""algorithm": "concurrency""#, r#"has a "ttl""#),
+        (r#""count": {"status": 99}"#, "from 100 to 599"),
+        (
+            r#""count": {"status": 401}, "cost": {"response_header": "x"}"#,
+            "both say what an answer costs",
+        ),
+        (r#""algorithm": "leaky_bucket", "count": {"status": 401}"#, "cannot work on a queue"),
+        (r#""algorithm": "leaky_bucket", "action": "tag""#, "would pass those that wait"),
+        (
+            r#""algorithm": "leaky_bucket", "cost": {"response_header": "x"}"#,
+            "needs the cost before",
+        ),
+        (r#""algorithm": "leaky_bucket", "burst": 301"#, "for at most 1h"),
     ] {
         assert_one_fault(file(&format!(r#""limit": 5, "window": "1m", {fields}"#)), cause);
     }
@@ -173,6 +189,13 @@ fn a_policy_that_cannot_work_says_why() {
         (r#""limit": 5, "window": "1d""#, r#"needs a "name""#),
         (r#""limit": 5, "window": "32d", "name": "a", "burst": 0"#, "at most 31d"),
         (r#""limit": 5, "window": "month", "name": "a", "burst": 0"#, "only with \"fixed_window\""),
+        (r#""limit": 65536, "algorithm": "concurrency""#, "at most 65535"),
+        (r#""limit": 1, "algorithm": "concurrency", "ttl": "900ms""#, "at least 1s"),
+        (
+            r#""limit": 1, "algorithm": "concurrency", "count": {"status": 401}"#,
+            "whatever the answer is",
+        ),
+        (r#""limit": "unlimited", "penalty": "1m""#, "can never take effect"),
         (r#""limit": 0, "window": "1m", "burst": 1"#, "refuses all"),
         (r#""limit": "unlimited", "burst": 1"#, "can never take effect"),
     ] {
@@ -199,7 +222,12 @@ fn a_top_level_field_that_cannot_work_says_why() {
         (r#""response": {"content_type": "text/html\r\nx: y"}"#, "not a media type"),
         (r#""table": {"slots": 16777217}"#, "from 1 to 16777216"),
         (r#""mode": "shadows""#, r#"did you mean "shadow"?"#),
-        (r#""connections": {}"#, "unknown field"),
+        (r#""connections": {}"#, r#"needs "limit" and "window", or "concurrent""#),
+        (r#""connections": {"limit": 5}"#, r#"needs the field "window""#),
+        (
+            r#""connections": {"concurrent": 5}, "client_ip": {"trust_proxy_address": true}"#,
+            "may then be a load balancer",
+        ),
     ] {
         assert_one_fault(format!(r#"{{"policies": [], {fields}}}"#), cause);
     }

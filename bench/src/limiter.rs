@@ -78,7 +78,15 @@ impl Limiter {
                 address: None,
             },
             purpose: Purpose::Decide,
-            claims: vec![Claim { policy: 0, parts: None, cost: 1, want: 0, holding: None }],
+            request: 0,
+            claims: vec![Claim {
+                policy: 0,
+                parts: None,
+                is_unverified: false,
+                cost: 1,
+                want: 0,
+                holding: None,
+            }],
         };
         let before = cpu_time(self.process.id());
         for batch in (0..keys).collect::<Vec<_>>().chunks(BATCH) {

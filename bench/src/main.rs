@@ -1,6 +1,8 @@
 //! `make bench`: Levee beside its peers, on two cores. docs/performance.md gives the method.
 
+mod abuse;
 mod edge;
+mod handshakes;
 mod limiter;
 mod load;
 mod machine;
@@ -36,6 +38,8 @@ struct Arguments {
 enum Suite {
     Edge,
     Memory,
+    Abuse,
+    Handshakes,
     Plans,
     Limiter,
     Replay,
@@ -57,6 +61,8 @@ fn main() {
         match suite {
             Suite::Edge => edge::run(rounds),
             Suite::Memory => memory::run(),
+            Suite::Abuse => abuse::run(rounds),
+            Suite::Handshakes => handshakes::run(rounds),
             Suite::Plans => plans::run(rounds, rls.zip(rls_pid)),
             Suite::Limiter => limiter::run(),
             Suite::Replay => replay::run(),

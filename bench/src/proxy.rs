@@ -17,14 +17,26 @@ pub struct Proxy {
 
 impl Proxy {
     /// `None` is a bare listener. `clusters` are those that the filters call.
-    pub fn start(filters: &[Option<Value>], mut clusters: Vec<Value>) -> Proxy {
+    pub fn start(filters: &[Option<Value>], clusters: Vec<Value>) -> Proxy {
+        Proxy::start_with(filters, clusters, |_, _| {})
+    }
+
+    /// `edit` may change each listener's filter chain, given with its position.
+    pub fn start_with(
+        filters: &[Option<Value>],
+        mut clusters: Vec<Value>,
+        edit: impl Fn(usize, &mut Value),
+    ) -> Proxy {
         let (origin, admin) = (Origin::start(), free_address());
         let addresses: Vec<SocketAddr> = filters.iter().map(|_| free_address()).collect();
-        let listeners: Vec<Value> = filters
+        let mut listeners: Vec<Value> = filters
             .iter()
             .zip(&addresses)
             .map(|(filter, address)| listener(*address, filter))
             .collect();
+        (0..)
+            .zip(&mut listeners)
+            .for_each(|(index, listener)| edit(index, &mut listener["filter_chains"][0]));
         clusters.push(cluster("origin", origin.address));
         let config = json!({"admin": {"address": socket(admin)}, "static_resources": {"listeners": listeners, "clusters": clusters}});
         let file = tempfile::NamedTempFile::with_suffix(".json").unwrap();

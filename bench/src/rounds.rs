@@ -92,6 +92,6 @@ pub fn compare<const N: usize>(
     })
 }
 
-fn quantile(values: &mut [f64], share: f64) -> f64 {
+pub fn quantile(values: &mut [f64], share: f64) -> f64 {
     *values.select_nth_unstable_by((values.len() as f64 * share) as usize, f64::total_cmp).1
 }

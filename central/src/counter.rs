@@ -16,7 +16,9 @@ pub struct Reading {
     pub reset: Span,
     /// For what was asked about.
     pub wait: Option<Span>,
-    /// `None` for a log.
+    /// For a charge that was just made, how long it waits in a queue.
+    pub delay: Span,
+    /// `None` for a log or holders.
     pub usage: Option<Usage>,
 }
 
@@ -26,15 +28,20 @@ pub enum Change {
     Charge(Units, Option<Time>),
     /// Units, and when they were charged.
     Refund(Units, Time),
+    /// All the slots that this holder is to have.
+    Hold(Units, u64),
 }
 
 impl Counter {
     /// Whether its changes are written before they are acknowledged.
     pub fn is_durable(&self) -> bool {
-        self.rule.window.length() >= Span::HOUR
+        self.rule.window.length() >= Span::HOUR && !self.rule.holds_slots()
     }
 
     pub fn read(&self, store: &mut Store, needed: Units, now: Time) -> Reading {
+        if self.rule.holds_slots() {
+            return self.of_holders(store, None, needed, now);
+        }
         if self.rule.algorithm == Algorithm::SlidingLog {
             return match store.aged_log(self.key, &self.rule, self.is_durable(), now) {
                 Some(log) => self.of_log(log, needed, now),
@@ -46,29 +53,50 @@ impl Counter {
 
     /// Makes the change whether it fits or not.
     pub fn apply(&self, store: &mut Store, change: Change, now: Time) -> Reading {
+        let (units, at, is_refund) = match change {
+            Change::Hold(units, holder) => {
+                return self.of_holders(store, Some((holder, units)), 0, now);
+            }
+            Change::Charge(units, at) => (units, at, false),
+            Change::Refund(units, at) => (units, Some(at), true),
+        };
         if self.rule.algorithm == Algorithm::SlidingLog {
             // Aged first, so that a step back of the clock does not move this change too.
             store.aged_log(self.key, &self.rule, self.is_durable(), now);
-            let (at, units) = match change {
-                Change::Charge(units, at) => (at.unwrap_or(now), i64::from(units)),
-                Change::Refund(units, at) => (at, -i64::from(units)),
-            };
-            store.change_log(
-                self.key,
-                at,
-                units,
-                now + self.rule.window.length(),
-                self.is_durable(),
-            );
+            let units = if is_refund { -i64::from(units) } else { i64::from(units) };
+            let expiry = now + self.rule.window.length();
+            store.change_log(self.key, at.unwrap_or(now), units, expiry, self.is_durable());
             return Reading { wait: None, ..self.read(store, 0, now) };
         }
-        let meter = match (self.meter(store, now), change) {
-            (meter, Change::Charge(units, None)) => meter.charge(units),
-            (meter, Change::Charge(units, Some(at))) => meter.charge_as_of(units, at),
-            (meter, Change::Refund(units, at)) => meter.refund(units, at),
+        let meter = match (self.meter(store, now), at) {
+            (meter, None) => meter.charge(units),
+            (meter, Some(at)) if is_refund => meter.refund(units, at),
+            (meter, Some(at)) => meter.charge_as_of(units, at),
         };
         self.save(store, &meter);
-        Reading { wait: None, ..Counter::of_meter(&meter, 0) }
+        Reading { wait: None, delay: meter.delay(units), ..Counter::of_meter(&meter, 0) }
+    }
+
+    fn of_holders(
+        &self,
+        store: &mut Store,
+        change: Option<(u64, Units)>,
+        needed: Units,
+        now: Time,
+    ) -> Reading {
+        store.with_holders(self.key, &self.rule, |holders| {
+            holders.age(&self.rule, now);
+            if let Some((holder, units)) = change {
+                holders.set(holder, units, now);
+            }
+            Reading {
+                remaining: holders.remaining(&self.rule),
+                reset: holders.reset(),
+                wait: holders.wait(&self.rule, needed).filter(|_| change.is_none()),
+                delay: Span::ZERO,
+                usage: None,
+            }
+        })
     }
 
     fn meter(&self, store: &mut Store, now: Time) -> Meter {
@@ -98,6 +126,7 @@ impl Counter {
             remaining: meter.remaining(),
             reset: meter.reset(),
             wait: meter.wait(needed),
+            delay: Span::ZERO,
             usage: Some(meter.usage()),
         }
     }
@@ -108,6 +137,7 @@ impl Counter {
             remaining: log.remaining(rule),
             reset: log.reset(rule, now),
             wait: log.wait(rule, needed, now),
+            delay: Span::ZERO,
             usage: None,
         }
     }

@@ -47,8 +47,12 @@ impl Own {
             .into_iter()
             .flatten()
             .map(|&index| &self.config.policies[index]);
+        // The proxy has to free slots and hold requests, which it does only where its own file says so.
+        let is_alike = |own: &Policy| {
+            (own.holds_slots(), own.queues()) == (policy.holds_slots(), policy.queues())
+        };
         namesakes
-            .find(|own| own.tiers.cover(tier))
+            .find(|own| own.tiers.cover(tier) && is_alike(own))
             .map_or((file, policy), |own| (&self.config, own))
     }
 }

@@ -7,6 +7,7 @@ fn keys_and_their_hashes_read_as_people_save_them() {
     let file = "\u{feff}{\"keys\": [\r\n\r\n{\"key\": \" k-1 \", \"account\": 7, \"tier\": \"Pro\"},\r\n\
         {\"sha256\": \"3605A9E4358DA4302F8ACEA41F0F52CEF85D0E3F727C7B020FC7305AEC8D56B4\", \"account\": \"7\", \"tier\": \"pro\"}]}";
     let item = |key: &str| Item {
+        request: 0,
         payer: Payer { credential: Credential::Key(key_hash(key.as_bytes())), address: None },
         purpose: Purpose::Decide,
         claims: Vec::new(),

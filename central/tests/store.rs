@@ -28,11 +28,19 @@ fn charge(limiter: &Limiter, accounts: std::ops::Range<u32>, cost: u32) -> Vec<u
         let account =
             Account { id: AccountId::of(number.to_string().as_bytes()), tier: TierId::of(b"pro") };
         let claims = (0..4)
-            .map(|policy| Claim { policy, parts: None, cost, want: 0, holding: None })
+            .map(|policy| Claim {
+                policy,
+                parts: None,
+                is_unverified: false,
+                cost,
+                want: 0,
+                holding: None,
+            })
             .collect();
         Item {
             payer: Payer { credential: Credential::Account(account), address: None },
             purpose: Purpose::Decide,
+            request: 0,
             claims,
         }
     };

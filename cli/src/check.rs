@@ -11,7 +11,8 @@ use levee::client::ClientIp;
 use levee::config::CallerList;
 use levee::key::{ApiKeySource, Key, Part};
 use levee::plans::Central;
-use levee::policy::{CentralScope, OnFailure, Share};
+use levee::policy::{Action, CentralScope, OnFailure, Share};
+use levee::response::TAG_HEADER;
 use levee::route::Pattern;
 use levee::{Algorithm, Config, Policy, Rule, Window};
 
@@ -70,6 +71,7 @@ pub fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
             "The origin's header {header} then gives the real cost, and is removed."
         ));
     }
+    sentences.extend(describe_consequences(policy, config));
     match policy.enforced {
         Share::ALL => {}
         Share::NONE => sentences.push("In shadow: it reports refusals and makes none.".into()),
@@ -82,6 +84,31 @@ pub fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
         sentences.push("Sends rate-limit headers on admitted requests too.".into());
     }
     sentences
+}
+
+fn describe_consequences(policy: &Policy, config: &Config) -> impl Iterator<Item = String> {
+    let count = policy.count.as_ref().map(|count| {
+        let reserve =
+            if count.reserves { ", and requests until they have their answer" } else { "" };
+        format!("Counts only answers with status {}{reserve}.", listed(&count.statuses, "or"))
+    });
+    let is_tag = policy.action == Action::Tag;
+    let tag =
+        is_tag.then(|| format!("Refuses nothing: over the limit it adds the header {TAG_HEADER}."));
+    let penalty = policy.penalty.as_ref().map(|penalty| {
+        let blocks: Vec<String> = penalty.blocks.iter().map(ToString::to_string).collect();
+        format!(
+            "{} a client that goes over for {}, and forgets that after a quiet {}.",
+            if is_tag { "Keeps tagging" } else { "Blocks" },
+            blocks.join(", then "),
+            penalty.longest()
+        )
+    });
+    let closes = policy.blocks_whole_addresses().then(|| match config.closing_policies().next() {
+        Some(_) => "The connection filter closes a blocked peer's new connections.".into(),
+        None => "No connection is closed for it, since a peer may be a load balancer or an exempt caller.".into(),
+    });
+    [count, tag, penalty, closes].into_iter().flatten()
 }
 
 fn describe_central(scope: CentralScope) -> String {
@@ -125,6 +152,19 @@ fn allowance(rule: &Rule, unit: &str) -> String {
         (Algorithm::FixedWindow, _) => format!("in each {window}, aligned to the clock"),
         (Algorithm::SlidingCounter, _) => format!("per sliding {window}"),
         (Algorithm::SlidingLog, _) => format!("in any {window}"),
+        (Algorithm::Concurrency, _) => {
+            format!("in flight, and frees a dead proxy's within {window}")
+        }
+        (Algorithm::LeakyBucket, _) if rule.burst == 0 => {
+            format!("per {window} at an even pace, and lets none wait")
+        }
+        (Algorithm::LeakyBucket, _) => {
+            format!(
+                "per {window} at an even pace, and lets {} wait up to {}",
+                rule.burst,
+                rule.longest_wait()
+            )
+        }
         (Algorithm::TokenBucket, _) => {
             format!("per {window}, and up to {} at once", rule.capacity())
         }
@@ -178,9 +218,24 @@ fn describe_callers(config: &Config) -> Vec<String> {
             sentences.push(format!("{fate}: {}.", listed(members, "and")));
         }
     }
+    sentences.extend(describe_connections(config));
     sentences.extend(describe_plans(config));
     sentences.push(format!("Each proxy holds up to {} counters.", config.slots));
     sentences
+}
+
+pub fn describe_connections(config: &Config) -> Option<String> {
+    let rate =
+        config.connections.rate.map(|rule| format!("open {} per {}", rule.limit, rule.window));
+    let concurrent = config.connections.concurrent.map(|rule| format!("keep {} open", rule.limit));
+    let limits: Vec<String> = rate.into_iter().chain(concurrent).collect();
+    let mode = if config.is_shadow { ", in shadow" } else { "" };
+    (!limits.is_empty()).then(|| {
+        format!(
+            "Connections{mode}: each address (IPv6 by /64) may {}, on each proxy.",
+            listed(limits, "and")
+        )
+    })
 }
 
 fn describe_plans(config: &Config) -> impl Iterator<Item = String> {

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 
 use crate::endpoint::{Endpoint, listen_address};
-use crate::envoy::config::{self, Bootstrap, LimiterCluster};
+use crate::envoy::config::{self, Bootstrap, Filter, LimiterCluster};
 use crate::input_file::PolicyFile;
 
 #[derive(clap::Args)]
@@ -98,11 +98,17 @@ fn envoy_config(arguments: &EnvoyArguments) -> Result<String> {
         address: &arguments.limiter,
         authority_file: arguments.limiter_ca.as_deref(),
     });
+    let inline =
+        |filter: Filter| filter.inline(&arguments.module, &file.text, file.config.needs_limiter());
     let bootstrap = Bootstrap {
         listen: arguments.listen.into(),
         admin: config::tcp_address(&arguments.envoy_admin.into()),
         upstream: arguments.upstream.as_ref(),
-        filter: config::filter(&arguments.module, &file.text, limiter.is_some()),
+        filter: inline(Filter::Http),
+        connection_filter: file
+            .config
+            .uses_connection_filter()
+            .then(|| inline(Filter::Connections)),
         limiter,
     };
     Ok(bootstrap.to_yaml())

@@ -64,12 +64,12 @@ impl levee::Request for Presented<'_> {
 }
 
 /// For each policy its clients, the highest first. Policies that depend on a plan or on the
-/// origin's costs, or that the log cannot judge, have none.
+/// origin's answers, queues, and those that the log cannot judge, have none.
 pub fn measure(config: &Config, traffic: &mut Traffic) -> Result<Vec<Vec<Peak>>> {
     let rules: Vec<Option<Rule>> = (config.policies.iter())
         .map(|policy| {
             let is_measurable = !policy.needs_caller
-                && policy.cost.response_header.is_none()
+                && !policy.has_sequel
                 && crate::logs::gap(policy, config, traffic).is_none();
             let rule = policy.rule().filter(|rule| is_measurable && rule.limit > 0)?;
             // What a bucket holds depends on its limit, so the window that it refills over stands in.

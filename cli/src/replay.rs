@@ -48,6 +48,8 @@ struct Decision<'a> {
     status: u16,
     policy: Option<&'a str>,
     shadow: &'a [String],
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    tags: &'a [String],
     delay: f64,
     headers: BTreeMap<&'a str, &'a str>,
 }
@@ -57,6 +59,9 @@ pub fn setup(file: &PolicyFile, keys: Option<&[u8]>, traffic: &mut Traffic) -> R
     let setup = Setup::new(logs::without_gaps(&file.text, &file.config, traffic)?);
     if keys.is_none() && file.config.needs_key_directory() {
         log::warn!("there is no --keys, so every caller is anonymous");
+    }
+    if file.config.connections.rate.or(file.config.connections.concurrent).is_some() {
+        log::warn!("\"connections\" is left out, because a log shows only requests");
     }
     Ok(keys.into_iter().fold(setup, Setup::keys))
 }
@@ -144,6 +149,7 @@ impl<'a> Decision<'a> {
             status: response.status,
             policy: response.policy.as_deref(),
             shadow: &response.shadow,
+            tags: &response.tags,
             delay: response.delay.as_secs_f64(),
             headers: response.headers.iter().map(|(name, value)| (&**name, &**value)).collect(),
         }

@@ -11,7 +11,7 @@ use levee::Config;
 use tempfile::TempDir;
 
 use crate::endpoint::{Endpoint, bind, listen_address};
-use crate::envoy::config::{self, Bootstrap, LimiterCluster};
+use crate::envoy::config::{Bootstrap, Filter, LimiterCluster};
 use crate::envoy::{Admin, Envoy};
 use crate::input_file::PolicyFile;
 use crate::limiter::{self, Running};
@@ -57,9 +57,19 @@ impl Files {
         // Written each time, since a cleaner of temporary files may have been by.
         fs::write(self.path("levee.wasm"), levee_host_test::MODULE)?;
         // The token is always passed, since a change of environment would make Envoy build new VMs.
-        let filter = config::filter(&self.path("levee.wasm"), &policy.text, true);
-        fs::write(self.path("next.yaml"), config::discovery_file(&filter))?;
-        Ok(fs::rename(self.path("next.yaml"), self.path("filter.yaml"))?)
+        let filters =
+            [(Filter::Http, true), (Filter::Connections, policy.config.uses_connection_filter())];
+        for (filter, is_used) in filters {
+            let inline =
+                is_used.then(|| filter.inline(&self.path("levee.wasm"), &policy.text, true));
+            fs::write(self.path("next.yaml"), filter.discovery_file(inline))?;
+            fs::rename(self.path("next.yaml"), self.of(filter))?;
+        }
+        Ok(())
+    }
+
+    fn of(&self, filter: Filter) -> PathBuf {
+        self.path(&format!("{}.yaml", filter.name()))
     }
 }
 
@@ -141,7 +151,8 @@ fn run_envoy(
             address: &central.address,
             authority_file: None,
         }),
-        filter: config::filter_from_file(&files.path("filter.yaml")),
+        filter: Filter::Http.in_file(&files.of(Filter::Http)),
+        connection_filter: Some(Filter::Connections.in_file(&files.of(Filter::Connections))),
     };
     files.publish(policy)?;
     fs::write(files.path("envoy.yaml"), bootstrap.to_yaml())?;
@@ -193,7 +204,8 @@ fn reload(policy: &PolicyFile, files: &Files, admin: &Admin) -> Result<()> {
             refused == refused_before,
             "Envoy turned the policy file down; its messages are above"
         );
-        if taken > taken_before {
+        // One update for each of the two filters.
+        if taken >= taken_before + 2 {
             return Ok(());
         }
         std::thread::sleep(BRIEFLY);

@@ -95,11 +95,14 @@ pub struct PolicySummary {
     pub gap: Option<String>,
     pub refused: Clients,
     pub shadow_refused: Clients,
+    pub tagged: Clients,
 }
 
 pub struct Summary {
     pub allowed: u64,
     pub refused: u64,
+    /// The requests that waited in a queue, and the longest wait.
+    delayed: (u64, Duration),
     /// Policies that share a name are one here.
     pub policies: Vec<PolicySummary>,
     by_name: HashMap<String, usize>,
@@ -129,6 +132,7 @@ impl Summary {
                     gap,
                     refused: Clients::default(),
                     shadow_refused: Clients::default(),
+                    tagged: Clients::default(),
                 });
                 policies.len() - 1
             });
@@ -136,6 +140,7 @@ impl Summary {
         Summary {
             allowed: 0,
             refused: 0,
+            delayed: (0, Duration::ZERO),
             policies,
             by_name,
             others: Clients::default(),
@@ -153,13 +158,28 @@ impl Summary {
             None if !response.forwarded => self.others.add(client, time),
             None => {}
         }
-        // The filter names one client, by the key of the policy that refuses or else of the first shadow.
-        let named_by =
-            response.policy.iter().chain(&response.shadow).find_map(|name| self.by_name.get(name));
-        for &index in response.shadow.iter().filter_map(|name| self.by_name.get(name)) {
+        // The filter names one client, by the key of the policy that refuses or else of the first shadow or tag.
+        let named_by = response
+            .policy
+            .iter()
+            .chain(&response.shadow)
+            .chain(&response.tags)
+            .find_map(|name| self.by_name.get(name));
+        let lenient = response
+            .shadow
+            .iter()
+            .map(|name| (name, false))
+            .chain(response.tags.iter().map(|name| (name, true)));
+        for (&index, is_tag) in
+            lenient.filter_map(|(name, is_tag)| Some((self.by_name.get(name)?, is_tag)))
+        {
             let is_own =
                 named_by.is_some_and(|&other| self.policies[other].key == self.policies[index].key);
-            self.policies[index].shadow_refused.add(client.filter(|_| is_own), time);
+            let PolicySummary { tagged, shadow_refused, .. } = &mut self.policies[index];
+            (if is_tag { tagged } else { shadow_refused }).add(client.filter(|_| is_own), time);
+        }
+        if !response.delay.is_zero() {
+            self.delayed = (self.delayed.0 + 1, self.delayed.1.max(response.delay));
         }
         let step = (time - self.start).as_secs() / self.step.as_secs();
         self.timeline[step as usize][usize::from(would_refuse(response))] += 1;
@@ -172,9 +192,13 @@ impl Summary {
         } else {
             String::new()
         };
+        let delayed = match self.delayed {
+            (0, _) => String::new(),
+            (count, longest) => format!("; {count} waited in a queue, for up to {longest:?}"),
+        };
         let requests = counted(traffic.requests, "request");
         format!(
-            "{requests} from {} to {}: {} allowed, {} refused{skipped}",
+            "{requests} from {} to {}: {} allowed, {} refused{delayed}{skipped}",
             moment(first),
             moment(last),
             self.allowed,
@@ -185,14 +209,18 @@ impl Summary {
     /// Each heading, with the clients to list under it.
     pub fn sections(&self) -> Vec<(String, &Clients)> {
         let mut sections = Vec::new();
-        for PolicySummary { name, gap, refused, shadow_refused, .. } in &self.policies {
+        for PolicySummary { name, gap, refused, shadow_refused, tagged, .. } in &self.policies {
             let has_shadow = !shadow_refused.0.is_empty();
             match gap {
                 Some(what) => sections
                     .push((format!("{name} is left out, because the log lacks {what}"), refused)),
-                None if has_shadow && refused.0.is_empty() => {}
+                None if (has_shadow || !tagged.0.is_empty()) && refused.0.is_empty() => {}
                 None => sections.push((format!("{name} refused {}", refused.totals()), refused)),
             }
+            sections.extend(
+                (!tagged.0.is_empty())
+                    .then(|| (format!("{name} tagged {}", tagged.totals()), tagged)),
+            );
             sections.extend(has_shadow.then(|| {
                 (format!("{name} would have refused {}", shadow_refused.totals()), shadow_refused)
             }));
@@ -215,12 +243,13 @@ impl Summary {
         let policies = self.policies.iter().map(|policy| {
             let figures = match &policy.gap {
                 Some(what) => json!({ "lacks": what }),
-                None => json!({"refused": policy.refused.to_json(traffic), "shadow_refused": policy.shadow_refused.to_json(traffic)}),
+                None => json!({"refused": policy.refused.to_json(traffic), "shadow_refused": policy.shadow_refused.to_json(traffic),
+                    "tagged": policy.tagged.to_json(traffic)}),
             };
             (policy.name.clone(), figures)
         });
         json!({"requests": traffic.requests, "allowed": self.allowed, "refused": self.refused, "skipped": traffic.skipped,
-            "policies": policies.collect::<serde_json::Map<_, _>>()})
+            "delayed": self.delayed.0, "policies": policies.collect::<serde_json::Map<_, _>>()})
     }
 }
 

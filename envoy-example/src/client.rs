@@ -24,21 +24,37 @@ pub fn admitted(server: SocketAddr, times: usize, request: &Request) -> usize {
     (0..times).filter(|_| send(server, request).forwarded).count()
 }
 
+/// Whether a new connection from this address is closed with no answer to a request.
+pub fn is_closed_at_accept(server: SocketAddr, from: &str) -> bool {
+    let mut stream = connect(server, Some(from.parse().unwrap()));
+    let _ = stream.write_all(b"GET / HTTP/1.1\r\nhost: example.com\r\n\r\n");
+    match stream.read(&mut [0; 1]) {
+        Ok(length) => length == 0,
+        Err(error) if error.kind() == std::io::ErrorKind::ConnectionReset => true,
+        Err(error) => panic!("the connection was neither answered nor closed: {error}"),
+    }
+}
+
+/// `from` is used if it is a loopback address.
+pub fn connect(server: SocketAddr, from: Option<IpAddr>) -> TcpStream {
+    assert!(server.ip().is_loopback(), "test traffic stays on loopback");
+    let socket = Socket::new(Domain::for_address(server), Type::STREAM, None).unwrap();
+    if let Some(from) = from.filter(IpAddr::is_loopback) {
+        socket
+            .bind(&SocketAddr::new(from, 0).into())
+            .expect("all of 127.0.0.0/8 should be on loopback");
+    }
+    socket
+        .connect(&server.into())
+        .unwrap_or_else(|error| panic!("cannot connect to {server}: {error}"));
+    socket.set_tcp_nodelay(true).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+    socket.into()
+}
+
 impl Connection {
     pub fn open(server: SocketAddr, from: Option<IpAddr>) -> Connection {
-        assert!(server.ip().is_loopback(), "test traffic stays on loopback");
-        let socket = Socket::new(Domain::for_address(server), Type::STREAM, None).unwrap();
-        if let Some(from) = from.filter(IpAddr::is_loopback) {
-            socket
-                .bind(&SocketAddr::new(from, 0).into())
-                .expect("all of 127.0.0.0/8 should be on loopback");
-        }
-        socket
-            .connect(&server.into())
-            .unwrap_or_else(|error| panic!("cannot connect to {server}: {error}"));
-        socket.set_tcp_nodelay(true).unwrap();
-        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
-        Connection(BufReader::new(socket.into()))
+        Connection(BufReader::new(connect(server, from)))
     }
 
     pub fn send(&mut self, request: &Request) -> Response {

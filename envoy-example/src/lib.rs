@@ -5,6 +5,6 @@ mod client;
 mod origin;
 mod process;
 
-pub use client::{Connection, admitted, send};
+pub use client::{Connection, admitted, connect, is_closed_at_accept, send};
 pub use origin::Origin;
 pub use process::{Envoy, Process, TOKEN, envoy_program, free_address, wait_until};

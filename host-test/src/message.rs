@@ -30,6 +30,8 @@ pub struct Request {
     pub proxy: Option<usize>,
     /// Likewise, the worker in that proxy.
     pub worker: Option<usize>,
+    /// Whether this is a bare [connection](Request::connection).
+    pub is_connection: bool,
 }
 
 impl Request {
@@ -52,12 +54,19 @@ impl Request {
             patience: None,
             proxy: None,
             worker: None,
+            is_connection: false,
         }
     }
 
     /// Short for `Request::new("GET", path)`.
     pub fn get(path: impl AsRef<[u8]>) -> Request {
         Request::new("GET", path)
+    }
+
+    /// A connection for the network filter, in place of a request. It stays open for as long as it
+    /// [`takes`](Request::takes), and counts as forwarded unless the filter closes it.
+    pub fn connection() -> Request {
+        Request { is_connection: true, origin_status: 0, ..Request::get("/") }
     }
 
     /// Sets the peer's address. Panics if it is not one.
@@ -164,7 +173,7 @@ impl From<&Request> for Request {
 /// What the client received, and what the proxy's access log would show.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Response {
-    /// 0 if the client left before any answer.
+    /// 0 if the client left before any answer, and for a connection.
     pub status: u16,
     /// With names in lower case.
     pub headers: Vec<(String, String)>,
@@ -180,6 +189,8 @@ pub struct Response {
     pub client: Option<String>,
     /// The policies that would have refused: the filter state `wasm.levee.shadow`.
     pub shadow: Vec<String>,
+    /// The policies in `x-levee-exceeded`, as it reached the origin.
+    pub tags: Vec<String>,
 }
 
 impl Response {

@@ -4,12 +4,17 @@
 //! under a given [`Rule`]. Usage records what was spent, never what is left, so it stays true when
 //! a reload changes the limit.
 
+mod concurrency;
 mod fixed_window;
+mod holders;
 mod sliding_counter;
 mod sliding_log;
 mod token_bucket;
 
+use concurrency::Concurrency;
+pub use concurrency::MAX_SLOTS;
 use fixed_window::FixedWindow;
+pub use holders::Holders;
 use sliding_counter::SlidingCounter;
 pub use sliding_log::SlidingLog;
 use token_bucket::TokenBucket;
@@ -26,15 +31,26 @@ pub enum Algorithm {
     TokenBucket,
     /// Kept as a [`SlidingLog`]. Where there is only a [`Meter`], the sliding counter stands in.
     SlidingLog,
+    /// A token bucket whose missing tokens are the requests ahead in a queue.
+    LeakyBucket,
+    /// The limiter keeps [`Holders`] in place of a [`Meter`].
+    Concurrency,
 }
 
 impl Algorithm {
-    pub const ALL: [Algorithm; 4] = [
+    pub const ALL: [Algorithm; 6] = [
         Algorithm::FixedWindow,
         Algorithm::SlidingCounter,
         Algorithm::TokenBucket,
         Algorithm::SlidingLog,
+        Algorithm::LeakyBucket,
+        Algorithm::Concurrency,
     ];
+
+    #[inline]
+    pub fn is_bucket(self) -> bool {
+        matches!(self, Algorithm::TokenBucket | Algorithm::LeakyBucket)
+    }
 
     pub fn name(self) -> &'static str {
         match self {
@@ -42,6 +58,8 @@ impl Algorithm {
             Algorithm::SlidingCounter => "sliding_counter",
             Algorithm::TokenBucket => "token_bucket",
             Algorithm::SlidingLog => "sliding_log",
+            Algorithm::LeakyBucket => "leaky_bucket",
+            Algorithm::Concurrency => "concurrency",
         }
     }
 }
@@ -52,7 +70,8 @@ macro_rules! arithmetic {
         match $rule.algorithm {
             Algorithm::FixedWindow => FixedWindow::$method(&$rule, $($argument),*),
             Algorithm::SlidingCounter | Algorithm::SlidingLog => SlidingCounter::$method(&$rule, $($argument),*),
-            Algorithm::TokenBucket => TokenBucket::$method(&$rule, $($argument),*),
+            Algorithm::TokenBucket | Algorithm::LeakyBucket => TokenBucket::$method(&$rule, $($argument),*),
+            Algorithm::Concurrency => Concurrency::$method(&$rule, $($argument),*),
         }
     };
 }
@@ -67,8 +86,31 @@ pub struct Rule {
 
 impl Rule {
     /// The most that can be spent at one instant.
+    #[inline]
     pub fn capacity(&self) -> Units {
-        if self.limit == 0 { 0 } else { self.limit.saturating_add(self.burst) }
+        let at_once = if self.queues() { 1 } else { self.limit };
+        if self.limit == 0 { 0 } else { at_once.saturating_add(self.burst) }
+    }
+
+    #[inline]
+    pub fn queues(&self) -> bool {
+        self.algorithm == Algorithm::LeakyBucket
+    }
+
+    #[inline]
+    pub fn holds_slots(&self) -> bool {
+        self.algorithm == Algorithm::Concurrency
+    }
+
+    /// How long the last request in a full queue waits.
+    pub fn longest_wait(&self) -> Span {
+        let waiting = if self.queues() { self.burst } else { 0 };
+        Span(self.window.length().times(waiting.into()).0.div_ceil(self.limit.max(1).into()))
+    }
+
+    /// From when on a slot is due to be renewed. That leaves time for a late tick, or for two lost calls.
+    pub fn renewal_age(&self) -> Span {
+        Span(self.window.length().0 / 4)
     }
 
     /// How long a counter at its capacity can take to empty.
@@ -92,8 +134,8 @@ impl Usage {
     #[inline]
     pub fn under_former_rate(self, rule: &Rule, expiry: Time, now: Time) -> Option<Usage> {
         let lifetime = (expiry - self.at).0;
-        let was_faster = rule.algorithm == Algorithm::TokenBucket
-            && self.amount > lifetime.saturating_mul(rule.limit.into());
+        let was_faster =
+            rule.algorithm.is_bucket() && self.amount > lifetime.saturating_mul(rule.limit.into());
         was_faster.then(|| Usage {
             at: now,
             amount: (self.amount / lifetime.max(1)).saturating_mul((expiry - now).0.min(lifetime)),
@@ -180,7 +222,19 @@ impl Meter {
     /// When this counter no longer differs from an unused one.
     #[inline]
     pub fn expiry(&self) -> Time {
-        self.now + self.until_used_is(0).unwrap_or_default()
+        match self.rule.holds_slots() && self.usage.amount > 0 {
+            true => self.usage.at + self.rule.window.length(),
+            false => self.now + self.until_used_is(0).unwrap_or_default(),
+        }
+    }
+
+    /// How long the request that was just charged `cost` waits for those ahead of it in a queue.
+    #[inline(never)]
+    pub fn delay(&self, cost: Units) -> Span {
+        match self.rule.queues() && cost > 0 {
+            true => self.refund(cost, self.usage.at).expiry() - self.now,
+            false => Span::ZERO,
+        }
     }
 
     /// Spends `units`, whether they fit or not.

@@ -85,7 +85,7 @@ pub fn cost(
 ) -> Option<Cost> {
     let units = |node: Node| match (
         node.integer(0..=Units::MAX)?,
-        rule.map_or(0, |rule| rule.capacity()),
+        rule.map_or(0, |rule| rule.capacity().max(rule.limit)),
     ) {
         (cost, capacity) if capacity > 0 && cost > capacity => node.fault(format_args!(
             "of {cost} could never pass, because the policy holds at most {capacity}"
@@ -99,8 +99,13 @@ pub fn cost(
         let fields = node.object(COST_FIELDS)?;
         let default = fields.optional("default", 1, |node| units(node.called("a default cost")));
         let routes = fields.optional("routes", vec![], |node| priced_routes(node, routes, units));
-        let header =
-            fields.optional("response_header", None, |node| node.parsed(header_name).map(Some));
+        let header = fields.optional("response_header", None, |node| match rule {
+            Some(rule) if rule.queues() || rule.holds_slots() => node.fault(format_args!(
+                "cannot work with \"{}\", which needs the cost before the request goes on",
+                rule.algorithm.name()
+            )),
+            _ => node.parsed(header_name).map(Some),
+        });
         Cost { default: default?, routes: routes?, response_header: header? }
     } else {
         Cost { default: units(node)?, routes: vec![], response_header: None }

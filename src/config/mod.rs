@@ -1,5 +1,6 @@
 //! The policy file, parsed once into types that cannot hold a bad value.
 
+mod abuse;
 mod callers;
 pub mod duration;
 mod fault;
@@ -17,6 +18,7 @@ use json::{Node, Object};
 
 use crate::Policy;
 use crate::client::ClientIp;
+use crate::connections::ConnectionLimits;
 use crate::key::{ApiKeySource, Part};
 use crate::plans::{Central, Plans};
 use crate::policy::Share;
@@ -42,12 +44,13 @@ const FILE_FIELDS: &[&str] = &[
     "anonymous_tier",
     "overrides",
     "central",
+    "connections",
 ];
 const RESPONSE_FIELDS: &[&str] = &["headers", "body", "content_type"];
 const TABLE_FIELDS: &[&str] = &["slots", "name"];
 
 /// The fields of each kind of object, for holding the schema and the manual to the parser.
-pub const FIELDS: [(&str, &[&str]); 8] = [
+pub const FIELDS: [(&str, &[&str]); 10] = [
     ("file", FILE_FIELDS),
     ("policy", policy::POLICY_FIELDS),
     ("cost", matching::COST_FIELDS),
@@ -56,6 +59,8 @@ pub const FIELDS: [(&str, &[&str]); 8] = [
     ("table", TABLE_FIELDS),
     ("identity", plans::IDENTITY_FIELDS),
     ("central", plans::CENTRAL_FIELDS),
+    ("count", abuse::COUNT_FIELDS),
+    ("connections", abuse::CONNECTIONS_FIELDS),
 ];
 
 #[derive(Clone, Debug)]
@@ -67,6 +72,9 @@ pub struct Config {
     pub api_key: ApiKeySource,
     pub plans: Plans,
     pub central: Central,
+    pub connections: ConnectionLimits,
+    /// Whether the whole file is in shadow mode.
+    pub is_shadow: bool,
     pub response: Template,
     pub slots: u32,
     /// `None` means the plugin's name.
@@ -86,7 +94,7 @@ impl Config {
 }
 
 fn read(file: &Object) -> Option<Config> {
-    let policies = match file.get("deny") {
+    let policies = match file.get("deny").or(file.get("connections")) {
         Some(_) => file.optional("policies", vec![], policy::policies),
         None => file.require("policies").and_then(policy::policies),
     };
@@ -100,6 +108,7 @@ fn read(file: &Object) -> Option<Config> {
 
     let plans = plans::plans(file, policies.as_deref());
     let central = plans::central(file);
+    let connections = abuse::connections(file, client_ip.as_ref());
 
     let mut policies = policies?;
     if is_shadow? {
@@ -114,6 +123,8 @@ fn read(file: &Object) -> Option<Config> {
         api_key: api_key?,
         plans: plans?,
         central: central?,
+        connections: connections?,
+        is_shadow: is_shadow?,
         response: response?,
         slots,
         table_name,

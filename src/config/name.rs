@@ -9,7 +9,7 @@ use crate::plans::Tiers;
 use crate::policy::stable_hash;
 use crate::prelude::*;
 use crate::route::Pattern;
-use crate::{Rule, Span, Window};
+use crate::{Rule, Span};
 
 const MAX_BYTES: usize = 64;
 
@@ -48,9 +48,9 @@ pub fn derived(
     policy: &Object,
     routes: &[Pattern],
     tiers: &Tiers,
-    window: Option<Window>,
+    rule: Option<Rule>,
 ) -> Option<String> {
-    if window.is_some_and(|window| window.length() >= Span::DAY) {
+    if rule.is_some_and(|rule| rule.window.length() >= Span::DAY && !rule.holds_slots()) {
         return policy.node.fault(
             "needs a \"name\", because its window is a day or longer and usage is kept by name",
         );
@@ -67,7 +67,11 @@ pub fn derived(
         name.truncate(MAX_BYTES - 29);
         name = format!("{name}-{hash:08x}");
     }
-    Some(window.map_or_else(|| format!("{name}-unlimited"), |window| format!("{name}-{window}")))
+    Some(match rule {
+        None => name + "-unlimited",
+        Some(rule) if rule.holds_slots() => name + "-concurrency",
+        Some(rule) => format!("{name}-{}", rule.window),
+    })
 }
 
 fn slugs<'t>(texts: impl Iterator<Item = &'t String>) -> Vec<String> {
@@ -87,13 +91,13 @@ fn slug(text: &str) -> String {
 }
 
 /// Stored usage is found by this, so it must come out the same in every release.
-pub fn identity(name: &str, key: &Key, rule: &Rule) -> u64 {
+pub fn identity(name: &str, key: &Key, kind: &str, window: &str) -> u64 {
     let parts: Vec<String> = key.parts.iter().map(Part::to_string).collect();
     stable_hash(&[
         name.as_bytes(),
         parts.join("\n").as_bytes(),
         &[key.prefixes.ipv4, key.prefixes.ipv6],
-        rule.algorithm.name().as_bytes(),
-        rule.window.to_string().as_bytes(),
+        kind.as_bytes(),
+        window.as_bytes(),
     ])
 }

@@ -3,8 +3,9 @@
 use super::json::{Node, Object};
 use super::matching::{self, MAX_ENTRIES};
 use super::name::{self, Names};
-use super::{key, plans, rule};
+use super::{abuse, key, plans, rule};
 use crate::key::{Key, Part};
+use crate::penalty::Penalty;
 use crate::plans::Tiers;
 use crate::policy::Share;
 use crate::prelude::*;
@@ -26,7 +27,11 @@ pub const POLICY_FIELDS: &[&str] = &[
     "limit",
     "window",
     "burst",
+    "ttl",
     "cost",
+    "penalty",
+    "count",
+    "action",
     "scope",
     "on_failure",
     "strict",
@@ -69,22 +74,28 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
     }
     let cost =
         matching::cost(fields, known_routes, except_routes.as_deref().unwrap_or_default(), shape);
+    let blocks = abuse::blocks(fields, key.as_ref());
+    let count = abuse::count(fields, shape, cost.as_ref());
+    let action = abuse::action(fields, shape);
     let enforced = enforced(fields, key.as_ref());
     let advertise = fields.optional("advertise", fields.get("tier").is_some(), Node::boolean);
     let name = match fields.get("name") {
         Some(node) => node.parsed(name::written),
-        None => name::derived(
-            fields,
-            routes.as_deref()?,
-            tiers.as_ref()?,
-            numbers?.shape.map(|rule| rule.window),
-        ),
+        None => name::derived(fields, routes.as_deref()?, tiers.as_ref()?, numbers?.shape),
     }?;
     let tiers = tiers?;
     names.take(fields, &name, &tiers);
     let key = key?;
-    Some(Policy {
-        identity: shape.map_or(0, |rule| name::identity(&name, &key, &rule)),
+    let blocks = Some(blocks?).filter(|blocks| !blocks.is_empty());
+    let policy = Policy {
+        penalty: blocks
+            .map(|blocks| Penalty { blocks, identity: name::identity(&name, &key, "penalty", "") }),
+        count: count?,
+        action: action?,
+        has_sequel: false,
+        identity: shape.map_or(0, |rule| {
+            name::identity(&name, &key, rule.algorithm.name(), &rule.window.to_string())
+        }),
         name,
         routes: routes?,
         except_routes: except_routes?,
@@ -99,7 +110,8 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
         cost: cost?,
         enforced: enforced?,
         advertise: advertise?,
-    })
+    };
+    Some(Policy { has_sequel: policy.is_provisional() || policy.queues(), ..policy })
 }
 
 fn enforced(fields: &Object, key: Option<&Key>) -> Option<Share> {

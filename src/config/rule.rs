@@ -1,7 +1,10 @@
-//! A policy's numbers: `algorithm`, `limit`, `window` and `burst`.
+//! A policy's numbers: `algorithm`, `limit`, `window`, `burst` and `ttl`.
+
+use core::num::NonZeroU64;
 
 use super::duration;
 use super::json::{Node, Object};
+use crate::algorithm::MAX_SLOTS;
 use crate::prelude::*;
 use crate::{Algorithm, Rule, Span, Units, Window};
 
@@ -9,6 +12,10 @@ use crate::{Algorithm, Rule, Span, Units, Window};
 const MAX_BUCKET_WINDOW: Span = Span::DAY.times(31);
 /// A log can take 16 bytes for each unit.
 const MAX_LOG_LIMIT: Units = 100_000;
+const MAX_WAIT: Span = Span::HOUR;
+/// Envoy's default `stream_idle_timeout`.
+const IDLE_TIMEOUT: Span = Span::MINUTE.times(5);
+const DEFAULT_TTL: Window = Window::Every(NonZeroU64::MIN.saturating_add(Span::MINUTE.0 - 1));
 
 #[derive(Clone, Copy)]
 pub struct Numbers {
@@ -21,24 +28,42 @@ pub fn read(policy: &Object) -> Option<Numbers> {
     let limit = policy.require("limit").and_then(limit);
     let is_unlimited = limit == Some(None);
     if is_unlimited {
-        for field in ["algorithm", "burst", "cost", "enforce_percent", "on_failure", "strict"] {
+        for field in [
+            "algorithm",
+            "burst",
+            "cost",
+            "enforce_percent",
+            "on_failure",
+            "strict",
+            "ttl",
+            "penalty",
+            "count",
+            "action",
+        ] {
             policy.useless(field, "the limit is \"unlimited\"");
         }
         if policy.get("window").is_none() {
             return Some(Numbers { shape: None, is_unlimited });
         }
     }
-    let window = policy.require("window").and_then(duration::window);
-    let burst = policy.optional("burst", 0, |node| node.integer(0..=Units::MAX));
     let names = Algorithm::ALL.map(|algorithm| (algorithm.name(), algorithm));
-    let algorithm = match policy.get("algorithm") {
-        Some(node) => node.choice(&names)?,
+    let written = policy.optional("algorithm", None, |node| node.choice(&names).map(Some));
+    let window = if written == Some(Some(Algorithm::Concurrency)) {
+        policy.useless("window", "\"concurrency\" counts requests in flight, and has a \"ttl\"");
+        policy.optional("ttl", DEFAULT_TTL, ttl)
+    } else {
+        policy.useless("ttl", "only the algorithm \"concurrency\" has one");
+        policy.require("window").and_then(duration::window)
+    };
+    let burst = policy.optional("burst", 0, |node| node.integer(0..=Units::MAX));
+    let algorithm = match written? {
+        Some(algorithm) => algorithm,
         None if policy.get("burst").is_some() => Algorithm::TokenBucket,
         None if window?.length() >= Span::DAY => Algorithm::FixedWindow,
         None => Algorithm::SlidingCounter,
     };
-    if algorithm != Algorithm::TokenBucket {
-        policy.useless("burst", "only \"token_bucket\" has a burst");
+    if !algorithm.is_bucket() {
+        policy.useless("burst", "only \"token_bucket\" and \"leaky_bucket\" have a burst");
     }
     let window = window?;
     if window == Window::Month && algorithm != Algorithm::FixedWindow {
@@ -46,10 +71,10 @@ pub fn read(policy: &Object) -> Option<Numbers> {
             .get("window")?
             .fault("\"month\" works only with \"fixed_window\", and so without a burst");
     }
-    if algorithm == Algorithm::TokenBucket && window.length() > MAX_BUCKET_WINDOW {
+    if algorithm.is_bucket() && window.length() > MAX_BUCKET_WINDOW {
         return policy
             .get("window")?
-            .fault(format_args!("of a token bucket can be at most {MAX_BUCKET_WINDOW}"));
+            .fault(format_args!("of a bucket can be at most {MAX_BUCKET_WINDOW}"));
     }
     let rule = Rule { algorithm, limit: limit?.unwrap_or(0), burst: burst?, window };
     if limit == Some(Some(0)) && rule.burst > 0 {
@@ -58,16 +83,45 @@ pub fn read(policy: &Object) -> Option<Numbers> {
     if let Some(problem) = excess(&rule) {
         return policy.get("limit")?.fault(problem);
     }
+    if rule.longest_wait() > IDLE_TIMEOUT {
+        policy
+            .get("burst")?
+            .note("lets a request wait over 5m; raise Envoy's stream_idle_timeout to match");
+    }
     Some(Numbers { shape: Some(rule), is_unlimited })
 }
 
-/// What is too large about the rule's limit, if anything.
-pub fn excess(rule: &Rule) -> Option<String> {
-    if rule.limit.checked_add(rule.burst).is_none() {
-        return Some(format!("and burst together can be at most {}", Units::MAX));
+/// The rule for so many at once, with the default `ttl`.
+pub fn slots(limit: Units) -> Rule {
+    Rule { algorithm: Algorithm::Concurrency, limit, burst: 0, window: DEFAULT_TTL }
+}
+
+fn ttl(node: Node) -> Option<Window> {
+    match duration::span(node, duration::MAX_WINDOW)? {
+        ttl if ttl < Span::SECOND => {
+            node.fault("must be at least 1s, to leave time for renewing a slot")
+        }
+        ttl => Window::every(ttl),
     }
-    (rule.algorithm == Algorithm::SlidingLog && rule.limit > MAX_LOG_LIMIT).then(|| {
-        format!("of a \"sliding_log\" can be at most {MAX_LOG_LIMIT}; use \"sliding_counter\"")
+}
+
+/// What is wrong with the size of the rule's limit, if anything.
+pub fn excess(rule: &Rule) -> Option<String> {
+    Some(match rule.algorithm {
+        _ if rule.limit.checked_add(rule.burst).is_none() => {
+            format!("and burst together can be at most {}", Units::MAX)
+        }
+        Algorithm::SlidingLog if rule.limit > MAX_LOG_LIMIT => {
+            format!("of a \"sliding_log\" can be at most {MAX_LOG_LIMIT}; use \"sliding_counter\"")
+        }
+        Algorithm::Concurrency if rule.limit > MAX_SLOTS => {
+            format!("of \"concurrency\" can be at most {MAX_SLOTS}")
+        }
+        _ if rule.longest_wait() > MAX_WAIT => format!(
+            "would have the last of the burst wait {}, and a queue holds a request for at most {MAX_WAIT}",
+            rule.longest_wait()
+        ),
+        _ => return None,
     })
 }
 

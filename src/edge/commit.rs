@@ -3,7 +3,9 @@
 //! A race may briefly refuse too much. It never admits too much.
 
 use super::Counter;
-use crate::table::{ATTEMPTS, Conflict, CounterId, Entry, SharedData, Table};
+use crate::policy::Action;
+use crate::table::{ATTEMPTS, Conflict, CounterId, Entry, Rank, SharedData, Table};
+use crate::tally::{Event, Tally};
 use crate::{Meter, Span, Time, Units, Usage};
 
 /// What a request that lost every swap is told to wait.
@@ -12,9 +14,9 @@ const CONTENDED: Span = Span::SECOND;
 /// What one request asks of one counter.
 pub struct Claim {
     pub id: CounterId,
-    is_shadow: bool,
+    pub action: Action,
     pub cost: Units,
-    /// What has to fit, which can be more than the cost.
+    /// What has to fit, which can differ from the cost.
     needed: Units,
     /// The counter as last read or written.
     pub meter: Meter,
@@ -33,42 +35,40 @@ impl Claim {
         usage: Usage,
         now: Time,
     ) -> Claim {
-        let meter = Meter::read(counter.rule, usage, now);
-        Claim {
-            id: counter.id,
-            is_shadow: counter.is_shadow,
-            cost,
-            needed,
-            meter,
-            wait: meter.wait(needed),
-            entry: None,
-        }
+        let (Counter { id, action, .. }, meter) = (counter, Meter::read(counter.rule, usage, now));
+        Claim { id, action, cost, needed, meter, wait: meter.wait(needed), entry: None }
     }
 
     pub fn counter(&self) -> Counter {
-        Counter { id: self.id, rule: *self.meter.rule(), is_shadow: self.is_shadow }
+        Counter { id: self.id, rule: *self.meter.rule(), action: self.action }
     }
 
     /// What was read from the table, if the claim is still as it was read.
     pub fn stored(&self) -> Option<Usage> {
         self.entry.as_ref().map(|entry| entry.usage)
     }
+
+    /// Unlike a claim that is only blocked, or that lost every swap.
+    pub fn is_over_limit(&self) -> bool {
+        self.meter.wait(self.needed).is_some()
+    }
+}
+
+impl AsMut<Claim> for Claim {
+    fn as_mut(&mut self) -> &mut Claim {
+        self
+    }
 }
 
 /// The table at one instant.
-pub struct Counters<'a, S> {
-    table: &'a Table,
-    shared: &'a S,
-    now: Time,
-    /// Live counters that made room for others.
-    pub evictions: u64,
+pub struct Counters<'a> {
+    pub(super) table: &'a Table,
+    pub(super) tally: &'a mut Tally,
+    pub(super) shared: &'a dyn SharedData,
+    pub(super) now: Time,
 }
 
-impl<'a, S: SharedData> Counters<'a, S> {
-    pub fn new(table: &'a Table, shared: &'a S, now: Time) -> Counters<'a, S> {
-        Counters { table, shared, now, evictions: 0 }
-    }
-
+impl Counters<'_> {
     #[inline(always)]
     pub fn read(&self, counter: Counter, cost: Units, needed: Units) -> Claim {
         let entry = self.table.read(self.shared, counter.id, &counter.rule, self.now);
@@ -85,12 +85,7 @@ impl<'a, S: SharedData> Counters<'a, S> {
         let Some(refused) = claims.iter_mut().position(|claim| !self.charge(claim.as_mut())) else {
             return true;
         };
-        for claim in claims.iter_mut().take(refused).map(T::as_mut) {
-            let (cost, spent_at) = (claim.cost, claim.meter.usage().at);
-            let refunded =
-                self.update(claim.counter(), &|_, meter| Some(meter.refund(cost, spent_at)));
-            claim.meter = refunded.unwrap_or(claim.meter);
-        }
+        claims.iter_mut().take(refused).for_each(|claim| self.refund(claim.as_mut()));
         false
     }
 
@@ -104,18 +99,36 @@ impl<'a, S: SharedData> Counters<'a, S> {
         for _ in 0..ATTEMPTS {
             let entry = self.table.read(self.shared, counter.id, &counter.rule, self.now);
             let meter = change(entry.usage, Meter::read(counter.rule, entry.usage, self.now))?;
-            if self.count(entry.write(self.shared, &meter, counter.is_shadow, self.now)) {
+            if self.count(entry.write(self.shared, &meter, counter.action, self.now)) {
                 return Some(meter);
             }
         }
         None
     }
 
+    /// Changes a slot that holds no counter, and lasts up to `memory`. `change` gives what to store,
+    /// its expiry and its rank. Returns whether it was stored.
+    pub fn change(
+        &mut self,
+        id: CounterId,
+        memory: Span,
+        change: &dyn Fn(Usage) -> Option<(Usage, Time, Rank)>,
+    ) -> bool {
+        for _ in 0..ATTEMPTS {
+            let entry = self.table.find(self.shared, id, memory, self.now);
+            let Some((usage, expiry, rank)) = change(entry.usage) else { break };
+            if self.count(entry.put(self.shared, usage, expiry, rank, self.now)) {
+                return true;
+            }
+        }
+        false
+    }
+
     /// Protects a refusing counter from eviction. Returns whether that is done.
     #[cold]
     pub fn mark_refused(&mut self, claim: &mut Claim) -> bool {
         claim.entry.take().is_some_and(|entry| {
-            self.count(entry.mark_refused(self.shared, &claim.meter, claim.is_shadow, self.now))
+            self.count(entry.mark_refused(self.shared, &claim.meter, claim.action, self.now))
         })
     }
 
@@ -129,7 +142,7 @@ impl<'a, S: SharedData> Counters<'a, S> {
             let written = claim
                 .entry
                 .take()
-                .map(|entry| entry.write(self.shared, &charged, claim.is_shadow, self.now));
+                .map(|entry| entry.write(self.shared, &charged, claim.action, self.now));
             if written.is_some_and(|written| self.count(written)) {
                 claim.meter = charged;
                 return true;
@@ -144,11 +157,19 @@ impl<'a, S: SharedData> Counters<'a, S> {
     }
 
     #[cold]
+    fn refund(&mut self, claim: &mut Claim) {
+        let (cost, spent_at) = (claim.cost, claim.meter.usage().at);
+        let refunded = self.update(claim.counter(), &|_, meter| Some(meter.refund(cost, spent_at)));
+        claim.meter = refunded.unwrap_or(claim.meter);
+    }
+
+    #[cold]
     fn read_again(&self, claim: &mut Claim) {
         *claim = self.read(claim.counter(), claim.cost, claim.needed);
     }
 
+    #[inline]
     fn count(&mut self, written: Result<bool, Conflict>) -> bool {
-        written.inspect(|&evicted| self.evictions += u64::from(evicted)).is_ok()
+        written.inspect(|&evicted| self.tally.add(Event::Eviction, evicted.into())).is_ok()
     }
 }

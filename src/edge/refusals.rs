@@ -20,7 +20,7 @@ struct Remembered {
 }
 
 /// While not even the cheapest request fits a counter, no worker can change it. A copy of its
-/// usage is then as good as the original, for any cost.
+/// usage is then as good as the original, for any cost. The same goes for a running block.
 pub struct Refusals(Vec<Remembered>);
 
 impl Refusals {

@@ -5,24 +5,18 @@ use alloc::rc::Rc;
 use super::calls::{CallId, OpenCall};
 use super::link::Link;
 use super::pending::payer_for;
-use super::{Bill, CallFailure, Fleet, Pending, Refusal, local_counter};
+use super::{Ask, Bill, CallFailure, Fleet, Pending, Refusal, Slot, counted};
 use crate::account::Hashed;
 use crate::edge::{Counter, Site};
 use crate::prelude::*;
-use crate::table::SharedData;
-use crate::tally::Event;
-use crate::verdict::{Charge, Ledger};
+use crate::tally::{Column, Event};
+use crate::verdict::Ledger;
 use crate::wire::{self, Answer, Credential, Decision, Failure, Item, Purpose, Ruling};
-use crate::{Meter, Outcome, Span, Standing, Time, Usage};
+use crate::{Meter, Outcome, Policy, Span, Standing, Time, Usage};
 
 impl Fleet {
     #[inline(never)]
-    pub fn end_call(
-        &mut self,
-        id: CallId,
-        answer: Result<&[u8], CallFailure>,
-        site: &mut Site<impl SharedData>,
-    ) {
+    pub fn end_call(&mut self, id: CallId, answer: Result<&[u8], CallFailure>, site: &mut Site) {
         let Some(index) = self.open_calls.iter().position(|open| open.id == id) else { return };
         let open = self.open_calls.remove(index);
         match answer.and_then(|body| wire::decode(body).ok_or(CallFailure::Rejected)) {
@@ -52,7 +46,7 @@ impl Fleet {
         }
     }
 
-    fn fail(&mut self, open: OpenCall, cause: CallFailure, site: &mut Site<impl SharedData>) {
+    fn fail(&mut self, open: OpenCall, cause: CallFailure, site: &mut Site) {
         self.link.fail(cause, site.now);
         site.edge.tally.add(Event::of(cause), 1);
         let was_probe = !open.has_items();
@@ -74,7 +68,7 @@ impl Fleet {
         &mut self,
         open: OpenCall,
         decisions: Vec<Result<Decision, Failure>>,
-        site: &mut Site<impl SharedData>,
+        site: &mut Site,
     ) {
         let OpenCall { sent_at, call, requests, .. } = open;
         let chores = core::iter::repeat_with(|| None).take(call.items.len() - requests.len());
@@ -84,11 +78,13 @@ impl Fleet {
                 self.learn(&item, decision, sent_at, site);
             }
             let Some(pending) = request else {
-                if let (Err(Failure::NotApplied), Purpose::Charge(_) | Purpose::Refund(_)) =
-                    (decision, item.purpose)
-                {
-                    self.bounced.push((item, sent_at));
-                }
+                let is_kept = match (decision, item.purpose) {
+                    (Err(Failure::NotApplied), Purpose::Charge(_) | Purpose::Refund(_)) => true,
+                    // A renewal comes again by itself, and a late one could outlive its request.
+                    (Err(_), Purpose::Hold) => item.claims.iter().all(|claim| claim.cost == 0),
+                    _ => false,
+                };
+                self.bounced.extend(is_kept.then_some((item, sent_at)));
                 continue;
             };
             let id = pending.id;
@@ -107,16 +103,12 @@ impl Fleet {
     }
 
     #[inline(never)]
-    fn resume(
-        &mut self,
-        pending: Pending,
-        site: &mut Site<impl SharedData>,
-    ) -> Option<crate::Verdict> {
+    fn resume(&mut self, pending: Pending, site: &mut Site) -> Option<crate::Verdict> {
         self.begin(pending, site)
     }
 
     /// Queues again what has rested this long.
-    pub(super) fn retry_bounced(&mut self, rest: Span, site: &mut Site<impl SharedData>) {
+    pub(super) fn retry_bounced(&mut self, rest: Span, site: &mut Site) {
         for (item, sent_at) in core::mem::take(&mut self.bounced) {
             match sent_at.is_within(rest, site.now) {
                 true => self.bounced.push((item, sent_at)),
@@ -126,7 +118,7 @@ impl Fleet {
     }
 
     /// Puts back a chore that certainly was not carried out.
-    fn keep(&mut self, item: Item, sent_at: Time, site: &mut Site<impl SharedData>) {
+    fn keep(&mut self, item: Item, sent_at: Time, site: &mut Site) {
         let Purpose::Charge(age) = item.purpose else { return self.chores.push(item) };
         for claim in item.claims {
             let bill = Bill { payer: item.payer, policy: claim.policy, parts: claim.parts };
@@ -135,13 +127,7 @@ impl Fleet {
     }
 
     /// Remembers what will spare later calls, and what will be needed if the limiter goes away.
-    fn learn(
-        &mut self,
-        item: &Item,
-        decision: &Decision,
-        sent_at: Time,
-        site: &mut Site<impl SharedData>,
-    ) {
+    fn learn(&mut self, item: &Item, decision: &Decision, sent_at: Time, site: &mut Site) {
         let Decision { identity, is_guess, .. } = *decision;
         if let (Credential::Key(key), false) = (item.payer.credential, is_guess) {
             self.keys.learn(key, identity, sent_at);
@@ -163,7 +149,9 @@ impl Fleet {
                 sent_at,
                 site.now,
             );
-            if ruling.standing.wait.is_some() {
+            let is_blocked = ruling.record.is_some_and(|(record, _)| record.blocked_for.is_some());
+            let can_be_undone = policy.count.is_some() || policy.holds_slots();
+            if ruling.standing.wait.is_some() && (is_blocked || !can_be_undone) {
                 let refusal = Refusal {
                     cost: claim.cost,
                     standing: ruling.standing,
@@ -175,12 +163,20 @@ impl Fleet {
             } else if matches!(item.purpose, Purpose::Refund(_)) {
                 self.refusals.remove(&(index, Hashed(subject)));
             }
+            let counted = counted(policy, identity.account, &subject, true);
+            if let (Some((record, is_new)), Some(penalty)) = (ruling.record, &policy.penalty)
+                && let Some(id) = site.block_id(policy, counted.shelf, &subject, true)
+            {
+                site.edge.tally.add_for_policy(index, Column::Blocks, is_new.into());
+                site.mirror_record(id, penalty, record, sent_at);
+            }
             if policy.falls_back_locally()
+                && !policy.holds_slots()
                 && let Some(rule) = config.plans.rule_for(policy, identity.account)
             {
-                let counter =
-                    local_counter(&site.edge.table, policy, rule, identity.account, &subject);
-                mirror(counter, ruling, sent_at, site);
+                let is_refund = matches!(item.purpose, Purpose::Refund(_));
+                let left_at = if is_refund { sent_at + Span(1) } else { sent_at };
+                mirror(site.counter(policy, rule, counted), ruling, sent_at, left_at, site);
             }
         }
     }
@@ -189,7 +185,7 @@ impl Fleet {
         &mut self,
         mut pending: Pending,
         decision: &Decision,
-        site: &mut Site<impl SharedData>,
+        site: &mut Site,
     ) -> crate::Verdict {
         pending.payer = payer_for(decision.identity, pending.payer);
         if !self.admit_caller(&mut pending, decision.identity, site) {
@@ -210,9 +206,8 @@ impl Fleet {
                 standing.remaining = standing.remaining.saturating_add(holding);
             }
             pending.verdict.standings.push(standing);
-            if ruling.receipt.is_some() && policy.cost.response_header.is_some() {
-                let ledger = Ledger::Central { bill: pending.bill(&ask), receipt: ruling.receipt };
-                pending.verdict.charges.push(Charge { policy: ask.policy, cost: ask.cost, ledger });
+            if ruling.receipt.is_some() && policy.is_provisional() {
+                self.keep_charge(&mut pending, policy, &ask, ruling, site);
             }
         }
         if pending.verdict.standings.iter().any(Standing::refuses) {
@@ -220,19 +215,48 @@ impl Fleet {
         }
         self.conclude(pending)
     }
+
+    /// Notes a charge that the request's answer or end will have to correct.
+    fn keep_charge(
+        &self,
+        pending: &mut Pending,
+        policy: &Policy,
+        ask: &Ask,
+        ruling: &Ruling,
+        site: &mut Site,
+    ) {
+        let (bill, account) = (pending.bill(ask), pending.verdict.account);
+        let ledger = match policy.holds_slots() {
+            true => Ledger::Slot(Slot { bill, asked_at: Some(site.now), is_unconfirmed: false }),
+            false => Ledger::Central { bill, receipt: ruling.receipt },
+        };
+        pending.verdict.charges.push(ask.charge(policy.up_front(ask.cost), ledger));
+        // The table counts this proxy's own requests in flight, which is where `local` starts from.
+        if policy.holds_slots()
+            && policy.falls_back_locally()
+            && let Some(rule) = self.config.plans.rule_for(policy, account)
+        {
+            let subject = pending.subject(policy, ask);
+            let counter = site.counter(policy, rule, counted(policy, account, &subject, true));
+            let taken = site.counters().update(counter, &|_, meter| Some(meter.charge(ask.cost)));
+            let ledger = taken.map(|meter| Ledger::Edge { counter, at: meter.usage().at });
+            pending.verdict.charges.extend(ledger.map(|ledger| ask.charge(ask.cost, ledger)));
+        }
+    }
 }
 
 /// Copies the limiter's count into the proxy's table, which is where `local` will start from.
-fn mirror(counter: Counter, ruling: &Ruling, sent_at: Time, site: &mut Site<impl SharedData>) {
+/// `left_at` is the first instant that is certain to be no earlier than the call.
+fn mirror(counter: Counter, ruling: &Ruling, sent_at: Time, left_at: Time, site: &mut Site) {
     let (rule, now) = (counter.rule, site.now);
     let told = match ruling.amount {
         Some(amount) => Meter::read(rule, Usage { at: sent_at, amount }, now),
         None => Meter::read(rule, Usage::default(), now)
             .charge(rule.capacity().saturating_sub(ruling.standing.remaining)),
     };
-    site.update(counter, &|stored, current| {
+    site.counters().update(counter, &|stored, current| {
         // Another worker's answer may be the later one, if it was stored after this call left.
-        let may_be_stale = stored.at >= sent_at && current.used() >= told.used();
+        let may_be_stale = stored.at >= left_at && current.used() >= told.used();
         (!may_be_stale).then_some(told)
     });
 }

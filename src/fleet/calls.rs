@@ -4,7 +4,6 @@ use super::{CallFailure, Fleet, Pending};
 use crate::account::Hashed;
 use crate::edge::Site;
 use crate::prelude::*;
-use crate::table::SharedData;
 use crate::tally::Event;
 use crate::wire::{self, Call, Claim, Credential, Item, MAX_ITEMS, Purpose};
 use crate::{Span, Time};
@@ -43,11 +42,7 @@ impl Fleet {
     }
 
     #[inline]
-    pub fn next_call(
-        &mut self,
-        is_tick: bool,
-        site: &mut Site<impl SharedData>,
-    ) -> Option<(CallId, Vec<u8>)> {
+    pub fn next_call(&mut self, is_tick: bool, site: &mut Site) -> Option<(CallId, Vec<u8>)> {
         if is_tick {
             self.leases.sweep(&mut self.chores, site.now);
             self.give_up_overdue_calls(site);
@@ -119,16 +114,23 @@ impl Fleet {
         let claims = asks.map(|ask| Claim {
             policy: ask.policy,
             parts: ask.parts,
+            is_unverified: ask.is_unverified,
             cost: ask.cost,
             want: 0,
             holding: None,
         });
-        Item { payer: pending.payer, purpose: Purpose::Decide, claims: claims.collect() }
+        Item {
+            payer: pending.payer,
+            purpose: Purpose::Decide,
+            request: pending.id,
+            claims: claims.collect(),
+        }
     }
 
     fn add_wishes(&mut self, item: &mut Item, now: Time) {
         let account = match (item.purpose, item.payer.credential) {
-            (Purpose::Charge(_) | Purpose::Refund(_), _) | (_, Credential::Key(_)) => return,
+            (Purpose::Charge(_) | Purpose::Refund(_) | Purpose::Hold, _)
+            | (_, Credential::Key(_)) => return,
             (_, Credential::Account(account)) => Some(account),
             (_, Credential::None) => None,
         };
@@ -145,7 +147,7 @@ impl Fleet {
         }
     }
 
-    fn give_up_overdue_calls(&mut self, site: &mut Site<impl SharedData>) {
+    fn give_up_overdue_calls(&mut self, site: &mut Site) {
         let (now, patience) = (site.now, self.config.central.timeout + GRACE);
         while let Some(overdue) = self.open_calls.iter().find(|call| now - call.sent_at > patience)
         {

@@ -3,16 +3,15 @@
 use alloc::rc::Rc;
 
 use super::pending::payer_for;
-use super::{Ask, Fleet, Pending};
+use super::{Ask, Fleet, Pending, Slot};
 use crate::account::Identity;
 use crate::edge::Site;
-use crate::policy::OnFailure;
+use crate::policy::{Action, OnFailure};
 use crate::prelude::*;
-use crate::table::SharedData;
 use crate::tally::Event;
-use crate::verdict::{Charge, Ledger};
+use crate::verdict::Ledger;
 use crate::wire::{Credential, Failure};
-use crate::{Outcome, Verdict};
+use crate::{Outcome, Standing, Time, Verdict};
 
 impl Fleet {
     #[inline(never)]
@@ -20,9 +19,10 @@ impl Fleet {
         &mut self,
         mut pending: Pending,
         failure: Failure,
-        site: &mut Site<impl SharedData>,
+        site: &mut Site,
     ) -> Verdict {
         site.edge.tally.add(Event::DecidedAlone, 1);
+        self.expect_slots(&mut pending, failure, site.now);
         // A key that this proxy has never seen counts as anonymous here. Its debt names the key,
         // under every tier, so that the limiter can charge the right account when it is back.
         let mut unseen_asks = None;
@@ -47,15 +47,31 @@ impl Fleet {
         self.conclude(pending)
     }
 
+    /// Lets the limiter hear of the request's slots when it is back, and free any that it gave unheard.
+    fn expect_slots(&self, pending: &mut Pending, failure: Failure, now: Time) {
+        let is_unconfirmed = failure == Failure::Unconfirmed;
+        for ask in &pending.asks {
+            let policy = self.config.policies.get(ask.policy);
+            if policy.is_some_and(|policy| policy.holds_slots() && policy.central.is_some()) {
+                let slot = Slot {
+                    bill: pending.bill(ask),
+                    asked_at: is_unconfirmed.then_some(now),
+                    is_unconfirmed,
+                };
+                pending.verdict.charges.push(ask.charge(ask.cost, Ledger::Slot(slot)));
+            }
+        }
+    }
+
     /// Returns whether the request is admitted.
-    fn apply_failure_modes(&self, pending: &mut Pending, site: &mut Site<impl SharedData>) -> bool {
+    fn apply_failure_modes(&self, pending: &mut Pending, site: &mut Site) -> bool {
         let mut local = Vec::new();
         for ask in &pending.asks {
             let Some(policy) = self.config.policies.get(ask.policy) else { continue };
             match policy.central.map(|scope| scope.on_failure) {
                 Some(OnFailure::Local) => local.push(*ask),
                 Some(OnFailure::Closed)
-                    if policy.is_enforced_for(&pending.subject(policy, ask)) =>
+                    if policy.action_for(&pending.subject(policy, ask)) != Action::Shadow =>
                 {
                     pending.verdict.outcome = Outcome::Unavailable(ask.policy);
                     return false;
@@ -71,7 +87,7 @@ impl Fleet {
         pending: &mut Pending,
         asks: &[Ask],
         failure: Failure,
-        site: &mut Site<impl SharedData>,
+        site: &mut Site,
     ) {
         let config = Rc::clone(&self.config);
         for ask in asks {
@@ -80,18 +96,28 @@ impl Fleet {
             else {
                 continue;
             };
-            if pending.verdict.shadow_refusals().any(|standing| standing.policy == ask.policy) {
+            let is_over =
+                |standing: &Standing| standing.policy == ask.policy && standing.wait.is_some();
+            // Slots and places in a queue are of no account once their time has passed.
+            if policy.holds_slots()
+                || policy.queues()
+                || pending.verdict.standings.iter().any(is_over)
+            {
                 continue;
             }
-            let bill = pending.bill(ask);
             // The limiter may have charged a call whose answer was lost.
-            if failure == Failure::NotApplied {
+            let (bill, is_unpaid) = (pending.bill(ask), failure == Failure::NotApplied);
+            let ledger = Ledger::Central { bill, receipt: None };
+            if policy.count.is_some() {
+                // A debt could not be taken back once it was sent, so it waits for the answer.
+                let is_unpaid = is_unpaid || policy.up_front(ask.cost) == 0;
+                pending.verdict.charges.extend(is_unpaid.then(|| ask.charge(0, ledger)));
+                continue;
+            }
+            if is_unpaid {
                 self.owe(bill, ask.cost, site.now, &mut site.edge.tally);
             }
-            if policy.cost.response_header.is_some() {
-                let ledger = Ledger::Central { bill, receipt: None };
-                pending.verdict.charges.push(Charge { policy: ask.policy, cost: ask.cost, ledger });
-            }
+            pending.verdict.charges.extend(policy.has_sequel.then(|| ask.charge(ask.cost, ledger)));
         }
     }
 }

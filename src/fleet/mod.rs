@@ -11,6 +11,7 @@ mod keys;
 mod leases;
 mod link;
 mod pending;
+mod slots;
 
 use alloc::collections::VecDeque;
 use alloc::rc::Rc;
@@ -23,16 +24,17 @@ use leases::Leases;
 pub use link::CallFailure;
 use link::Link;
 pub(crate) use pending::{Ask, Pending};
+pub(crate) use slots::Slot;
 
 use crate::account::{Account, AccountId, Hashed, Identity, Subject, TierId, key_hash};
-use crate::edge::Counter;
+use crate::edge::Counted;
 use crate::key::{Caller, Repeated};
 use crate::prelude::*;
 use crate::recent::Recent;
-use crate::table::{Shelf, Table};
+use crate::table::Shelf;
 use crate::tally::{Event, Tally};
 use crate::wire::{Claim, Credential, Item, Payer, Purpose, Receipt};
-use crate::{Config, Gate, Policy, Request, Rule, Span, Standing, Time, Units, Verdict};
+use crate::{Config, Gate, Policy, Request, Span, Standing, Time, Units, Verdict};
 
 /// A worker that has seen no request for this long probes a failed limiter only once a minute.
 const IDLE: Span = Span::MINUTE.times(10);
@@ -57,8 +59,15 @@ impl Bill {
     }
 
     fn item(self, purpose: Purpose, cost: Units) -> Item {
-        let claim = Claim { policy: self.policy, parts: self.parts, cost, want: 0, holding: None };
-        Item { payer: self.payer, purpose, claims: vec![claim] }
+        let claim = Claim {
+            policy: self.policy,
+            parts: self.parts,
+            is_unverified: false,
+            cost,
+            want: 0,
+            holding: None,
+        };
+        Item { payer: self.payer, purpose, request: 0, claims: vec![claim] }
     }
 }
 
@@ -134,7 +143,12 @@ impl Fleet {
                 let (identity, is_due) = self.keys.recall(&key, now)?;
                 if is_due && identity.account.is_some() && self.link.is_healthy() {
                     let payer = Payer { credential: *credential, address: None };
-                    self.chores.push(Item { payer, purpose: Purpose::Renew, claims: Vec::new() });
+                    self.chores.push(Item {
+                        payer,
+                        purpose: Purpose::Renew,
+                        request: 0,
+                        claims: Vec::new(),
+                    });
                 }
                 Some(identity)
             }
@@ -228,15 +242,13 @@ pub(crate) fn credential(
 }
 
 /// Where the proxy counts a subject, or mirrors what the limiter says of it.
-fn local_counter(
-    table: &Table,
+fn counted<'s>(
     policy: &Policy,
-    rule: Rule,
     account: Option<Account>,
-    subject: &Subject,
-) -> Counter {
+    subject: &'s Subject,
+    is_verified: bool,
+) -> Counted<'s> {
     let shelf =
         if account.is_some() && policy.counts_accounts() { Shelf::Accounts } else { Shelf::Anyone };
-    let is_shadow = !policy.is_enforced_for(subject);
-    Counter { id: table.counter(shelf, policy.identity, subject), rule, is_shadow }
+    Counted { subject, shelf, is_verified }
 }

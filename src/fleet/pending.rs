@@ -3,12 +3,12 @@
 use alloc::rc::Rc;
 
 use super::leases::{Grant, Renewal};
-use super::{Bill, Fleet, local_counter};
+use super::{Bill, Fleet, counted};
 use crate::account::{Access, Hashed, Identity, Subject};
 use crate::edge::Site;
 use crate::prelude::*;
-use crate::table::SharedData;
 use crate::tally::Event;
+use crate::verdict::{Charge, Ledger};
 use crate::wire::{Credential, Failure, Payer, Purpose};
 use crate::{Outcome, Policy, Span, Standing, Time, Units, Verdict};
 
@@ -21,14 +21,16 @@ const MAX_WAITING: usize = 20_000;
 /// A policy that matches and is yet to be decided.
 #[derive(Clone, Copy)]
 pub struct Ask {
-    pub(super) policy: usize,
-    pub(super) parts: Option<Subject>,
-    pub(super) cost: Units,
+    pub policy: usize,
+    pub parts: Option<Subject>,
+    /// Whether an unverified address went into `parts`.
+    pub is_unverified: bool,
+    pub cost: Units,
 }
 
 impl Ask {
-    pub fn new(policy: usize, parts: Option<Subject>, cost: Units) -> Ask {
-        Ask { policy, parts, cost }
+    pub(super) fn charge(&self, cost: Units, ledger: Ledger) -> Charge {
+        Charge { policy: self.policy, cost, price: self.cost, ledger }
     }
 }
 
@@ -68,11 +70,7 @@ impl Pending {
 impl Fleet {
     /// `None` if the request has joined those that wait for a call.
     #[inline(always)]
-    pub fn begin(
-        &mut self,
-        mut pending: Pending,
-        site: &mut Site<impl SharedData>,
-    ) -> Option<Verdict> {
+    pub fn begin(&mut self, mut pending: Pending, site: &mut Site) -> Option<Verdict> {
         self.last_request_at = site.now;
         if let Some(identity) = pending.identity {
             pending.payer = payer_for(identity, pending.payer);
@@ -88,7 +86,7 @@ impl Fleet {
     }
 
     #[inline(never)]
-    fn queue(&mut self, mut pending: Pending, site: &mut Site<impl SharedData>) -> Option<Verdict> {
+    fn queue(&mut self, mut pending: Pending, site: &mut Site) -> Option<Verdict> {
         if self.link.is_open(site.now) {
             return Some(self.fall_back(pending, Failure::NotApplied, site));
         }
@@ -107,7 +105,7 @@ impl Fleet {
         &self,
         pending: &mut Pending,
         identity: Identity,
-        site: &mut Site<impl SharedData>,
+        site: &mut Site,
     ) -> bool {
         let is_new = pending.verdict.account != identity.account;
         (pending.identity, pending.verdict.account) = (Some(identity), identity.account);
@@ -119,7 +117,8 @@ impl Fleet {
             }
             Access::Exempt => {
                 site.undo(&mut pending.verdict);
-                pending.verdict = Verdict::default();
+                let charges = core::mem::take(&mut pending.verdict.charges);
+                pending.verdict = Verdict { charges, ..Verdict::default() };
                 return false;
             }
         }
@@ -148,17 +147,13 @@ impl Fleet {
 
     /// Decides the policies of scope `proxy` that had to know the caller. Returns whether they admit.
     #[inline(always)]
-    pub(super) fn count_at_proxy(
-        &self,
-        pending: &mut Pending,
-        site: &mut Site<impl SharedData>,
-    ) -> bool {
+    pub(super) fn count_at_proxy(&self, pending: &mut Pending, site: &mut Site) -> bool {
         !pending.asks.iter().any(|ask| self.is_counted_at_proxy(ask))
             || self.count_some_at_proxy(pending, site)
     }
 
     #[inline(never)]
-    fn count_some_at_proxy(&self, pending: &mut Pending, site: &mut Site<impl SharedData>) -> bool {
+    fn count_some_at_proxy(&self, pending: &mut Pending, site: &mut Site) -> bool {
         let asks: Vec<Ask> =
             pending.asks.extract_if(.., |ask| self.is_counted_at_proxy(ask)).collect();
         let is_admitted = self.count_locally(pending, &asks, site);
@@ -174,17 +169,24 @@ impl Fleet {
         &self,
         pending: &mut Pending,
         asks: &[Ask],
-        site: &mut Site<impl SharedData>,
+        site: &mut Site,
     ) -> bool {
         let account = pending.verdict.account;
         for ask in asks {
             let Some(policy) = self.config.policies.get(ask.policy) else { continue };
             let Some(rule) = self.config.plans.rule_for(policy, account) else { continue };
             let subject = pending.subject(policy, ask);
-            let counter = local_counter(&site.edge.table, policy, rule, account, &subject);
-            site.stage(ask.policy, policy, counter, ask.cost);
+            let is_verified =
+                policy.is_verified(!ask.is_unverified, account, pending.payer.address);
+            site.stage(
+                ask.policy,
+                policy,
+                rule,
+                counted(policy, account, &subject, is_verified),
+                ask.cost,
+            );
         }
-        site.commit(&mut pending.verdict)
+        site.commit(&self.config, &mut pending.verdict)
     }
 
     /// Settles what remembered refusals and leases can. Returns false if the request is refused.

@@ -1,5 +1,6 @@
 //! One shared-data value: a fixed number of packed counters.
 
+use crate::policy::Action;
 use crate::prelude::*;
 use crate::{Span, Time, Usage};
 
@@ -17,6 +18,9 @@ impl Rank {
     const FULL: u16 = 0x3fff;
     /// Above any share, since at a limit of 1 every throwaway address is at 100% too.
     pub const REFUSED: Rank = Rank(0x8000);
+    /// Evicting these would free slots that requests still hold.
+    pub const HELD: Rank = Rank(0x8001);
+    pub const BLOCKED: Rank = Rank(0x8002);
 
     /// By the share of its capacity that a counter has used, and among full ones by their units.
     #[inline]
@@ -28,8 +32,8 @@ impl Rank {
 
     /// A policy in shadow must not push out the counters of one that is enforced.
     #[inline]
-    pub fn lowered_if(self, is_shadow: bool) -> Rank {
-        if is_shadow { Rank(self.0 >> 8) } else { self }
+    pub fn under(self, action: Action) -> Rank {
+        if action == Action::Shadow { Rank(self.0 >> 8) } else { self }
     }
 }
 

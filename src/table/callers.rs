@@ -34,7 +34,7 @@ fn unpack(entry: &Entry) -> (Identity, Time) {
 }
 
 impl Table {
-    pub fn last_known(&self, shared: &impl SharedData, key: &KeyHash) -> Option<Identity> {
+    pub fn last_known(&self, shared: &dyn SharedData, key: &KeyHash) -> Option<Identity> {
         let (shared_key, tag) = self.place_of(key);
         let (stored, _) = shared.get(&shared_key);
         let entries: &[Entry] = stored.as_chunks().0.as_chunks().0;
@@ -44,7 +44,7 @@ impl Table {
     /// An invalid key takes no room: it only removes what it had when it was valid.
     pub fn remember_key(
         &self,
-        shared: &impl SharedData,
+        shared: &dyn SharedData,
         key: &KeyHash,
         identity: Identity,
         now: Time,

@@ -25,7 +25,7 @@ pub struct Header {
 impl Header {
     /// Adopts the stored header, or stores `proposed` if this is the first worker.
     pub fn agree(
-        shared: &impl SharedData,
+        shared: &dyn SharedData,
         key: &[u8],
         proposed: Header,
         now: Time,

@@ -14,9 +14,9 @@ pub use bucket::Rank;
 use bucket::{Bucket, Slot};
 use header::Header;
 
-use crate::policy::stable_hash;
+use crate::policy::{Action, stable_hash};
 use crate::prelude::*;
-use crate::{Meter, Rule, Time, Usage};
+use crate::{Meter, Rule, Span, Time, Usage};
 
 /// How often one value is read and swapped before giving up. Every lost swap means that another
 /// worker got through, so only extreme contention comes near this.
@@ -76,6 +76,7 @@ pub struct Table {
 pub struct Entry {
     pub usage: Usage,
     pub rank: Rank,
+    expiry: Time,
     fingerprint: u64,
     key: SharedKey,
     bucket: Bucket,
@@ -90,7 +91,7 @@ impl Table {
     /// Joins the table of this name, or starts it with `secret`. `None` if shared data takes no
     /// writes.
     pub fn open(
-        shared: &impl SharedData,
+        shared: &dyn SharedData,
         name: &[u8],
         slots: u32,
         secret: [u8; 16],
@@ -113,31 +114,41 @@ impl Table {
         CounterId { place: hash.h1, fingerprint: Slot::fingerprint_from(hash.h2), shelf }
     }
 
+    #[inline(always)]
+    pub fn read(&self, shared: &dyn SharedData, id: CounterId, rule: &Rule, now: Time) -> Entry {
+        let memory = if self.header.former_sizes.is_empty() { Span::ZERO } else { rule.memory() };
+        let entry = self.find(shared, id, memory, now);
+        match entry.usage.under_former_rate(rule, entry.expiry, now) {
+            // Without its rank, a counter that is adjusted here is sure to be written if it refuses.
+            Some(usage) => Entry { usage, rank: Rank::default(), ..entry },
+            None => entry,
+        }
+    }
+
+    /// A slot as it is stored. `memory` is the longest that it can matter after it was written.
     #[inline]
-    pub fn read(&self, shared: &impl SharedData, id: CounterId, rule: &Rule, now: Time) -> Entry {
+    pub fn find(&self, shared: &dyn SharedData, id: CounterId, memory: Span, now: Time) -> Entry {
         let key = self.key(id, self.header.buckets);
         let (stored, version) = shared.get(&key);
         let bucket = Bucket::new(stored);
         let mut slot = bucket.find(id.fingerprint).unwrap_or_default();
         // After `slots` changes, a counter's latest state may still lie where an older size put it.
         for size in &self.header.former_sizes {
-            if now - size.until < rule.memory()
+            if now - size.until < memory
                 && let (stored, _) = shared.get(&self.key(id, size.buckets))
                 && let Some(moved) = Bucket::new(stored).find(id.fingerprint)
                 && (moved.usage.at, moved.usage.amount) > (slot.usage.at, slot.usage.amount)
+                && (slot.usage.amount == 0 || !moved.usage.at.is_before_clock_step(now))
             {
                 slot = moved;
             }
         }
-        // Without its rank, a counter that is adjusted here is sure to be written if it refuses.
-        let adjusted = slot.usage.under_former_rate(rule, slot.expiry(), now);
-        let (usage, rank) =
-            adjusted.map_or((slot.usage, slot.rank), |usage| (usage, Rank::default()));
-        Entry { usage, rank, fingerprint: id.fingerprint, key, bucket, version }
+        let (Slot { usage, rank, .. }, fingerprint) = (slot, id.fingerprint);
+        Entry { usage, rank, expiry: slot.expiry(), fingerprint, key, bucket, version }
     }
 
     /// True for only the first worker to ask about `topic` with this `token`.
-    pub fn claim(&self, shared: &impl SharedData, topic: &str, token: u64) -> bool {
+    pub fn claim(&self, shared: &dyn SharedData, topic: &str, token: u64) -> bool {
         let (key, token) = (format!("{}#{topic}", self.prefix), token.to_le_bytes());
         (0..ATTEMPTS)
             .map(|_| shared.get(key.as_bytes()))
@@ -161,25 +172,29 @@ impl Entry {
     #[inline]
     pub fn write(
         self,
-        shared: &impl SharedData,
+        shared: &dyn SharedData,
         meter: &Meter,
-        is_shadow: bool,
+        action: Action,
         now: Time,
     ) -> Result<bool, Conflict> {
-        let rank = Rank::of_share(meter.used(), meter.rule().capacity()).lowered_if(is_shadow);
-        self.put(shared, meter.usage(), meter.expiry(), rank, now)
+        let rank = match meter.rule().holds_slots() {
+            true => Rank::HELD,
+            false => Rank::of_share(meter.used(), meter.rule().capacity()),
+        };
+        self.put(shared, meter.usage(), meter.expiry(), rank.under(action), now)
     }
 
     /// Marks a counter that refused a request, so that a spray of other clients cannot evict it.
     /// The time of its last charge stays, unless the clock was set back.
     pub fn mark_refused(
         self,
-        shared: &impl SharedData,
+        shared: &dyn SharedData,
         meter: &Meter,
-        is_shadow: bool,
+        action: Action,
         now: Time,
     ) -> Result<bool, Conflict> {
-        let rank = Rank::REFUSED.lowered_if(is_shadow);
+        let rank =
+            if meter.rule().holds_slots() { Rank::HELD } else { Rank::REFUSED }.under(action);
         let usage =
             if self.usage.at.is_before_clock_step(now) { meter.usage() } else { self.usage };
         if usage.amount == 0 || (usage, rank) == (self.usage, self.rank) {
@@ -189,9 +204,9 @@ impl Entry {
     }
 
     #[inline]
-    fn put(
+    pub fn put(
         mut self,
-        shared: &impl SharedData,
+        shared: &dyn SharedData,
         usage: Usage,
         expiry: Time,
         rank: Rank,

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use hashbrown::HashMap;
 use journal::Journal;
 use levee::account::Subject;
-use levee::{Rule, SlidingLog, Time, Usage};
+use levee::{Holders, Rule, SlidingLog, Time, Usage};
 use record::Record;
 use serde::{Deserialize, Serialize};
 pub use upkeep::{keep_up, rewrite};
@@ -37,6 +37,7 @@ struct Shard {
     meters: HashMap<Key, Stored>,
     /// Each with its expiry.
     logs: HashMap<Key, (SlidingLog, Time)>,
+    holders: HashMap<Key, (Holders, Time)>,
 }
 
 /// A store is never changed when it is refused.
@@ -83,7 +84,10 @@ impl Store {
     }
 
     pub(crate) fn counters(&self) -> usize {
-        self.shards.iter().map(|shard| shard.meters.len() + shard.logs.len()).sum()
+        self.shards
+            .iter()
+            .map(|shard| shard.meters.len() + shard.logs.len() + shard.holders.len())
+            .sum()
     }
 
     /// Stays the same for as long as no charge to such a counter can have been lost.
@@ -125,6 +129,22 @@ impl Store {
         self.record(Record::LogChange { key, at, units, expiry }, is_durable);
     }
 
+    /// Slots are saved only with the whole store, since proxies renew those that are in use.
+    pub(crate) fn with_holders<T>(
+        &mut self,
+        key: Key,
+        rule: &Rule,
+        act: impl FnOnce(&mut Holders) -> T,
+    ) -> T {
+        let all = &mut self.shard(key).holders;
+        let (mut holders, _) = all.remove(&key).unwrap_or_default();
+        let result = act(&mut holders);
+        if let expiry @ Time(1..) = holders.expiry(rule) {
+            all.insert(key, (holders, expiry));
+        }
+        result
+    }
+
     /// Hands every durable change to the operating system. Returns whether the disk takes them.
     pub(crate) fn flush(&mut self) -> bool {
         self.journal.as_mut().is_none_or(Journal::flush)
@@ -155,6 +175,11 @@ impl Store {
                 let (log, expires) = self.shard(key).logs.entry(key).or_default();
                 log.change(at, units);
                 *expires = expiry;
+            }
+            Record::Holders { key, entries, expiry } => {
+                let mut holders = Holders::default();
+                entries.into_iter().for_each(|(holder, slots, at)| holders.set(holder, slots, at));
+                self.shard(key).holders.insert(key, (holders, expiry));
             }
         }
     }

@@ -15,6 +15,8 @@ pub enum Record {
     Log { key: Key, entries: Vec<(Time, Units)>, expiry: Time },
     /// Adds to a sliding log, or takes from it.
     LogChange { key: Key, at: Time, units: i64, expiry: Time },
+    /// Replaces the holders of a concurrency counter.
+    Holders { key: Key, entries: Vec<(u64, Units, Time)>, expiry: Time },
 }
 
 impl Record {

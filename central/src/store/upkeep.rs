@@ -104,6 +104,7 @@ impl Shard {
     fn sweep(&mut self, now: Time) {
         self.meters.retain(|_, stored| stored.expiry > now);
         self.logs.retain(|_, (_, expiry)| *expiry > now);
+        self.holders.retain(|_, (_, expiry)| *expiry > now);
         // Gives memory back only once three quarters are gone, so that a steady size never rehashes.
         if self.meters.len() < self.meters.capacity() / 4 {
             self.meters.shrink_to_fit();
@@ -116,8 +117,13 @@ impl Shard {
     fn encode(&self) -> Vec<u8> {
         let meters = self.meters.iter().map(|(key, stored)| Record::meter(*key, *stored));
         let logs = self.logs.iter().map(|(key, (log, expiry))| Record::log(*key, log, *expiry));
+        let holders = self.holders.iter().map(|(key, (holders, expiry))| Record::Holders {
+            key: *key,
+            entries: holders.entries().collect(),
+            expiry: *expiry,
+        });
         let mut bytes = Vec::new();
-        meters.chain(logs).for_each(|record| record.append_to(&mut bytes));
+        meters.chain(logs).chain(holders).for_each(|record| record.append_to(&mut bytes));
         bytes
     }
 }

@@ -19,6 +19,7 @@ static_resources:
       address: $LISTEN
       filter_chains:
         - filters:
+            $CONNECTION_FILTER
             - name: envoy.filters.network.http_connection_manager
               typed_config:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager

@@ -11,8 +11,16 @@ pub struct Bootstrap<'a> {
     /// Without one, Envoy answers by itself.
     pub upstream: Option<&'a Endpoint>,
     pub limiter: Option<LimiterCluster<'a>>,
-    /// From [`filter`] or [`filter_from_file`].
+    /// From [`Filter::inline`] or [`Filter::in_file`], like the next.
     pub filter: String,
+    pub connection_filter: Option<String>,
+}
+
+/// The two places that the module is loaded in.
+#[derive(Clone, Copy)]
+pub enum Filter {
+    Http,
+    Connections,
 }
 
 pub struct LimiterCluster<'a> {
@@ -25,6 +33,15 @@ pub struct LimiterCluster<'a> {
 const ENVIRONMENT: &str = "\
 # The secret for the limiter. Envoy must have it in its own environment.
 environment_variables: { host_env_keys: [LEVEE_TOKEN] }";
+
+const CONNECTION_FILTER: &str = "\
+# Closes blocked and excess connections before any TLS handshake. Keep it first.
+- name: $NAME
+  $FILTER";
+
+/// A network filter that does nothing, to keep the connection filter's place while no file needs it.
+const STAND_IN_TYPE: &str =
+    "type.googleapis.com/envoy.extensions.filters.network.set_filter_state.v3.Config";
 
 const ROUTES: &str = "\
 - match: { prefix: /, grpc: {} }
@@ -57,11 +74,15 @@ impl Bootstrap<'_> {
             false => fill("clusters:\n  $ALL", &[("$ALL", &clusters.join("\n"))]),
         };
         let listen = tcp_address(&self.listen);
+        let connection_filter = self.connection_filter.as_ref().map_or(String::new(), |filter| {
+            fill(CONNECTION_FILTER, &[("$NAME", Filter::Connections.name()), ("$FILTER", filter)])
+        });
         fill(
             include_str!("bootstrap.yaml"),
             &[
                 ("$ADMIN", &self.admin),
                 ("$LISTEN", &listen),
+                ("$CONNECTION_FILTER", &connection_filter),
                 ("$FILTER", &self.filter),
                 ("$ROUTES", routes),
                 ("$CLUSTERS", &clusters),
@@ -96,30 +117,52 @@ impl LimiterCluster<'_> {
     }
 }
 
-/// The filter with `policy` inline, line for line, so that Envoy's errors name the file's lines.
-pub fn filter(module: &Path, policy: &str, needs_token: bool) -> String {
-    // YAML takes a block's indentation from its first line, and a lone CR for a line break.
-    let policy = policy.replace('\r', "");
-    let (blank, rest) = policy.split_at(policy.len() - policy.trim_start().len());
-    let policy = blank.replace([' ', '\t'], "") + rest;
-    let environment = if needs_token { ENVIRONMENT } else { "" };
-    fill(
-        include_str!("filter.yaml"),
-        &[("$ENVIRONMENT", environment), ("$MODULE", &string(module)), ("$POLICY", &policy)],
-    )
-}
+impl Filter {
+    pub fn name(self) -> &'static str {
+        match self {
+            Filter::Http => "levee",
+            Filter::Connections => "levee-connections",
+        }
+    }
 
-/// A filter that Envoy loads again whenever a [`discovery_file`] is renamed onto `path`.
-pub fn filter_from_file(path: &Path) -> String {
-    let source = format!("config_source: {{ path_config_source: {{ path: {} }} }}", string(path));
-    format!(
-        "config_discovery:\n  {source}\n  type_urls: [type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm]"
-    )
-}
+    /// The filter with `policy` inline, line for line, so that Envoy's errors name the file's lines.
+    pub fn inline(self, module: &Path, policy: &str, needs_token: bool) -> String {
+        // YAML takes a block's indentation from its first line, and a lone CR for a line break.
+        let policy = policy.replace('\r', "");
+        let (blank, rest) = policy.split_at(policy.len() - policy.trim_start().len());
+        let policy = blank.replace([' ', '\t'], "") + rest;
+        let environment = if needs_token { ENVIRONMENT } else { "" };
+        let module_and_file = fill(
+            include_str!("module.yaml"),
+            &[("$ENVIRONMENT", environment), ("$MODULE", &string(module)), ("$POLICY", &policy)],
+        );
+        let template = match self {
+            Filter::Http => include_str!("filter.yaml"),
+            Filter::Connections => include_str!("connections.yaml"),
+        };
+        fill(template, &[("$MODULE_AND_FILE", &module_and_file)])
+    }
 
-pub fn discovery_file(filter: &str) -> String {
-    let resource = "resources:\n  - \"@type\": type.googleapis.com/envoy.config.core.v3.TypedExtensionConfig\n    name: levee\n    $FILTER";
-    fill(resource, &[("$FILTER", filter)])
+    /// A filter that Envoy loads again whenever a [`Filter::discovery_file`] is renamed onto `path`.
+    pub fn in_file(self, path: &Path) -> String {
+        let source =
+            format!("config_source: {{ path_config_source: {{ path: {} }} }}", string(path));
+        let wasm =
+            |kind| format!("type.googleapis.com/envoy.extensions.filters.{kind}.wasm.v3.Wasm");
+        let types = match self {
+            Filter::Http => wasm("http"),
+            Filter::Connections => format!("{}, {STAND_IN_TYPE}", wasm("network")),
+        };
+        format!("config_discovery:\n  {source}\n  type_urls: [{types}]")
+    }
+
+    /// `filter` is from [`Filter::inline`].
+    pub fn discovery_file(self, filter: Option<String>) -> String {
+        let filter =
+            filter.unwrap_or_else(|| format!("typed_config: {{ \"@type\": {STAND_IN_TYPE} }}"));
+        let resource = "resources:\n  - \"@type\": type.googleapis.com/envoy.config.core.v3.TypedExtensionConfig\n    name: $NAME\n    $FILTER";
+        fill(resource, &[("$NAME", self.name()), ("$FILTER", &filter)])
+    }
 }
 
 pub fn tcp_address(endpoint: &Endpoint) -> String {

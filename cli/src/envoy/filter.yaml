@@ -8,14 +8,4 @@ typed_config:
     failure_policy: FAIL_RELOAD
     reload_config:
       backoff: { base_interval: 0.1s, max_interval: 1s }
-    vm_config:
-      vm_id: levee
-      runtime: envoy.wasm.runtime.v8
-      $ENVIRONMENT
-      code:
-        local: { filename: $MODULE }
-    configuration:
-      "@type": type.googleapis.com/google.protobuf.StringValue
-      # The policy file. Envoy cannot include one, so this is a copy.
-      value: |
-        $POLICY
+    $MODULE_AND_FILE

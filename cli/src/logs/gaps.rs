@@ -87,6 +87,8 @@ pub fn gap(policy: &Policy, config: &Config, traffic: &Traffic) -> Option<String
     (policy.key.parts.iter().chain(caller).find_map(of_part))
         .or_else(|| unless(policy.hosts.is_empty() || contents.has_host, "the host"))
         .or_else(|| unless(!reads_path || contents.has_path, "the path"))
+        .or_else(|| unless(policy.count.is_none() || contents.has_status, "the status"))
+        .or_else(|| unless(!policy.holds_slots() || contents.has_duration, "the duration"))
         .or_else(|| {
             cost.and_then(|name| {
                 unless(

@@ -45,6 +45,8 @@ pub struct Contents {
     pub response_headers: BTreeSet<String>,
     pub has_host: bool,
     pub has_path: bool,
+    pub has_status: bool,
+    pub has_duration: bool,
     /// The query parameters and cookies that a policy reads, and that no line has had yet.
     unseen_parameters: Vec<String>,
     /// Whether a log is some server's, which leaves things out, rather than in Levee's own format.
@@ -197,8 +199,11 @@ impl Traffic {
         if line.is_empty() || reader.is_directive(line) {
             return Ok(None);
         }
-        let fields =
-            reader.read(line).inspect(|fields| self.contents.has_path |= fields.target.is_some());
+        let fields = reader.read(line).inspect(|fields| {
+            self.contents.has_path |= fields.target.is_some();
+            self.contents.has_status |= fields.status.is_some();
+            self.contents.has_duration |= !fields.duration.is_zero();
+        });
         let (mut record, client) = match fields.and_then(|fields| Ok(fields.into_record()?)) {
             Ok(read) => read,
             Err(problem) => return Ok(Some(problem)),

@@ -2,21 +2,33 @@
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use levee::config::json::Node;
 use levee_host_test::Response;
 
-const FIELDS: &[&str] =
-    &["allowed", "refused", "shadow_refused", "statuses", "status", "headers", "policy"];
+const FIELDS: &[&str] = &[
+    "allowed",
+    "refused",
+    "shadow_refused",
+    "tagged",
+    "delayed",
+    "statuses",
+    "status",
+    "headers",
+    "delay",
+    "policy",
+];
 
 #[derive(Default)]
 pub struct Expect {
     counts: Vec<(Counted, RangeInclusive<u32>)>,
-    /// Of the last answer, like `headers`.
+    /// Of the last answer, like `delay` and `headers`.
     status: Option<u16>,
+    delay: Option<Duration>,
     /// `None` is a header that must be absent.
     headers: Vec<(String, Option<String>)>,
-    /// What every refusal must be by, in earnest or else in shadow.
+    /// What every refusal must be by, in earnest or else in shadow or as a tag.
     policy: Option<String>,
 }
 
@@ -25,6 +37,8 @@ enum Counted {
     Allowed,
     Refused,
     ShadowRefused,
+    Tagged,
+    Delayed,
     Status(u16),
 }
 
@@ -45,8 +59,12 @@ impl Answers {
         [fate, Counted::Status(response.status)]
             .into_iter()
             .chain(in_shadow)
+            .chain((!response.tags.is_empty()).then_some(Counted::Tagged))
+            .chain((!response.delay.is_zero()).then_some(Counted::Delayed))
             .for_each(|counted| *self.counts.entry(counted).or_default() += 1);
-        if let Some(policy) = response.policy.as_ref().or(response.shadow.first()) {
+        if let Some(policy) =
+            response.policy.as_ref().or(response.shadow.first()).or(response.tags.first())
+        {
             *self.refusals.entry(policy.clone()).or_default() += 1;
         }
         if !response.forwarded && self.first_refused.is_none() {
@@ -60,6 +78,7 @@ impl Expect {
     pub fn is_empty(&self) -> bool {
         self.counts.is_empty()
             && self.status.is_none()
+            && self.delay.is_none()
             && self.headers.is_empty()
             && self.policy.is_none()
     }
@@ -76,6 +95,8 @@ impl Expect {
                 Counted::Allowed => "allowed".into(),
                 Counted::Refused => "refused".into(),
                 Counted::ShadowRefused => "refused in shadow".into(),
+                Counted::Tagged => "tagged".into(),
+                Counted::Delayed => "delayed".into(),
                 Counted::Status(status) => format!("answers with status {status}"),
             };
             match (*range.start(), *range.end()) {
@@ -90,6 +111,13 @@ impl Expect {
         let Some((_, last)) = &answers.last else { return lines };
         if let Some(status) = self.status.filter(|status| *status != last.status) {
             differ("the last answer's status".into(), status.to_string(), last.status.to_string());
+        }
+        if let Some(delay) = self.delay.filter(|delay| *delay != last.delay) {
+            differ(
+                "the last request's wait".into(),
+                format!("{delay:?}"),
+                format!("{:?}", last.delay),
+            );
         }
         for (name, value) in
             self.headers.iter().filter(|(name, value)| last.header(name) != value.as_deref())
@@ -122,6 +150,8 @@ pub fn read(node: Node) -> Option<Expect> {
         ("allowed", Counted::Allowed),
         ("refused", Counted::Refused),
         ("shadow_refused", Counted::ShadowRefused),
+        ("tagged", Counted::Tagged),
+        ("delayed", Counted::Delayed),
     ] {
         expect.counts.extend(fields.get(name).and_then(count).map(|range| (counted, range)));
     }
@@ -140,6 +170,7 @@ pub fn read(node: Node) -> Option<Expect> {
     }
     expect.status =
         fields.get("status").and_then(|node| node.integer(100..=599)).map(|status| status as u16);
+    expect.delay = fields.get("delay").and_then(super::file::length);
     expect.policy = fields.get("policy").and_then(Node::text).map(String::from);
     Some(expect)
 }

@@ -18,8 +18,9 @@ const LONGEST: Span = Span::DAY.times(3_660);
 
 const FILE_FIELDS: &[&str] =
     &["$schema", "name", "config", "keys", "workers", "proxies", "start", "seed", "steps"];
-const ACTIONS: [&str; 6] = ["send", "wait", "at", "limiter", "config", "keys"];
-const STEP_FIELDS: &[&str] = &["name", "send", "expect", "wait", "at", "limiter", "config", "keys"];
+const ACTIONS: [&str; 7] = ["send", "connect", "wait", "at", "limiter", "config", "keys"];
+const STEP_FIELDS: &[&str] =
+    &["name", "send", "connect", "expect", "wait", "at", "limiter", "config", "keys"];
 const SEND_FIELDS: &[&str] = &[
     "ip",
     "method",
@@ -32,10 +33,14 @@ const SEND_FIELDS: &[&str] = &[
     "times",
     "rate",
     "for",
+    "parallel",
+    "leave_after",
     "status",
     "duration",
     "response_headers",
 ];
+
+const CONNECT_FIELDS: &[&str] = &["ip", "proxy", "times", "rate", "for", "parallel", "duration"];
 
 pub struct Scenario {
     pub config: PathBuf,
@@ -64,8 +69,8 @@ pub enum Action {
 pub struct Send {
     pub request: Request,
     pub times: u32,
-    /// The time that all the requests are spread over, evenly. Zero sends each when the last is answered.
-    pub over: Duration,
+    /// The time that all the requests are spread over, evenly. `None` sends each when the last is answered.
+    pub over: Option<Duration>,
 }
 
 pub fn load(path: &Path) -> Result<Scenario> {
@@ -108,13 +113,18 @@ fn step(fields: &Object, folder: &Path, proxies: u32) -> Option<Step> {
     let (Some((kind, node)), None) = (actions.next(), actions.next()) else {
         return fields.node.fault(format_args!("needs exactly one of: {}", ACTIONS.join(", ")));
     };
-    if kind != "send" {
-        fields.useless("expect", "only a step that sends has answers");
+    if !matches!(kind, "send" | "connect") {
+        fields.useless("expect", "only a step that sends or connects has answers");
     }
     let action = match kind {
-        "send" => {
+        "send" | "connect" => {
             let expect = fields.optional("expect", Expect::default(), expect::read);
-            Action::Send(Box::new((send(&node.object(SEND_FIELDS)?, proxies)?, expect?)))
+            let mut send = send(
+                &node.object(if kind == "send" { SEND_FIELDS } else { CONNECT_FIELDS })?,
+                proxies,
+            )?;
+            send.request.is_connection = kind == "connect";
+            Action::Send(Box::new((send, expect?)))
         }
         "wait" => Action::Wait(length(node)?),
         "at" => Action::At(time(node)?),
@@ -151,8 +161,14 @@ fn send(fields: &Object, proxies: u32) -> Option<Send> {
     if let Some(key) = fields.get("key").and_then(Node::text) {
         request = request.header(super::run::KEY_PLACEHOLDER, key);
     }
+    request.patience = fields.get("leave_after").and_then(length);
     let (times, over) = pace(fields)?;
-    Some(Send { request, times, over })
+    if !over.is_zero() {
+        fields
+            .useless("parallel", "requests that are spread over a time never wait for each other");
+    }
+    let is_parallel = fields.optional("parallel", !over.is_zero(), Node::boolean)?;
+    Some(Send { request, times, over: is_parallel.then_some(over) })
 }
 
 /// Any two of `times`, `rate` and `for` give the third.
@@ -187,7 +203,7 @@ fn beside(folder: &Path, node: Node) -> Option<PathBuf> {
         .or_else(|| node.fault("must be the path of a file, from the scenario's folder"))
 }
 
-fn length(node: Node) -> Option<Duration> {
+pub fn length(node: Node) -> Option<Duration> {
     duration::span(node, LONGEST).map(|span| Duration::from_millis(span.0))
 }
 

@@ -88,8 +88,11 @@ fn send_all(harness: &mut Harness, request: &Request, send: &Send) -> Answers {
     let (mut answers, mut open, began) = (Answers::default(), VecDeque::new(), harness.now());
     for number in 1..=send.times {
         open.push_back((number, harness.begin(request)));
-        harness.advance_to(began + send.over.mul_f64(f64::from(number) / f64::from(send.times)));
-        let is_waited_for = send.over.is_zero() || number == send.times;
+        harness.advance_to(
+            began
+                + send.over.unwrap_or_default().mul_f64(f64::from(number) / f64::from(send.times)),
+        );
+        let is_waited_for = send.over.is_none() || number == send.times;
         while let Some((number, ticket)) =
             open.pop_front_if(|(_, ticket)| is_waited_for || harness.has_answer(*ticket))
         {
@@ -106,6 +109,9 @@ fn reasons(
     config: &Config,
     harness: &mut Harness,
 ) -> Vec<String> {
+    if request.is_connection {
+        return crate::check::describe_connections(config).into_iter().collect();
+    }
     let last = answers.last.iter().filter(|(number, _)| {
         answers.first_refused.as_ref().is_none_or(|(first, _)| first != number)
     });
@@ -142,6 +148,13 @@ fn fate(answer: &Response) -> String {
             "was admitted, though {} would have refused {client}",
             answer.shadow.join(" and ")
         ),
+        _ if !answer.tags.is_empty() => {
+            format!("was tagged, since {client} had used up {}", answer.tags.join(" and "))
+        }
+        (_, 0) => "had no answer when its client left".into(),
+        _ if answer.forwarded && !answer.delay.is_zero() => {
+            format!("was admitted after {:?} in a queue", answer.delay)
+        }
         _ if answer.forwarded => match answer.header("x-ratelimit-remaining") {
             Some(remaining) => {
                 format!("was admitted, with {remaining} of {} left", header("x-ratelimit-limit"))

@@ -148,7 +148,7 @@ fn propose(
         ) else {
             writeln!(
                 out,
-                "{} is kept as it is: it is a plan, global or has no limit to tune, or the log has no ordinary client for it.",
+                "{} is kept as it is: it is a plan, global, a queue or depends on answers, or the log has no ordinary client for it.",
                 policy.name
             )?;
             continue;

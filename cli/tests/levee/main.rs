@@ -1,5 +1,6 @@
 //! The `levee` binary, and what it writes, in real Envoy.
 
+mod abuse;
 mod agreement;
 mod commands;
 mod directory;

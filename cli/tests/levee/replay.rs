@@ -83,3 +83,48 @@ fn input_with_nothing_readable_is_an_error() {
     folder.levee("replay --config levee.json prose").failed(2, "no line is readable");
     folder.levee("replay --config levee.json missing").failed(2, "cannot read missing");
 }
+
+#[test]
+fn queues_tags_slots_and_counted_answers_are_replayed_from_statuses_and_durations() {
+    let policy = r#"{"connections": {"concurrent": 9}, "policies": [
+        {"name": "q", "route": "/q", "algorithm": "leaky_bucket", "limit": 4, "window": "1s", "burst": 1},
+        {"name": "t", "route": "/t", "limit": 1, "window": "1m", "count": {"status": 401}, "action": "tag"},
+        {"name": "c", "route": "/c", "algorithm": "concurrency", "limit": 1}]}"#;
+    let requests = [
+        (0, "/q", 200),
+        (0, "/q", 200),
+        (0, "/q", 200),
+        (0, "/t", 200),
+        (3, "/t", 401),
+        (6, "/t", 200),
+        (0, "/c", 200),
+        (1, "/c", 200),
+        (3, "/c", 200),
+    ];
+    let log = requests.map(|(time, path, status)| json!({"time": 1_798_761_600 + time, "ip": "203.0.113.7", "path": path, "status": status, "duration": 2}).to_string());
+    let combined = r#"203.0.113.7 - - [01/Jan/2027:00:00:00 +0000] "GET /c HTTP/1.1" 200 1"#;
+    let folder =
+        Folder::with(&[("levee.json", policy), ("log", &log.join("\n")), ("combined", combined)]);
+    let decisions = lines(&folder.levee("replay --config levee.json --decisions log").succeeded());
+    let allowed: Vec<bool> = decisions.iter().map(|decision| decision["allowed"] == true).collect();
+    assert_eq!(allowed, [true, true, false, true, true, true, true, false, true]);
+    assert_eq!(
+        [&decisions[1]["delay"], &decisions[4]["tags"], &decisions[5]["tags"]],
+        [&json!(0.25), &Value::Null, &json!(["t"])]
+    );
+
+    let summary = folder.levee("replay --config levee.json log");
+    assert!(
+        summary.out.contains("1 waited in a queue, for up to 250ms")
+            && summary.out.contains("t tagged 1 request from 1 client"),
+        "{}",
+        summary.out
+    );
+    assert!(summary.err.contains(r#""connections" is left out"#));
+    assert!(
+        folder
+            .levee("replay --config levee.json combined")
+            .err
+            .contains("c is left out, because the log lacks the duration")
+    );
+}

@@ -127,3 +127,18 @@ fn what_stops_it_from_starting_is_named() {
         .failed(2, "cannot listen on");
     folder.levee("run --config levee.json --upstream origin").failed(2, "expected HOST:PORT");
 }
+
+#[test]
+fn the_connection_filter_comes_and_goes_with_the_file() {
+    let (folder, origin) = (Folder::with(&[("levee.json", &limit(5))]), Origin::start());
+    let (mut running, address) = start(&folder, &origin, "--workers 2");
+    let is_closed = || levee_envoy_example::is_closed_at_accept(address, "127.0.0.2");
+    assert!(!is_closed());
+    let blocking = r#"{"policies": [{"limit": 1, "window": "1h", "penalty": "1h"}]}"#;
+    for (save, file, closes) in [(1, blocking, true), (2, &limit(5), false), (3, blocking, true)] {
+        folder.write("levee.json", file);
+        running.wait_for("levee: applied", save);
+        wait_until("the new file holds", || is_closed() == closes);
+    }
+    assert!(!running.output().contains("[error]"), "{}", running.output());
+}

@@ -26,9 +26,17 @@ fn call(keys: &[&str], policies: &[usize]) -> Call {
     let file = plans(5, 100);
     let claims: Vec<Claim> = policies
         .iter()
-        .map(|&policy| Claim { policy, parts: None, cost: 1, want: 0, holding: None })
+        .map(|&policy| Claim {
+            policy,
+            parts: None,
+            is_unverified: false,
+            cost: 1,
+            want: 0,
+            holding: None,
+        })
         .collect();
     let item = |key: &&str| Item {
+        request: 0,
         payer: Payer {
             credential: Credential::Key(key_hash(key.as_bytes())),
             address: "192.0.2.1".parse().ok(),

@@ -65,6 +65,15 @@ extern "C" fn proxy_on_response_headers(stream: u32, _count: usize, _is_end: u32
     CONTINUE
 }
 
+/// For a network filter. Closing here comes before any TLS handshake.
+#[unsafe(no_mangle)]
+extern "C" fn proxy_on_new_connection(connection: u32) -> u32 {
+    match with(|plugins| plugins.on_connection(connection)) {
+        Some(false) => PAUSE,
+        _ => CONTINUE,
+    }
+}
+
 /// Comes on the root context, whichever context made the call.
 #[unsafe(no_mangle)]
 extern "C" fn proxy_on_http_call_response(

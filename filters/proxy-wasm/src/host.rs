@@ -17,6 +17,7 @@ const PLUGIN_CONFIGURATION: u32 = 7;
 const CALL_RESPONSE_HEADERS: u32 = 6;
 const CALL_RESPONSE_BODY: u32 = 4;
 const HTTP_REQUEST: u32 = 0;
+const DOWNSTREAM: u32 = 2;
 const COUNTER: u32 = 0;
 
 #[derive(Clone, Copy)]
@@ -65,6 +66,7 @@ unsafe extern "C" {
     fn proxy_remove_header_map_value(map: u32, name: *const u8, name_len: usize) -> u32;
     fn proxy_set_effective_context(context: u32) -> u32;
     fn proxy_continue_stream(stream: u32) -> u32;
+    fn proxy_close_stream(stream: u32) -> u32;
     fn proxy_done() -> u32;
     fn proxy_http_call(
         cluster: *const u8,
@@ -193,23 +195,43 @@ pub fn request_headers() -> Vec<u8> {
         .unwrap_or_default()
 }
 
-pub fn set_response_header(name: &str, value: &str) {
+pub fn set_request_header(name: &str, value: &str) {
+    set_header(REQUEST_HEADERS, name, value);
+}
+
+pub fn remove_request_header(name: &str) {
+    remove_header(REQUEST_HEADERS, name);
+}
+
+/// The current request's answer.
+pub struct Answer;
+
+impl levee::Response for Answer {
+    fn status(&self) -> Option<u16> {
+        status(RESPONSE_HEADERS)
+    }
+
+    fn take_header(&mut self, name: &str) -> Option<Vec<u8>> {
+        header(RESPONSE_HEADERS, name).inspect(|_| remove_header(RESPONSE_HEADERS, name))
+    }
+
+    fn set_header(&mut self, name: &str, value: &str) {
+        set_header(RESPONSE_HEADERS, name, value);
+    }
+}
+
+fn set_header(map: u32, name: &str, value: &str) {
     unsafe {
-        proxy_replace_header_map_value(
-            RESPONSE_HEADERS,
-            name.as_ptr(),
-            name.len(),
-            value.as_ptr(),
-            value.len(),
-        )
+        proxy_replace_header_map_value(map, name.as_ptr(), name.len(), value.as_ptr(), value.len())
     };
 }
 
-/// Removes a header from the origin's answer, and returns its first value.
-pub fn take_response_header(name: &str) -> Option<Vec<u8>> {
-    let value = header(RESPONSE_HEADERS, name)?;
-    unsafe { proxy_remove_header_map_value(RESPONSE_HEADERS, name.as_ptr(), name.len()) };
-    Some(value)
+fn remove_header(map: u32, name: &str) {
+    unsafe { proxy_remove_header_map_value(map, name.as_ptr(), name.len()) };
+}
+
+fn status(map: u32) -> Option<u16> {
+    str::from_utf8(&header(map, ":status")?).ok()?.parse().ok()
 }
 
 fn header(map: u32, name: &str) -> Option<Vec<u8>> {
@@ -225,6 +247,10 @@ pub fn act_on(context: u32) -> bool {
 
 pub fn resume_request() {
     unsafe { proxy_continue_stream(HTTP_REQUEST) };
+}
+
+pub fn close_connection() {
+    unsafe { proxy_close_stream(DOWNSTREAM) };
 }
 
 /// Lets the host delete a root whose end was put off.
@@ -257,7 +283,7 @@ pub fn call(cluster: &str, headers: &[u8], body: &[u8], timeout: Span) -> Result
 }
 
 pub fn call_status() -> Option<u16> {
-    str::from_utf8(&header(CALL_RESPONSE_HEADERS, ":status")?).ok()?.parse().ok()
+    status(CALL_RESPONSE_HEADERS)
 }
 
 pub fn call_body(size: usize) -> Vec<u8> {

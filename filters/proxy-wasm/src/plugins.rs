@@ -1,14 +1,10 @@
 //! The policy files and requests that are alive in this VM, by the host's ids for them.
 
-use std::hash::BuildHasherDefault;
+use levee::{Config, Request, Time};
 
-use hashbrown::HashMap;
-use levee::{Config, Time, response};
-use rustc_hash::FxHasher;
-
-use crate::host::{self, Level, Shared};
+use crate::host::{self, Answer, Level, Shared};
 use crate::request::HostRequest;
-use crate::stream::{self, Fate, Stream};
+use crate::stream;
 use crate::worker::Worker;
 
 pub struct Plugins {
@@ -16,17 +12,11 @@ pub struct Plugins {
     workers: Vec<Worker>,
     /// Each with its root. Headers follow at once, so there is rarely more than one.
     unstarted: Vec<(u32, u32)>,
-    /// Only the requests that have something left to do.
-    streams: HashMap<u32, Stream, BuildHasherDefault<FxHasher>>,
 }
 
 impl Plugins {
     pub const fn new() -> Plugins {
-        Plugins {
-            workers: Vec::new(),
-            unstarted: Vec::new(),
-            streams: HashMap::with_hasher(BuildHasherDefault::new()),
-        }
+        Plugins { workers: Vec::new(), unstarted: Vec::new() }
     }
 
     /// Returns whether the policy file was accepted.
@@ -62,13 +52,11 @@ impl Plugins {
         let Some(worker) = find(&mut self.workers, root) else { return };
         let now = host::now();
         worker.limiter.send(&mut worker.gate, true, now);
-        self.release_decided(root, now);
-        if let Some(worker) = find(&mut self.workers, root) {
-            worker.report_and_plan(now);
-            if worker.may_end(now) {
-                self.workers.retain(|worker| worker.root != root);
-                host::finish_root();
-            }
+        release_decided(worker, now);
+        worker.report_and_plan(now);
+        if worker.may_end(now) {
+            self.workers.retain(|worker| worker.root != root);
+            host::finish_root();
         }
     }
 
@@ -77,8 +65,8 @@ impl Plugins {
         let now = host::now();
         worker.limiter.receive(&mut worker.gate, token, has_headers, body_size, now);
         worker.limiter.send(&mut worker.gate, false, now);
+        release_decided(worker, now);
         worker.wake(now);
-        self.release_decided(root, now);
     }
 
     pub fn open_stream(&mut self, id: u32, root: u32) {
@@ -92,47 +80,54 @@ impl Plugins {
             return true;
         };
         let (request, now) = (HostRequest::default(), host::now());
-        let verdict = worker.gate.decide(id, &request, &Shared, now);
-        worker.limiter.send(&mut worker.gate, false, now);
-        // A call can fail at once. Others that waited for it are left to a callback of the root,
-        // because answering them from here would stall this request.
-        let verdict = verdict.or_else(|| Some(worker.gate.next_verdict(Some(id))?.1));
-        worker.wake(now);
-        let (goes_on, stream) =
-            match verdict.map(|verdict| stream::carry_out(verdict, &request, worker, now)) {
-                Some(Fate::Refused) => (false, None),
-                Some(Fate::Admitted(stream)) => (true, stream),
-                None => (false, Some(Stream::Waiting)),
-            };
-        if let Some(stream) = stream {
-            self.streams.insert(id, stream);
+        if worker.gate.has_tags() {
+            stream::remove_forged_tags(&request);
         }
+        let verdict = worker.gate.decide(id, &request, &Shared, now).or_else(|| {
+            worker.limiter.send(&mut worker.gate, false, now);
+            // A call can fail at once. Others that waited for it are left to a callback of the root,
+            // because answering them from here would stall this request.
+            Some(worker.gate.next_verdict(Some(id), &Shared, now)?.1)
+        });
+        let goes_on = verdict
+            .is_some_and(|verdict| stream::carry_out(id, verdict, &request, &mut worker.gate, now));
+        worker.wake(now);
         goes_on
     }
 
     #[inline]
     pub fn on_response(&mut self, id: u32) {
-        let Some(Stream::Forwarded { root, decided_at, standings, charges }) = self.take_stream(id)
-        else {
-            return;
-        };
-        let Some(worker) = find(&mut self.workers, root) else { return };
-        response::advertise(
-            &standings,
-            worker.gate.config(),
-            decided_at,
-            &mut host::set_response_header,
-        );
-        if !worker.cost_headers.is_empty() {
-            stream::settle(&charges, worker);
+        for worker in &mut self.workers {
+            if let Some(now) = worker.gate.respond(id, &mut Answer, &Shared, host::now) {
+                worker.wake(now);
+            }
         }
     }
 
-    /// Ends a stream or a root. Returns whether the host may delete it now.
+    /// Returns whether the connection stays open.
+    pub fn on_connection(&mut self, id: u32) -> bool {
+        let Some(worker) = self.start(id).and_then(|root| find(&mut self.workers, root)) else {
+            return true;
+        };
+        let (request, now) = (HostRequest::default(), host::now());
+        let stays =
+            worker.gate.accept(id, request.source_address().unwrap_or_default(), &Shared, now);
+        worker.wake(now);
+        if !stays {
+            host::close_connection();
+        }
+        stays
+    }
+
+    /// Ends a stream, a connection or a root. Returns whether the host may delete it now.
     #[inline]
     pub fn close(&mut self, id: u32) -> bool {
         self.start(id);
-        self.take_stream(id);
+        if let Some(worker) = self.workers.iter_mut().find(|worker| worker.gate.follows(id)) {
+            let now = host::now();
+            worker.gate.end(id, &Shared, now);
+            worker.wake(now);
+        }
         find(&mut self.workers, id).is_none() || self.retire(id)
     }
 
@@ -150,36 +145,27 @@ impl Plugins {
         ended.count() > 0
     }
 
-    fn release_decided(&mut self, root: u32, now: Time) {
-        let Some(worker) = find(&mut self.workers, root) else { return };
-        let mut has_left_root = false;
-        while let Some((id, verdict)) = worker.gate.next_verdict(None) {
-            // The host may accept the id of a stream that is gone, so only this map can tell.
-            if self.streams.remove(&id).is_none() || !host::act_on(id) {
-                continue;
-            }
-            has_left_root = true;
-            if let Fate::Admitted(stream) =
-                stream::carry_out(verdict, &HostRequest::default(), worker, now)
-            {
-                self.streams.extend(stream.map(|stream| (id, stream)));
-                host::resume_request();
-            }
-        }
-        if has_left_root && worker.retired_at.is_some() {
-            host::act_on(root);
-        }
-    }
-
     /// The root of a stream that has not had its headers yet.
     fn start(&mut self, id: u32) -> Option<u32> {
         let index = self.unstarted.iter().rposition(|(unstarted, _)| *unstarted == id)?;
         Some(self.unstarted.swap_remove(index).1)
     }
+}
 
-    #[inline(always)]
-    fn take_stream(&mut self, id: u32) -> Option<Stream> {
-        if self.streams.is_empty() { None } else { self.streams.remove(&id) }
+/// Answers or resumes each request that has its verdict. Only a callback of the root may.
+fn release_decided(worker: &mut Worker, now: Time) {
+    let mut has_left_root = false;
+    while let Some((id, verdict)) = worker.gate.next_verdict(None, &Shared, now) {
+        has_left_root = true;
+        if !host::act_on(id) {
+            worker.gate.forward(id, verdict, now);
+            worker.gate.end(id, &Shared, now);
+        } else if stream::carry_out(id, verdict, &HostRequest::default(), &mut worker.gate, now) {
+            host::resume_request();
+        }
+    }
+    if has_left_root && worker.retired_at.is_some() {
+        host::act_on(worker.root);
     }
 }
 

@@ -14,12 +14,11 @@ pub struct Worker {
     pub root: u32,
     pub gate: Gate,
     pub limiter: Limiter,
-    /// Every `cost.response_header`, none of which a client may see.
-    pub cost_headers: Vec<String>,
     /// The host's id for each position in the tally.
     metrics: Vec<Option<u32>>,
     advised: Vec<Event>,
     tick_period: Option<Span>,
+    next_tick_at: Time,
     /// When the host asked this root to end.
     pub retired_at: Option<Time>,
 }
@@ -37,32 +36,32 @@ impl Worker {
         if !config.notes.is_empty() && table.claim(&Shared, "notes", config.digest) {
             config.notes.iter().for_each(|note| host::log(Level::Warn, &note.to_string()));
         }
-        let mut cost_headers = Vec::new();
-        for name in config.policies.iter().filter_map(|policy| policy.cost.response_header.as_ref())
-        {
-            if !cost_headers.contains(name) {
-                cost_headers.push(name.clone());
-            }
-        }
         Ok(Worker {
             root,
             limiter: Limiter::new(config.needs_limiter()),
-            cost_headers,
             metrics: Tally::names(&config.policies)
                 .map(|name| host::define_counter(&name))
                 .collect(),
             gate: Gate::new(config, file, table, u64::from_le_bytes(id)),
             advised: Vec::new(),
             tick_period: None,
+            next_tick_at: Time::default(),
             retired_at: None,
         })
     }
 
-    /// A quiet worker has no timer, and reports at once. A busy one reports on ticks.
+    /// Follows any event but a tick. A quiet worker has no timer, and reports at once. A busy one
+    /// reports on ticks.
     #[inline]
     pub fn wake(&mut self, now: Time) {
-        if self.tick_period != Some(Gate::TICK) {
+        self.limiter.send(&mut self.gate, false, now);
+        if self.tick_period.is_none_or(|period| period > Gate::TICK) {
             self.report_and_plan(now);
+        } else if let Some(turn) =
+            self.gate.next_turn(now).filter(|turn| now + *turn < self.next_tick_at)
+        {
+            host::set_tick_period(turn);
+            (self.tick_period, self.next_tick_at) = (Some(turn), now + turn);
         }
     }
 
@@ -72,6 +71,7 @@ impl Worker {
         if std::mem::replace(&mut self.tick_period, period) != period {
             host::set_tick_period(period.unwrap_or_default());
         }
+        self.next_tick_at = now + period.unwrap_or_default();
         let digest = self.gate.config().digest;
         let (tally, table) = self.gate.tally_and_table();
         tally.drain(|position, count, event| {

@@ -8,7 +8,7 @@ use crate::Outage;
 use crate::host::{Call, CallEnd, Effect, Vm};
 use crate::network::{refused, timed_out};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Thread {
     pub proxy: usize,
     pub index: usize,

@@ -8,6 +8,7 @@ use rand::RngExt;
 use super::Harness;
 use super::events::{Event, Thread};
 use crate::Outage;
+use crate::host::Vm;
 
 impl Harness {
     /// Steps every wall clock, forward or back, with no time passing.
@@ -56,21 +57,38 @@ impl Harness {
 
     /// Replaces a proxy with a new one. Its open requests end with status 0.
     pub fn crash_proxy(&mut self, proxy: usize) {
+        let fresh = self.new_proxy();
+        for (index, vm) in
+            std::mem::replace(&mut self.proxies[proxy], fresh).threads.iter().enumerate()
+        {
+            self.bury(Thread { proxy, index }, &mut vm.borrow_mut());
+        }
+        self.proxies[proxy].configure(&self.setup.policy).expect("the file was accepted before");
+        self.set_outage(self.network.outage);
+        self.carry_out_all_effects(proxy);
+    }
+
+    /// Replaces one worker's VM, as after a trap. Shared data stays, and its open requests end with
+    /// status 0 and no word to the module.
+    pub fn crash_worker(&mut self, proxy: usize, worker: usize) {
+        let (thread, old) = (
+            Thread { proxy, index: worker },
+            self.proxies[proxy].rebuild(worker, &self.setup.policy),
+        );
+        self.bury(thread, &mut old.borrow_mut());
+        self.carry_out_effects(thread);
+    }
+
+    fn bury(&mut self, dead: Thread, vm: &mut Vm) {
         self.agenda.retain(|(thread, event)| match event {
-            _ if thread.proxy != proxy => true,
+            _ if *thread != dead => true,
             Event::CallArrives { time_left, .. } => {
                 *time_left = None;
                 true
             }
             _ => false,
         });
-        let fresh = self.new_proxy();
-        for vm in std::mem::replace(&mut self.proxies[proxy], fresh).threads {
-            let open = std::mem::take(&mut vm.borrow_mut().state().streams);
-            self.answered.extend(open.into_values().map(|stream| (stream.ticket, stream.response)));
-        }
-        self.proxies[proxy].configure(&self.setup.policy).expect("the file was accepted before");
-        self.set_outage(self.network.outage);
-        self.carry_out_all_effects(proxy);
+        let open = std::mem::take(&mut vm.state().streams);
+        self.answered.extend(open.into_values().map(|stream| (stream.ticket, stream.response)));
     }
 }

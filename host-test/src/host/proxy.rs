@@ -43,6 +43,15 @@ impl Proxy {
         if accepted { Ok(()) } else { Err(Rejected(process.logs[logged..].join("\n"))) }
     }
 
+    /// Gives a worker a new VM, as Envoy does after a trap, and returns the old one.
+    pub fn rebuild(&mut self, worker: usize, policy: &[u8]) -> Rc<RefCell<Vm>> {
+        let mut vm = self.new_vm();
+        let swap_conflicts = std::mem::take(&mut self.process.borrow_mut().swap_conflicts);
+        assert!(vm.configure(&Rc::from(policy)), "the file was accepted before");
+        self.process.borrow_mut().swap_conflicts = swap_conflicts;
+        std::mem::replace(&mut self.threads[worker], Rc::new(RefCell::new(vm)))
+    }
+
     fn new_vm(&self) -> Vm {
         Vm::new(&self.program, Rc::clone(&self.process), Rc::clone(&self.clock))
     }

@@ -10,6 +10,7 @@ use crate::{Request, Response, Ticket};
 /// What Envoy appends to X-Forwarded-For in place of a loopback peer.
 const MACHINE_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 255, 0, 1));
 const CLIENT_PORT: u16 = 49_152;
+const TAG_HEADER: &str = "x-levee-exceeded";
 const FORWARDED_FOR: &str = "x-forwarded-for";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,6 +118,15 @@ impl Stream {
             response.body =
                 if self.request.value(":method") == Some(b"HEAD") { String::new() } else { body };
         }
+    }
+
+    /// What an origin that reads `_` as `-` finds in `x-levee-exceeded`.
+    pub fn tags(&self) -> Vec<String> {
+        let is_tag =
+            |name: &str| name.len() == TAG_HEADER.len() && name.replace('_', "-") == TAG_HEADER;
+        let values = self.request.headers.iter().filter(|(name, _)| is_tag(name));
+        let names = values.flat_map(|(_, value)| value.split(|&byte| byte == b','));
+        names.map(|name| String::from_utf8_lossy(name).into()).collect()
     }
 
     pub fn take_origin_answer(&mut self) {

@@ -37,10 +37,13 @@ pub struct Vm {
     last_context: u32,
     /// The root that new requests go to. Older ones live until their requests end.
     current_root: u32,
+    /// The network filter's, which is made when the first connection comes. 0 until then.
+    connection_root: u32,
     on_context_create: Export<(u32, u32), ()>,
     on_vm_start: Export<(u32, u32), u32>,
     on_configure: Export<(u32, u32), u32>,
     on_tick: Export<u32, ()>,
+    on_new_connection: Export<u32, u32>,
     on_request_headers: Export<(u32, u32, u32), u32>,
     on_response_headers: Export<(u32, u32, u32), u32>,
     on_call_response: Export<(u32, u32, u32, u32, u32), ()>,
@@ -76,6 +79,8 @@ impl Vm {
         Vm {
             last_context: 0,
             current_root: 0,
+            connection_root: 0,
+            on_new_connection: Export::find(instance, &mut store, "proxy_on_new_connection"),
             on_context_create: Export::find(instance, &mut store, "proxy_on_context_create"),
             on_vm_start: Export::find(instance, &mut store, "proxy_on_vm_start"),
             on_configure: Export::find(instance, &mut store, "proxy_on_configure"),
@@ -100,15 +105,27 @@ impl Vm {
 
     /// Makes a new root for `policy`, and returns whether the module accepted it.
     pub fn configure(&mut self, policy: &Rc<[u8]>) -> bool {
+        let (root, accepted) = self.create_root(policy);
+        let unused = match accepted {
+            true => [
+                std::mem::replace(&mut self.current_root, root),
+                std::mem::take(&mut self.connection_root),
+            ],
+            false => [root, 0],
+        };
+        unused.into_iter().for_each(|root| self.retire_if_drained(root));
+        accepted
+    }
+
+    fn create_root(&mut self, policy: &Rc<[u8]>) -> (u32, bool) {
         let root = self.create_context(0, |state, id| {
             state.roots.insert(id, Root { policy: Rc::clone(policy), ..Root::default() });
         });
         self.on_vm_start.call(&mut self.store, root, (root, 0));
-        let accepted =
-            self.on_configure.call(&mut self.store, root, (root, policy.len() as u32)) != Some(0);
-        let unused = if accepted { std::mem::replace(&mut self.current_root, root) } else { root };
-        self.retire_if_drained(unused);
-        accepted
+        (
+            root,
+            self.on_configure.call(&mut self.store, root, (root, policy.len() as u32)) != Some(0),
+        )
     }
 
     /// Runs a timer's tick unless it has been set anew, and returns the time to its next.
@@ -127,7 +144,12 @@ impl Vm {
 
     /// Gives the module a request, and returns its context.
     pub fn open(&mut self, ticket: Ticket, request: Request, use_remote_address: bool) -> u32 {
-        let (root, header_count) = (self.current_root, request.headers.len() as u32);
+        let (is_connection, header_count) = (request.is_connection, request.headers.len() as u32);
+        if is_connection && self.connection_root == 0 {
+            let policy = Rc::clone(&self.store.data().roots[&self.current_root].policy);
+            self.connection_root = self.create_root(&policy).0;
+        }
+        let root = if is_connection { self.connection_root } else { self.current_root };
         let leaves_at_once = request.patience == Some(Duration::ZERO);
         let context = self.create_context(root, |state, id| {
             let stream =
@@ -139,8 +161,12 @@ impl Vm {
         if leaves_at_once {
             return context;
         }
-        let action =
-            self.on_request_headers.call(&mut self.store, context, (context, header_count, 1));
+        let action = match is_connection {
+            true => self.on_new_connection.call(&mut self.store, context, context),
+            false => {
+                self.on_request_headers.call(&mut self.store, context, (context, header_count, 1))
+            }
+        };
         if action.unwrap_or(CONTINUE) == CONTINUE
             && self.state().streams[&context].phase == Phase::Held
         {
@@ -156,6 +182,7 @@ impl Vm {
         assert!(stream.phase == Phase::Held, "the module resumed a request that it did not hold");
         stream.phase = Phase::Forwarded;
         (stream.response.forwarded, stream.response.delay) = (true, now - stream.started);
+        stream.response.tags = stream.tags();
         Some(stream.request.duration)
     }
 
@@ -164,6 +191,7 @@ impl Vm {
         let now = self.state().clock.elapsed.get();
         let stream = self.state().streams.get_mut(&context)?;
         match stream.phase {
+            _ if stream.request.is_connection => return self.close(context),
             Phase::Forwarded => stream.take_origin_answer(),
             _ => stream.response.delay = now - stream.started,
         }
@@ -210,7 +238,7 @@ impl Vm {
     }
 
     fn retire_if_drained(&mut self, id: u32) {
-        let is_current = id == self.current_root;
+        let is_current = id == self.current_root || id == self.connection_root;
         if let Some(root) =
             self.state().roots.get_mut(&id).filter(|root| !is_current && root.open_streams == 0)
         {

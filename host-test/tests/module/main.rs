@@ -1,15 +1,20 @@
 //! The built `levee.wasm`, in the harness.
 
 mod addresses;
+mod churn;
+mod connections;
 mod counting;
 mod harness;
 mod keys;
 mod leases;
 mod matching;
 mod outages;
+mod penalties;
 mod plans;
+mod queues;
 mod refusal;
 mod robustness;
+mod slots;
 mod table;
 
 use std::time::Duration;
@@ -60,6 +65,24 @@ const KEYS: &str = r#"{"keys": [
 /// Two proxies of two workers each, and a limiter that has [`KEYS`].
 fn fleet(file: impl AsRef<[u8]>) -> Harness {
     levee_host_test::Setup::new(file).keys(KEYS).proxies(2).workers(2).start().unwrap()
+}
+
+const SCOPES: [&str; 2] = [r#""scope": "proxy""#, r#""scope": "central""#];
+
+/// A proxy of two workers for each scope, on a file with one policy.
+fn in_both_scopes(top_level: &str, fields: &str) -> [Harness; 2] {
+    SCOPES.map(|scope| {
+        levee_host_test::Setup::new(file(top_level, &format!("{fields}, {scope}")))
+            .workers(2)
+            .start()
+            .unwrap()
+    })
+}
+
+/// Sends them all before any has its answer.
+fn at_once(proxy: &mut Harness, times: usize, request: &Request) -> Vec<levee_host_test::Response> {
+    let tickets: Vec<_> = (0..times).map(|_| proxy.begin(request)).collect();
+    tickets.into_iter().map(|ticket| proxy.finish(ticket)).collect()
 }
 
 fn with_key(key: &str) -> Request {

@@ -52,12 +52,7 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
         "proxy_replace_header_map_value",
         |mut call: Call, map: u32, name: u32, name_length: u32, value: u32, length: u32| {
             let (guest, state) = enter(&mut call);
-            let answering = state.stream().filter(|stream| stream.phase == Phase::Answering);
-            let (RESPONSE_HEADERS, Some(stream)) = (map, answering) else { return BAD_ARGUMENT };
-            let name = guest.text(name, name_length);
-            stream.response.headers.retain(|(present, _)| *present != name);
-            stream.response.headers.push((name, guest.text(value, length)));
-            OK
+            set_header(state, map, guest.text(name, name_length), Some(guest.text(value, length)))
         },
     )?;
     linker.func_wrap(
@@ -90,7 +85,8 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
             let name = guest.text(name, name_length);
             let value = match (map, state.streams.get(&state.context), &state.call_end) {
                 (RESPONSE_HEADERS, Some(stream), _) if stream.phase == Phase::Answering => {
-                    stream.response.header(&name).map(String::from)
+                    let status = (name == ":status").then(|| stream.response.status.to_string());
+                    status.or_else(|| stream.response.header(&name).map(String::from))
                 }
                 (CALL_RESPONSE_HEADERS, _, Some((status, _))) => {
                     (name == ":status").then(|| status.to_string())
@@ -107,13 +103,7 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
         "proxy_remove_header_map_value",
         |mut call: Call, map: u32, name: u32, length: u32| {
             let (guest, state) = enter(&mut call);
-            let answering = state.stream().filter(|stream| stream.phase == Phase::Answering);
-            let (RESPONSE_HEADERS, Some(stream)) = (map, answering) else { return BAD_ARGUMENT };
-            stream
-                .response
-                .headers
-                .retain(|(present, _)| present.as_bytes() != guest.bytes(name, length));
-            OK
+            set_header(state, map, guest.text(name, length), None)
         },
     )?;
     // Like Envoy, this may accept a stream that is gone.
@@ -127,7 +117,35 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
         state.effects.push_back(Effect::Forward { context: state.context });
         OK
     })?;
+    linker.func_wrap("env", "proxy_close_stream", |mut call: Call, which: u32| {
+        let (_, state) = enter(&mut call);
+        let connection = state.stream().filter(|stream| stream.request.is_connection);
+        let (DOWNSTREAM, Some(connection)) = (which, connection) else { return BAD_ARGUMENT };
+        connection.phase = Phase::Replied;
+        state.effects.push_back(Effect::Reply { context: state.context });
+        OK
+    })?;
     Ok(())
+}
+
+/// Replaces every header of that name, with nothing if there is no value.
+fn set_header(state: &mut State, map: u32, name: String, value: Option<String>) -> u32 {
+    let Some(stream) = state.stream() else { return BAD_ARGUMENT };
+    match (map, stream.phase) {
+        (REQUEST_HEADERS, Phase::Held) => {
+            stream.request.headers.retain(|(present, _)| *present != name);
+            stream
+                .request
+                .headers
+                .extend(value.map(|value| (name.into(), value.into_bytes().into())));
+        }
+        (RESPONSE_HEADERS, Phase::Answering) => {
+            stream.response.headers.retain(|(present, _)| *present != name);
+            stream.response.headers.extend(value.map(|value| (name, value)));
+        }
+        _ => return BAD_ARGUMENT,
+    }
+    OK
 }
 
 fn assert_may_release(state: &State) {

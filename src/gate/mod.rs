@@ -1,21 +1,30 @@
 //! Everything that one worker does about one policy file. Events go in and actions come out.
 
+mod visits;
+
 use alloc::rc::Rc;
+use core::hash::BuildHasherDefault;
+use core::net::IpAddr;
+
+use hashbrown::HashMap;
+use rustc_hash::FxHasher;
+use visits::Visit;
 
 use crate::account::{Access, subject_hash};
+use crate::address;
 use crate::client::{self, ClientIp};
 use crate::config::CallerList;
-use crate::edge::{Counter, Edge, Site};
+use crate::edge::{Counted, Edge, Site};
 use crate::fleet::{self, Ask, CallFailure, CallId, Fleet, Pending};
 use crate::key::{self, Caller, Repeated};
-use crate::policy::Share;
+use crate::policy::{Action, Share};
 use crate::prelude::*;
+use crate::queue::Queue;
 use crate::route::{Match, Matcher};
 use crate::table::{SharedData, Shelf, Table};
 use crate::tally::{Event, Tally};
-use crate::verdict::{Charge, Ledger};
 use crate::wire::{Credential, Payer};
-use crate::{Config, Outcome, Policy, Request, Span, Time, Units, Verdict};
+use crate::{Config, Outcome, Policy, Request, Span, Time, Verdict};
 
 /// Looking for an untrusted load balancer needs the request's headers, which a plain per-address
 /// policy would not fetch at all. So only this many requests a second are looked at.
@@ -26,6 +35,18 @@ pub struct Gate {
     /// `None` if every policy is plain, so that such a file pays nothing for the rest.
     fleet: Option<Box<Fleet>>,
     matcher: Matcher,
+    visits: HashMap<u32, Visit, BuildHasherDefault<FxHasher>>,
+    queue: Queue,
+    /// Whether any policy has something left to do once it has admitted a request.
+    has_sequels: bool,
+    has_tags: bool,
+    /// Every `cost.response_header`, none of which a client may see.
+    cost_headers: Vec<String>,
+    /// How often slots are looked at for renewal, if there can be any, and when they last were.
+    renewal_interval: Option<Span>,
+    renewed_at: Time,
+    /// Whether the connection filter relies on this one to find load balancers.
+    looks_for_forwarders: bool,
     /// A second, and the checks made in it.
     forwarder_checks: (u64, u32),
     // Kept between requests, to spare allocations.
@@ -43,7 +64,28 @@ impl Gate {
         let edge = Edge::new(config, table);
         let has_fleet = edge.config.needs_limiter() || edge.config.needs_callers();
         let fleet = has_fleet.then(|| Box::new(Fleet::new(Rc::clone(&edge.config), file, worker)));
+        let policies = &edge.config.policies;
+        let mut cost_headers = Vec::new();
+        for name in policies.iter().filter_map(|policy| policy.cost.response_header.as_ref()) {
+            if !cost_headers.contains(name) {
+                cost_headers.push(name.clone());
+            }
+        }
+        let rules = policies
+            .iter()
+            .filter_map(|policy| policy.shape)
+            .chain(edge.config.connections.concurrent);
+        let renewal_age =
+            rules.filter(|rule| rule.holds_slots()).map(|rule| rule.renewal_age()).min();
         Gate {
+            visits: HashMap::default(),
+            queue: Queue::default(),
+            has_sequels: policies.iter().any(|policy| policy.has_sequel),
+            has_tags: policies.iter().any(|policy| policy.action == Action::Tag),
+            cost_headers,
+            renewal_interval: renewal_age.map(|age| Span(age.0 / 4)),
+            renewed_at: Time::default(),
+            looks_for_forwarders: edge.config.uses_connection_filter(),
             edge,
             fleet,
             matcher,
@@ -57,6 +99,12 @@ impl Gate {
         &self.edge.config
     }
 
+    /// Whether the origin relies on a header that clients must not be able to send.
+    #[inline]
+    pub fn has_tags(&self) -> bool {
+        self.has_tags
+    }
+
     pub fn tally_and_table(&mut self) -> (&mut Tally, &Table) {
         (&mut self.edge.tally, &self.edge.table)
     }
@@ -67,7 +115,7 @@ impl Gate {
         &mut self,
         id: u32,
         request: &impl Request,
-        shared: &impl SharedData,
+        shared: &dyn SharedData,
         now: Time,
     ) -> Option<Verdict> {
         let config = Rc::clone(&self.edge.config);
@@ -87,11 +135,15 @@ impl Gate {
                 self.apply_all_policies(id, &config, &caller, shared, now)
             }
         };
-        self.inspect_address(&caller, now);
-        verdict.inspect(|verdict| self.edge.tally.add_verdict(verdict))
+        self.inspect_address(&caller, shared, now);
+        let Some(verdict) = verdict else {
+            self.visits.insert(id, Visit::Asking);
+            return None;
+        };
+        self.conclude(id, verdict, shared, now)
     }
 
-    /// Who the verdict refused, in earnest or in shadow, for an access log.
+    /// Who the verdict found over a limit or denied, for an access log.
     #[inline(never)]
     pub fn client_label(&self, verdict: &Verdict, request: &impl Request) -> Option<String> {
         let caller = Caller::new(request, self.config());
@@ -101,23 +153,13 @@ impl Gate {
                 key::account_label,
             ));
         }
-        let index =
-            verdict.refusing_policy().or_else(|| Some(verdict.shadow_refusals().next()?.policy))?;
+        let lenient = || {
+            [Action::Shadow, Action::Tag]
+                .into_iter()
+                .find_map(|action| verdict.exceeded(action).next())
+        };
+        let index = verdict.refusing_policy().or_else(lenient)?;
         Some(caller.label(&self.config().policies.get(index)?.key, verdict.account))
-    }
-
-    /// Replaces what was charged up front with the cost that the origin has named.
-    pub fn settle(&mut self, charge: &Charge, actual: Units, shared: &impl SharedData, now: Time) {
-        match (charge.ledger, &mut self.fleet) {
-            _ if actual == charge.cost => {}
-            (Ledger::Edge { counter, at }, _) => {
-                Site { edge: &mut self.edge, shared, now }.correct(counter, at, charge.cost, actual)
-            }
-            (Ledger::Central { bill, receipt }, Some(fleet)) => {
-                fleet.correct(bill, receipt, charge.cost, actual, &mut self.edge.tally, now)
-            }
-            (Ledger::Central { .. }, None) => {}
-        }
     }
 
     /// False if only a tick could bring a call.
@@ -131,9 +173,12 @@ impl Gate {
     pub fn next_call(
         &mut self,
         is_tick: bool,
-        shared: &impl SharedData,
+        shared: &dyn SharedData,
         now: Time,
     ) -> Option<(CallId, Vec<u8>)> {
+        if is_tick {
+            self.renew_slots(shared, now);
+        }
         self.fleet.as_mut()?.next_call(is_tick, &mut Site { edge: &mut self.edge, shared, now })
     }
 
@@ -142,7 +187,7 @@ impl Gate {
         &mut self,
         call: CallId,
         answer: Result<&[u8], CallFailure>,
-        shared: &impl SharedData,
+        shared: &dyn SharedData,
         now: Time,
     ) {
         if let Some(fleet) = &mut self.fleet {
@@ -150,22 +195,18 @@ impl Gate {
         }
     }
 
-    /// A request that waited and is now decided: `only` that one, or else any.
-    pub fn next_verdict(&mut self, only: Option<u32>) -> Option<(u32, Verdict)> {
-        self.fleet
-            .as_mut()?
-            .next_verdict(only)
-            .inspect(|(_, verdict)| self.edge.tally.add_verdict(verdict))
+    /// How soon [`next_call`](Gate::next_call) and [`next_verdict`](Gate::next_verdict) should get a tick, if at all.
+    pub fn next_tick(&self, now: Time) -> Option<Span> {
+        let report = (!self.edge.tally.is_empty()).then_some(Gate::TICK);
+        let calls = self.fleet.as_ref().and_then(|fleet| fleet.next_tick(now));
+        let renewal = self.renewal_interval.filter(|_| !self.visits.is_empty());
+        [report, calls, renewal, self.next_turn(now)].into_iter().flatten().min()
     }
 
-    /// How soon [`next_call`](Gate::next_call) should get a tick, if at all.
+    /// The part of [`next_tick`](Gate::next_tick) that must not be late, as requests are paced by it.
     #[inline]
-    pub fn next_tick(&self, now: Time) -> Option<Span> {
-        if self.edge.tally.is_empty() {
-            self.fleet.as_ref()?.next_tick(now)
-        } else {
-            Some(Gate::TICK)
-        }
+    pub fn next_turn(&self, now: Time) -> Option<Span> {
+        if self.queue.is_empty() { None } else { self.queue.next_tick(now) }
     }
 
     /// Whether nothing is left to tell the limiter or to hear from it.
@@ -179,7 +220,7 @@ impl Gate {
         &mut self,
         config: &'a Config,
         caller: &Caller<'a, impl Request>,
-        shared: &impl SharedData,
+        shared: &dyn SharedData,
         now: Time,
         verdict: &mut Verdict,
     ) -> bool {
@@ -192,17 +233,22 @@ impl Gate {
                 verdict.uncounted.push(index);
                 continue;
             };
-            let repeated = caller.subject(&policy.key, &mut self.subject);
-            if repeated == Err(Repeated) && policy.enforced != Share::NONE {
+            let is_verified = caller.subject(&policy.key, &mut self.subject);
+            if is_verified == Err(Repeated) && policy.enforced != Share::NONE {
                 site.abandon();
                 verdict.outcome = Outcome::RepeatedKey;
                 return false;
             }
-            let id = site.edge.table.counter(Shelf::Anyone, policy.identity, &self.subject);
-            let is_shadow = !policy.is_enforced_for(&self.subject);
-            site.stage(index, policy, Counter { id, rule, is_shadow }, cost);
+            let (subject, is_verified) = (self.subject.as_slice(), is_verified == Ok(true));
+            site.stage(
+                index,
+                policy,
+                rule,
+                Counted { subject, shelf: Shelf::Anyone, is_verified },
+                cost,
+            );
         }
-        site.commit(verdict)
+        site.commit(config, verdict)
     }
 
     /// Plain policies come first, so that a flood never reaches the limiter.
@@ -212,10 +258,9 @@ impl Gate {
         id: u32,
         config: &'a Config,
         caller: &Caller<'a, impl Request>,
-        shared: &impl SharedData,
+        shared: &dyn SharedData,
         now: Time,
     ) -> Option<Verdict> {
-        let refuse = |outcome| Some(Verdict { outcome, ..Verdict::default() });
         let policy_of = |matched: &Match| config.policies.get(matched.policy);
         if !self.matches.is_empty()
             && crate::request::is_preflight(caller.request)
@@ -236,7 +281,7 @@ impl Gate {
                 if denies_accounts
                     || policies.any(|p| p.needs_caller && p.enforced != Share::NONE) =>
             {
-                return refuse(Outcome::RepeatedKey);
+                return Some(Verdict { outcome: Outcome::RepeatedKey, ..Verdict::default() });
             }
             _ => Credential::None,
         };
@@ -267,13 +312,17 @@ impl Gate {
                 !policy.is_plain() && tier.is_none_or(|tier| policy.tiers.cover(tier))
             };
             let Some(policy) = policy_of(matched).filter(applies) else { continue };
-            if caller.subject(&policy.key, &mut self.subject).is_err()
-                && policy.enforced != Share::NONE
-            {
-                return refuse(Outcome::RepeatedKey);
+            let is_verified = caller.subject(&policy.key, &mut self.subject);
+            if is_verified.is_err() && policy.enforced != Share::NONE {
+                return Some(Verdict { outcome: Outcome::RepeatedKey, ..verdict });
             }
             let parts = (!self.subject.is_empty()).then(|| subject_hash(&self.subject));
-            asks.push(Ask::new(matched.policy, parts, matched.cost));
+            asks.push(Ask {
+                policy: matched.policy,
+                parts,
+                is_unverified: is_verified != Ok(true),
+                cost: matched.cost,
+            });
         }
         let has_account = identity.is_some_and(|identity| identity.account.is_some());
         let address = if has_account || !needs_caller { None } else { caller.address() };
@@ -287,7 +336,7 @@ impl Gate {
         &mut self,
         config: &'a Config,
         caller: &Caller<'a, impl Request>,
-        shared: &impl SharedData,
+        shared: &dyn SharedData,
         now: Time,
         verdict: &mut Verdict,
     ) -> bool {
@@ -301,16 +350,40 @@ impl Gate {
             .any(Policy::is_plain)
     }
 
+    /// Every request is looked at, since closing a load balancer even once would be an outage.
+    #[inline(never)]
+    fn look_for_forwarder(&mut self, request: &impl Request, shared: &dyn SharedData, now: Time) {
+        let is_untrusted_forwarder = |peer: IpAddr| {
+            address::is_private(peer)
+                && !self.config().client_ip.trusts(peer)
+                && client::forwards_for_others(request, peer)
+        };
+        let peer = match request.source_address().and_then(address::parse) {
+            Some((_, Some(0))) => None,
+            Some((peer, _)) if is_untrusted_forwarder(peer) => Some(peer),
+            _ => return,
+        };
+        Site { edge: &mut self.edge, shared, now }.note_forwarder(peer);
+    }
+
     /// Counts the signs that addresses are not what the operator thinks they are.
     #[inline]
-    fn inspect_address(&mut self, caller: &Caller<impl Request>, now: Time) {
+    fn inspect_address(
+        &mut self,
+        caller: &Caller<impl Request>,
+        shared: &dyn SharedData,
+        now: Time,
+    ) {
+        if self.looks_for_forwarders {
+            self.look_for_forwarder(caller.request, shared, now);
+        }
         match caller.address_if_used() {
             Some(None) => self.edge.tally.add(Event::UnverifiedAddress, 1),
             Some(Some(peer)) if matches!(self.edge.config.client_ip, ClientIp::Peer) => {
                 let second = now.0 / 1_000;
                 let made =
                     if self.forwarder_checks.0 == second { self.forwarder_checks.1 } else { 0 };
-                if made < FORWARDER_CHECKS_PER_SECOND && crate::address::is_private(peer) {
+                if made < FORWARDER_CHECKS_PER_SECOND && address::is_private(peer) {
                     self.forwarder_checks = (second, made + 1);
                     let forwards = client::forwards_for_others(caller.request, peer);
                     self.edge.tally.add(Event::UntrustedForwarder, forwards.into());

@@ -1,0 +1,30 @@
+//! One client's record of offences in the store.
+
+use levee::Time;
+use levee::penalty::{Penalty, Record};
+
+use crate::store::{Key, Store, Stored};
+
+#[derive(Clone, Copy)]
+pub struct Offender<'a> {
+    pub key: Key,
+    pub penalty: &'a Penalty,
+}
+
+impl Offender<'_> {
+    pub fn read(&self, store: &mut Store, now: Time) -> Record {
+        let stored = store.get(self.key).unwrap_or_default().usage;
+        let record = self.penalty.read(stored, now);
+        // Otherwise the block would not begin to run out until the clock had caught up.
+        if stored.at.is_before_clock_step(now) {
+            self.write(store, record, now);
+        }
+        record
+    }
+
+    /// Blocks are few and can be long, so they are always written to disk.
+    pub fn write(&self, store: &mut Store, record: Record, now: Time) {
+        let (usage, expiry) = self.penalty.write(record, now);
+        store.put(self.key, Stored { usage, expiry }, true);
+    }
+}

@@ -1,0 +1,97 @@
+use super::{Arithmetic, Rule, Units, Usage};
+use crate::{Span, Time};
+
+/// Slots in use, in a fixed size. The rule's window is the `ttl`.
+///
+/// Slots that were taken or renewed in the same half of a `ttl` form a generation, which lapses one
+/// `ttl` after the first of them. So a slot that nobody renews is free after at most a `ttl`, however
+/// busy its counter is, and one that is renewed within half a `ttl` never lapses.
+pub struct Concurrency;
+
+/// Nothing tells when a request in flight will end.
+pub const RETRY: Span = Span::SECOND;
+pub const MAX_SLOTS: Units = (1 << SLOT_BITS) - 1;
+
+const SLOT_BITS: u32 = 16;
+/// When in its period a generation began, in steps.
+const STEP_BITS: u32 = 5;
+const BITS: u32 = SLOT_BITS + STEP_BITS;
+const GENERATIONS: u64 = 3;
+
+#[derive(Clone, Copy)]
+struct Generation {
+    slots: Units,
+    step: u64,
+}
+
+/// The number of the period that `time` is in, and its step there.
+fn period(rule: &Rule, time: Time) -> (u64, u64) {
+    let length = (rule.window.length().0 / 2).max(1);
+    (time.0 / length, ((time.0 % length) << STEP_BITS) / length)
+}
+
+/// `age` is in periods before that of the usage.
+fn generation(amount: u64, age: u64) -> Generation {
+    let bits = amount >> (u64::from(BITS) * age);
+    Generation {
+        slots: bits as Units & MAX_SLOTS,
+        step: bits >> SLOT_BITS & ((1 << STEP_BITS) - 1),
+    }
+}
+
+fn with_generation(amount: u64, age: u64, Generation { slots, step }: Generation) -> u64 {
+    let bits = if slots == 0 { 0 } else { step << SLOT_BITS | u64::from(slots.min(MAX_SLOTS)) };
+    let shift = u64::from(BITS) * age;
+    amount & !(((1 << BITS) - 1) << shift) | bits << shift
+}
+
+// Never inlined, so that the other algorithms' requests do not carry this code.
+impl Arithmetic for Concurrency {
+    #[inline(never)]
+    fn aged(rule: &Rule, usage: Usage, now: Time) -> u64 {
+        let (current, step) = period(rule, now);
+        let passed = current - period(rule, usage.at).0;
+        (passed..GENERATIONS).fold(0, |amount, age| {
+            let generation = generation(usage.amount, age - passed);
+            let has_lapsed = age == GENERATIONS - 1 && generation.step <= step;
+            if has_lapsed { amount } else { with_generation(amount, age, generation) }
+        })
+    }
+
+    #[inline(never)]
+    fn used(_: &Rule, usage: Usage) -> u64 {
+        (0..GENERATIONS).map(|age| u64::from(generation(usage.amount, age).slots)).sum()
+    }
+
+    fn until_used_is(_: &Rule, _: Usage, _: Units) -> Span {
+        RETRY
+    }
+
+    #[inline(never)]
+    fn charged(rule: &Rule, usage: Usage, units: Units, _: Time) -> u64 {
+        let Generation { slots, step } = generation(usage.amount, 0);
+        let step = if slots == 0 { period(rule, usage.at).1 } else { step };
+        with_generation(usage.amount, 0, Generation { slots: slots.saturating_add(units), step })
+    }
+
+    fn refunded(rule: &Rule, usage: Usage, units: Units, spent_at: Time) -> u64 {
+        let holds_them = |age: &u64| generation(usage.amount, *age).slots >= units;
+        let age = match period(rule, usage.at).0.checked_sub(period(rule, spent_at).0) {
+            Some(age) if spent_at <= usage.at => Some(age).filter(|age| *age < GENERATIONS),
+            // The clock was set back, and the generations have moved with it.
+            _ => (0..GENERATIONS).rev().find(holds_them),
+        };
+        age.map_or(usage.amount, |age| {
+            let Generation { slots, step } = generation(usage.amount, age);
+            with_generation(
+                usage.amount,
+                age,
+                Generation { slots: slots.saturating_sub(units), step },
+            )
+        })
+    }
+
+    fn reset(_: &Rule, usage: Usage) -> Time {
+        usage.at + RETRY
+    }
+}

@@ -1,0 +1,69 @@
+use alloc::collections::{BTreeMap, BTreeSet};
+
+use super::concurrency::RETRY;
+use super::{Rule, Units, saturate};
+use crate::{Span, Time};
+
+/// Who holds a concurrency counter's slots. With each holder known by a number, taking, renewing
+/// and freeing can all be repeated safely. It has no fixed size, so only the central limiter keeps one.
+#[derive(Clone, Debug, Default)]
+pub struct Holders {
+    /// Each with its slots, and when it last took or renewed them.
+    by_number: BTreeMap<u64, (Units, Time)>,
+    by_time: BTreeSet<(Time, u64)>,
+    total: u64,
+}
+
+impl Holders {
+    pub fn entries(&self) -> impl Iterator<Item = (u64, Units, Time)> {
+        self.by_number.iter().map(|(holder, (slots, at))| (*holder, *slots, *at))
+    }
+
+    /// Frees the slots that nobody has renewed for the rule's window, which is the `ttl`.
+    pub fn age(&mut self, rule: &Rule, now: Time) {
+        while let Some(&(at, holder)) = self.by_time.last()
+            && at.is_before_clock_step(now)
+        {
+            self.set(holder, self.by_number.get(&holder).map_or(0, |(slots, _)| *slots), now);
+        }
+        while let Some(&(at, holder)) = self.by_time.first()
+            && at + rule.window.length() <= now
+        {
+            self.set(holder, 0, now);
+        }
+    }
+
+    /// Replaces what a holder has. No slots frees it.
+    pub fn set(&mut self, holder: u64, slots: Units, now: Time) {
+        if let Some((slots, at)) = self.by_number.remove(&holder) {
+            self.by_time.remove(&(at, holder));
+            self.total -= u64::from(slots);
+        }
+        if slots > 0 {
+            self.by_number.insert(holder, (slots, now));
+            self.by_time.insert((now, holder));
+            self.total += u64::from(slots);
+        }
+    }
+
+    pub fn remaining(&self, rule: &Rule) -> Units {
+        rule.limit.saturating_sub(saturate(self.total))
+    }
+
+    /// As [`Meter::wait`](super::Meter::wait).
+    pub fn wait(&self, rule: &Rule, cost: Units) -> Option<Span> {
+        if rule.limit == 0 || cost > rule.limit {
+            return Some(rule.window.length());
+        }
+        (cost > self.remaining(rule)).then_some(RETRY)
+    }
+
+    pub fn reset(&self) -> Span {
+        RETRY
+    }
+
+    /// When the last holder lapses.
+    pub fn expiry(&self, rule: &Rule) -> Time {
+        self.by_time.last().map_or(Time(0), |(at, _)| *at + rule.window.length())
+    }
+}

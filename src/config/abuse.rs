@@ -1,0 +1,81 @@
+//! What makes abuse expensive: a policy's `penalty`, `count` and `action`, and the file's `connections`.
+
+use super::json::{Node, Object};
+use super::{duration, rule};
+use crate::client::ClientIp;
+use crate::connections::ConnectionLimits;
+use crate::key::{Key, Part};
+use crate::policy::{Action, Cost, Count};
+use crate::prelude::*;
+use crate::{Algorithm, Rule, Span};
+
+pub const COUNT_FIELDS: &[&str] = &["status", "reserve"];
+pub const CONNECTIONS_FIELDS: &[&str] = &["limit", "window", "concurrent"];
+const MAX_BLOCKS: usize = 32;
+
+/// Empty without a penalty.
+pub fn blocks(policy: &Object, key: Option<&Key>) -> Option<Vec<Span>> {
+    policy.optional("penalty", vec![], |list| {
+        if key.is_some_and(|key| key.parts == [Part::Global]) {
+            return list.fault("cannot work with the key \"global\", as it would block everybody");
+        }
+        list.nonempty_list(MAX_BLOCKS, |node| duration::span(node, duration::MAX_WINDOW))
+    })
+}
+
+pub fn count(policy: &Object, rule: Option<Rule>, cost: Option<&Cost>) -> Option<Option<Count>> {
+    let Some(node) = policy.get("count") else { return Some(None) };
+    let algorithm = rule.map(|rule| rule.algorithm);
+    if algorithm == Some(Algorithm::LeakyBucket) {
+        node.reject(
+            "cannot work on a queue, which has to pace a request before its answer is known",
+        );
+    } else if algorithm == Some(Algorithm::Concurrency) {
+        node.reject("cannot work with \"concurrency\", which frees a slot whatever the answer is");
+    } else if cost.is_some_and(|cost| cost.response_header.is_some()) {
+        node.reject("cannot work with \"response_header\", as both say what an answer costs");
+    }
+    let fields = node.object(COUNT_FIELDS)?;
+    let statuses = fields.require("status").and_then(|list| {
+        list.nonempty_list(500, |node| node.integer(100..=599).map(|status| status as u16))
+    });
+    let reserves = fields.optional("reserve", true, Node::boolean);
+    Some(Some(Count { statuses: statuses?, reserves: reserves? }))
+}
+
+pub fn action(policy: &Object, rule: Option<Rule>) -> Option<Action> {
+    policy.optional("action", Action::Refuse, |node| {
+        match node.choice(&[("refuse", Action::Refuse), ("tag", Action::Tag)])? {
+            Action::Tag if rule.is_some_and(|rule| rule.algorithm == Algorithm::LeakyBucket) => {
+                node.fault(
+                    "\"tag\" cannot work on a queue, as tagged requests would pass those that wait",
+                )
+            }
+            action => Some(action),
+        }
+    })
+}
+
+pub fn connections(file: &Object, client_ip: Option<&ClientIp>) -> Option<ConnectionLimits> {
+    let Some(node) = file.get("connections") else { return Some(ConnectionLimits::default()) };
+    if matches!(client_ip, Some(ClientIp::TrustHost)) {
+        node.reject(
+            "cannot work with \"trust_proxy_address\", as any peer may then be a load balancer; \
+             list yours in \"trusted_proxies\" instead",
+        );
+    }
+    let fields = node.object(CONNECTIONS_FIELDS)?;
+    let concurrent = fields.optional("concurrent", None, |node| {
+        node.integer(1..=crate::algorithm::MAX_SLOTS).map(|limit| Some(rule::slots(limit)))
+    });
+    let rate = match fields.get("limit").or(fields.get("window")) {
+        Some(_) => {
+            rule::read(&fields).map(|numbers| numbers.shape.filter(|_| !numbers.is_unlimited))?
+        }
+        None => None,
+    };
+    match (rate, concurrent?) {
+        (None, None) => node.fault("needs \"limit\" and \"window\", or \"concurrent\""),
+        (rate, concurrent) => Some(ConnectionLimits { rate, concurrent }),
+    }
+}

@@ -1,0 +1,158 @@
+//! Which connections are closed as soon as they are accepted.
+
+use core::net::IpAddr;
+
+use crate::account::subject_hash;
+use crate::address::{self, Prefixes};
+use crate::client::ClientIp;
+use crate::edge::{Claim, Counter, Site};
+use crate::key::{Part, push_address};
+use crate::plans::Tiers;
+use crate::policy::{Action, stable_hash};
+use crate::prelude::*;
+use crate::route::Pattern;
+use crate::table::{CounterId, Rank, Shelf};
+use crate::tally::Event;
+use crate::verdict::{Charge, Ledger};
+use crate::{Config, Policy, Rule, Span, Usage};
+
+/// A load balancer that has been idle is still one, and once closed it could never show that again.
+const FORWARDER_KEPT: Span = Span::DAY.times(800);
+
+/// The policy file's `connections`, each for one address.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ConnectionLimits {
+    pub rate: Option<Rule>,
+    pub concurrent: Option<Rule>,
+}
+
+impl Config {
+    /// The policies whose blocks leave a peer no request that could pass.
+    pub fn closing_policies(&self) -> impl Iterator<Item = &Policy> {
+        // An address may be shared with an exempt caller, who is unknown until after the handshake.
+        let may_close = !matches!(self.client_ip, ClientIp::TrustHost)
+            && self.exempt.accounts.is_empty()
+            && self.exempt.spiffe_ids.is_empty();
+        self.policies.iter().filter(move |policy| may_close && policy.blocks_whole_addresses())
+    }
+
+    /// It does not depend on `shadow`, so that leaving it needs no change to the proxy's filters.
+    pub fn uses_connection_filter(&self) -> bool {
+        self.connections.rate.or(self.connections.concurrent).is_some()
+            || self.closing_policies().next().is_some()
+    }
+}
+
+impl Policy {
+    pub fn blocks_whole_addresses(&self) -> bool {
+        self.penalty.is_some()
+            && self.action == Action::Refuse
+            && self.key.parts == [Part::Ip]
+            && self.tiers == Tiers::Untiered
+            && (self.routes.is_empty() || self.routes.iter().any(Pattern::matches_everything))
+            && self.except_routes.is_empty()
+            && self.methods.is_empty()
+            && self.hosts.is_empty()
+    }
+}
+
+impl Site<'_> {
+    /// What the connection holds until it ends, or `None` if it is to be closed. `source` is the
+    /// peer as the host reports it.
+    pub(crate) fn accept(&mut self, config: &Config, source: &[u8]) -> Option<Vec<Charge>> {
+        let is_spared =
+            |peer: IpAddr| config.exempt.networks.contains(peer) || config.client_ip.trusts(peer);
+        let Some((peer, _)) = address::parse(source).filter(|(peer, _)| !is_spared(*peer)) else {
+            return Some(Vec::new());
+        };
+        if address::is_private(peer) && (self.is_forwarder(Some(peer)) || self.is_forwarder(None)) {
+            return Some(Vec::new());
+        }
+        if config.closing_policies().any(|policy| self.is_blocked(policy, peer)) {
+            self.edge.tally.add(Event::BlockedConnection, 1);
+            return None;
+        }
+        let charges = self.count_connection(config, peer);
+        let event =
+            if config.is_shadow { Event::ShadowConnection } else { Event::LimitedConnection };
+        self.edge.tally.add(event, charges.is_none().into());
+        charges.or(config.is_shadow.then(Vec::new))
+    }
+
+    /// Spares a private peer from now on. `None` is one that the host has hidden behind the client
+    /// that it forwards for, and spares them all.
+    pub(crate) fn note_forwarder(&mut self, peer: Option<IpAddr>) {
+        let (id, now) = (self.forwarder(peer), self.now);
+        self.counters().change(id, FORWARDER_KEPT, &|stored| {
+            let is_fresh = stored.amount > 0 && stored.at.is_within(Span::DAY, now);
+            (!is_fresh).then_some((
+                Usage { at: now, amount: 1 },
+                now + FORWARDER_KEPT,
+                Rank::BLOCKED,
+            ))
+        });
+    }
+
+    fn is_forwarder(&self, peer: Option<IpAddr>) -> bool {
+        let entry =
+            self.edge.table.find(self.shared, self.forwarder(peer), FORWARDER_KEPT, self.now);
+        entry.usage.amount > 0
+    }
+
+    /// On the shelf that strangers cannot fill.
+    fn forwarder(&self, peer: Option<IpAddr>) -> CounterId {
+        let whole = Prefixes { ipv4: 32, ipv6: 128 };
+        self.edge.table.counter(
+            Shelf::Accounts,
+            stable_hash(&[b"forwarder"]),
+            &subject(peer, whole),
+        )
+    }
+
+    fn is_blocked(&mut self, policy: &Policy, peer: IpAddr) -> bool {
+        let mut subject = subject(Some(peer), policy.key.prefixes);
+        if policy.central.is_some() {
+            subject = subject_hash(&subject).into();
+        }
+        let id = self.block_id(policy, Shelf::Anyone, &subject, true);
+        id.zip(policy.penalty.as_ref())
+            .is_some_and(|(id, penalty)| self.blocked_for(id, penalty).is_some())
+    }
+
+    fn count_connection(&mut self, config: &Config, peer: IpAddr) -> Option<Vec<Charge>> {
+        let subject = subject(Some(peer), Prefixes::default());
+        let action = if config.is_shadow { Action::Shadow } else { Action::Refuse };
+        let mut claims: Vec<Claim> = Vec::new();
+        for rule in [config.connections.rate, config.connections.concurrent].into_iter().flatten() {
+            let identity = stable_hash(&[
+                b"connections",
+                rule.algorithm.name().as_bytes(),
+                &rule.window.length().0.to_le_bytes(),
+            ]);
+            let id = self.edge.table.counter(Shelf::Anyone, identity, &subject);
+            claims.push(self.read(Counter { id, rule, action }, 1, 1));
+        }
+        if !self.counters().commit(&mut claims) {
+            for claim in claims.iter_mut().filter(|claim| claim.wait.is_some()) {
+                self.counters().mark_refused(claim);
+            }
+            return None;
+        }
+        let held = claims.iter().filter(|claim| claim.meter.rule().holds_slots());
+        Some(
+            held.map(|claim| Charge {
+                policy: usize::MAX,
+                cost: 1,
+                price: 1,
+                ledger: Ledger::of(claim),
+            })
+            .collect(),
+        )
+    }
+}
+
+fn subject(peer: Option<IpAddr>, prefixes: Prefixes) -> Vec<u8> {
+    let mut subject = Vec::new();
+    push_address(peer, prefixes, &mut subject);
+    subject
+}

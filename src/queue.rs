@@ -1,0 +1,61 @@
+//! The requests that a worker holds until their turn.
+
+use alloc::collections::VecDeque;
+
+use crate::{Gate, Span, Time};
+
+/// For each worker and policy file. Past this, a request that would have to wait is refused.
+pub const MAX_HELD: usize = 10_000;
+
+#[derive(Default)]
+pub struct Queue {
+    /// Each request with its turn, the earliest first.
+    held: VecDeque<(Span, u32)>,
+    /// The time that turns are given in. It leaves out the steps of the wall clock, which would
+    /// otherwise strand every request or release them all at once.
+    elapsed: Span,
+    read_at: Time,
+}
+
+impl Queue {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.held.is_empty()
+    }
+
+    /// Returns the request's turn, or `None` if there is no room for it.
+    pub fn hold(&mut self, id: u32, delay: Span, now: Time) -> Option<Span> {
+        let turn = self.advance(now) + delay;
+        (self.held.len() < MAX_HELD).then(|| {
+            self.held.insert(self.held.partition_point(|(other, _)| *other <= turn), (turn, id));
+            turn
+        })
+    }
+
+    pub fn remove(&mut self, id: u32, turn: Span) {
+        let first = self.held.partition_point(|(other, _)| *other < turn);
+        if let Some(offset) = self.held.iter().skip(first).position(|(_, other)| *other == id) {
+            self.held.remove(first + offset);
+        }
+    }
+
+    pub fn pop_due(&mut self, now: Time) -> Option<u32> {
+        let elapsed = self.advance(now);
+        self.held.pop_front_if(|(turn, _)| *turn <= elapsed).map(|(_, id)| id)
+    }
+
+    /// How soon the queue needs a tick. That is often, since its clock goes by them.
+    pub fn next_tick(&self, now: Time) -> Option<Span> {
+        let left = self.held.front()?.0.0.saturating_sub((self.elapsed + self.since_read(now)).0);
+        Some(Span(left.clamp(1, Gate::TICK.0)))
+    }
+
+    fn advance(&mut self, now: Time) -> Span {
+        (self.elapsed, self.read_at) = (self.elapsed + self.since_read(now), now);
+        self.elapsed
+    }
+
+    fn since_read(&self, now: Time) -> Span {
+        Some(now - self.read_at).filter(|span| *span <= Span::CLOCK_JITTER).unwrap_or_default()
+    }
+}
