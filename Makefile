@@ -27,6 +27,8 @@ lint:
 test: lint
 	@scripts/install-envoy >/dev/null
 	@scripts/install-chromium >/dev/null
+	@scripts/install-valkey >/dev/null
+	@scripts/install-faketime >/dev/null
 	cargo test --release --locked --workspace
 
 bench: build

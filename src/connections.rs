@@ -36,6 +36,14 @@ impl Config {
         self.policies.iter().filter(move |policy| may_close && policy.blocks_whole_addresses())
     }
 
+    /// Also for a block that closes nobody now, since a reload can widen its policy.
+    pub(crate) fn looks_for_forwarders(&self) -> bool {
+        let blocks_addresses =
+            |policy: &Policy| policy.penalty.is_some() && policy.key.parts == [Part::Ip];
+        !matches!(self.client_ip, ClientIp::TrustHost)
+            && (self.uses_connection_filter() || self.policies.iter().any(blocks_addresses))
+    }
+
     /// It does not depend on `shadow`, so that leaving it needs no change to the proxy's filters.
     pub fn uses_connection_filter(&self) -> bool {
         self.connections.rate.or(self.connections.concurrent).is_some()

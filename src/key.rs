@@ -90,6 +90,9 @@ impl<'a, R: Request> Caller<'a, R> {
 
     #[inline(always)]
     pub fn api_key(&self) -> Result<Option<Cow<'a, [u8]>>, Repeated> {
+        if let Some(key) = self.request.api_key().filter(|key| !key.is_empty()) {
+            return Ok(Some(key.into()));
+        }
         match &self.config.api_key {
             ApiKeySource::Header(name) => single(self.request.headers(name).map(Cow::from)),
             ApiKeySource::Query(name) => self.query_key(name),
@@ -217,7 +220,11 @@ pub(crate) fn account_label(account: Account) -> String {
 }
 
 fn short_hex(hash: &[u8]) -> String {
-    hash.iter().take(4).fold(String::new(), |mut hex, byte| {
+    hex(hash.get(..4).unwrap_or(hash))
+}
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().fold(String::new(), |mut hex, byte| {
         let _ = write!(hex, "{byte:02x}");
         hex
     })

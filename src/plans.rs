@@ -44,6 +44,10 @@ pub struct IdentityClaims {
 pub struct Central {
     pub cluster: String,
     pub timeout: Span,
+    /// Whether the filter calls with Envoy's protocol, in place of Levee's own.
+    pub speaks_rls: bool,
+    /// For that protocol, whether Levee calls or serves it.
+    pub domain: String,
 }
 
 #[derive(Clone, Debug, Default)]

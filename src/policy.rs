@@ -142,6 +142,16 @@ impl Policy {
         self.cost.response_header.is_some() || self.count.is_some() || self.holds_slots()
     }
 
+    /// The field that needs more than RLS's one question and answer, if any does.
+    pub fn beyond_rls(&self) -> Option<&'static str> {
+        let field = match &self.count {
+            Some(_) => "count",
+            None if self.cost.response_header.is_some() => "cost",
+            None => "algorithm",
+        };
+        self.has_sequel.then_some(field)
+    }
+
     /// What a request is charged before its answer is known.
     #[inline]
     pub fn up_front(&self, cost: Units) -> Units {
@@ -244,7 +254,7 @@ impl Policy {
     }
 }
 
-fn host_matches(pattern: &[u8], host: &[u8]) -> bool {
+pub(crate) fn host_matches(pattern: &[u8], host: &[u8]) -> bool {
     match pattern.strip_prefix(b"*") {
         Some(ending) => host
             .rchunks(ending.len().max(1))

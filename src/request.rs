@@ -18,6 +18,11 @@ pub trait Request {
     /// The identity in the client's certificate.
     fn certificate(&self) -> Option<&[u8]>;
 
+    /// The API key, if the host has picked it out already.
+    fn api_key(&self) -> Option<&[u8]> {
+        None
+    }
+
     /// The first value of a header, or nothing but empty bytes.
     fn header(&self, name: &str) -> &[u8] {
         self.headers(name).next().unwrap_or_default()

@@ -26,10 +26,11 @@ pub enum Event {
     BlockedConnection,
     LimitedConnection,
     ShadowConnection,
+    NoServerLimit,
 }
 
 impl Event {
-    const ALL: [Event; 18] = [
+    const ALL: [Event; 19] = [
         Event::Denied,
         Event::RepeatedKey,
         Event::Eviction,
@@ -48,6 +49,7 @@ impl Event {
         Event::BlockedConnection,
         Event::LimitedConnection,
         Event::ShadowConnection,
+        Event::NoServerLimit,
     ];
 
     pub(crate) fn of(failure: CallFailure) -> Event {
@@ -76,6 +78,7 @@ impl Event {
             Event::UnknownTier => "unknown_tier",
             Event::ChargeDropped => "central.dropped_charges",
             Event::QueueFull => "queue_full",
+            Event::NoServerLimit => "central.no_server_limit",
             Event::BlockedConnection => "connections.blocked",
             Event::LimitedConnection => "connections.limited",
             Event::ShadowConnection => "connections.shadow_limited",
@@ -92,6 +95,10 @@ impl Event {
             | Event::BlockedConnection
             | Event::LimitedConnection
             | Event::ShadowConnection => None,
+            Event::NoServerLimit => Some(
+                "the rate-limit server has no limit for a descriptor, so it admits those requests. Give \
+                 it one for each central policy, in the domain that central.domain names",
+            ),
             Event::QueueFull => Some(
                 "a worker holds 10000 requests in queues, and refuses more that would have to wait. \
                  Lower burst, or add a per-address limit before the queue",
@@ -103,7 +110,8 @@ impl Event {
             ),
             Event::CallRejected => Some(
                 "what the limiter's cluster leads to turned a call down. Check that it is `levee \
-                 serve`, that both sides agree on TLS, and that it is no older than this module",
+                 serve`, that both sides agree on TLS, central.protocol and central.domain, and that it \
+                 is no older than this module",
             ),
             Event::WrongToken => Some(
                 "the limiter refused this proxy's token. Give both the same LEVEE_TOKEN, and pass it \

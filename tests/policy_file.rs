@@ -298,3 +298,54 @@ fn what_is_not_a_policy_file_is_named_as_such() {
     assert_one_fault(" ".repeat(MAX_FILE_BYTES + 1), "limit of 4 MiB");
     assert_one_fault(format!(r#"{{"policies": [{}{{}}]}}"#, "{},".repeat(2_000)), "limit of 2000");
 }
+
+#[test]
+fn no_request_may_wait_in_two_queues() {
+    let queues = |first: &str, second: &str| {
+        let queue = r#""algorithm": "leaky_bucket", "limit": 1, "window": "1s""#;
+        format!(
+            r#"{{"policies": [{{"name": "a", {queue}{first}}}, {{"name": "b", {queue}{second}}}]}}"#
+        )
+    };
+    assert_one_fault(queues("", r#", "route": "/b""#), r#"also wait in "a""#);
+    assert_one_fault(queues(r#", "hosts": "*.x.test""#, r#", "hosts": "a.x.test""#), "even pace");
+    for (first, second) in [
+        (r#", "route": "/a""#, r#", "route": "/b""#),
+        (r#", "except_route": "/b/*""#, r#", "route": "/b""#),
+        (r#", "tier": "free""#, r#", "tier": "pro""#),
+        (r#", "hosts": "a.test""#, r#", "hosts": "b.test""#),
+        (r#", "methods": "GET""#, r#", "methods": "PUT""#),
+    ] {
+        assert!(Config::parse(queues(first, second).as_bytes()).is_ok(), "{first}");
+    }
+}
+
+#[test]
+fn what_rls_cannot_honour_is_named() {
+    let rls = |top_level: &str, fields: &str| {
+        format!(
+            r#"{{"central": {{"protocol": "rls"}}, {top_level} "policies": [{{"name": "p", "scope": "central", "limit": 5, {fields}}}]}}"#
+        )
+    };
+    let identity = r#""identity": {"account": "claim:sub"},"#;
+    for (top_level, fields, field) in [
+        ("", r#""window": "1m", "tier": "*""#, "tier"),
+        ("", r#""window": "1m", "key": "account""#, "key"),
+        ("", r#""window": "1m", "penalty": "1m""#, "penalty"),
+        ("", r#""window": "1m", "count": {"status": 401}"#, "count"),
+        ("", r#""window": "1m", "cost": {"response_header": "x"}"#, "cost"),
+        ("", r#""algorithm": "concurrency""#, "algorithm"),
+        (r#""deny": "account:a","#, r#""window": "1m""#, "deny"),
+        (
+            &format!(r#"{identity} "overrides": {{"a": {{"p": 1}}}},"#),
+            r#""window": "1m", "tier": "*""#,
+            "overrides",
+        ),
+    ] {
+        assert_one_fault(rls(top_level, fields), &format!("{field} cannot be honoured"));
+    }
+    let accepted =
+        Config::parse(rls(identity, r#""window": "1m", "tier": "*", "burst": 1"#).as_bytes())
+            .unwrap();
+    assert!(accepted.notes[0].message.starts_with("burst holds only while the server is away"));
+}

@@ -22,7 +22,7 @@ fn features() -> [(&'static str, Value); 6] {
 pub fn run(rounds: usize) {
     // With no policy of its own, the limiter goes by each proxy's file.
     let folder = limiter::files(&json!({"policies": []}), 0);
-    let limiter = Limiter::start(folder.path(), "store");
+    let limiter = Limiter::start(folder.path(), &[]);
     for (scope, server) in [("proxy", None), ("central", Some(limiter.process.id()))] {
         println!("\nEach feature with scope {scope}, 1,000 clients");
         let traffic = |status| Traffic { clients: 1_000, keys: 0, status };

@@ -128,8 +128,11 @@ fn certificate() -> (Value, Arc<ClientConfig>) {
         .stdout;
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(&pem).unwrap()).unwrap();
-    #[expect(deprecated, reason = "there is only one provider in this build")]
-    let mut client = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+    let mut client = ClientConfig::builder_with_provider(levee_central::cryptography())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(roots)
+        .with_no_client_auth();
     client.resumption = Resumption::disabled();
     let inline = json!({"inline_string": String::from_utf8(pem).unwrap()});
     let context = json!({

@@ -6,20 +6,15 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
-use levee::account::key_hash;
-use levee::wire::{self, Call, Claim, Credential, Item, Payer, Purpose};
-use levee::{Config, Span};
-use levee_envoy_example::{Connection, Process, TOKEN, free_address};
-use levee_host_test::Request;
+use levee_envoy_example::{Process, TOKEN, free_address};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::calls::{BATCH, Caller};
 use crate::load::api_key;
 use crate::machine::{cpu_time, resident_bytes};
 use crate::{LEVEE, judge};
-
-const BATCH: usize = 32;
 
 pub struct Limiter {
     pub process: Process,
@@ -48,7 +43,7 @@ pub fn files(policy: &Value, keys: u32) -> TempDir {
 }
 
 impl Limiter {
-    pub fn start(folder: &Path, store: &str) -> Limiter {
+    pub fn start(folder: &Path, options: &[&str]) -> Limiter {
         let (mut command, address) =
             (Command::new(Path::new(LEVEE).canonicalize().unwrap()), free_address());
         command.args([
@@ -57,52 +52,19 @@ impl Limiter {
             "levee.json",
             "--keys",
             "keys.json",
-            "--store",
-            store,
             "--listen",
             &address.to_string(),
         ]);
-        let mut process = Process::start(command.current_dir(folder).env("LEVEE_TOKEN", TOKEN));
+        let mut process =
+            Process::start(command.args(options).current_dir(folder).env("LEVEE_TOKEN", TOKEN));
         process.wait_for("listening on", 1);
         Limiter { process, address }
     }
 
     /// Decides one request for each key, and returns the microseconds of CPU for each.
-    fn decide_all(&self, digest: u64, keys: u32) -> f64 {
-        let mut connection = Connection::open(self.address, None);
-        let request =
-            Request::new("POST", wire::PATH).header("authorization", format!("Bearer {TOKEN}"));
-        let item = |number: &u32| Item {
-            payer: Payer {
-                credential: Credential::Key(key_hash(api_key(*number).as_bytes())),
-                address: None,
-            },
-            purpose: Purpose::Decide,
-            request: 0,
-            claims: vec![Claim {
-                policy: 0,
-                parts: None,
-                is_unverified: false,
-                cost: 1,
-                want: 0,
-                holding: None,
-            }],
-        };
+    pub fn decide_all(&self, policy: &Value, keys: u32) -> f64 {
         let before = cpu_time(self.process.id());
-        for batch in (0..keys).collect::<Vec<_>>().chunks(BATCH) {
-            let call = Call {
-                digest,
-                file: None,
-                worker: 1,
-                timeout: Span(50),
-                items: batch.iter().map(item).collect(),
-            };
-            let (status, answer) = connection.post(&request, &wire::encode(&[], &call));
-            assert!(
-                status == 200 && answer.len() > 30 * batch.len(),
-                "every item should have a ruling"
-            );
-        }
+        assert_eq!(Caller::new(self.address, policy).decide_each(keys), 1.0);
         (cpu_time(self.process.id()) - before) / f64::from(keys)
     }
 }
@@ -120,19 +82,18 @@ pub fn run() {
         "after a kill, s"
     );
     let policy = json!({"policies": [{"name": "quota", "tier": "pro", "limit": 1_000_000, "window": "month"}]});
-    let digest = Config::parse(policy.to_string().as_bytes()).unwrap().digest;
     let mut most: f64 = 0.0;
     for keys in [100_000, 1_000_000] {
         let folder = files(&policy, keys);
         for store in ["memory", "disk"] {
             let start = || {
                 let began = Instant::now();
-                (Limiter::start(folder.path(), store), began.elapsed().as_secs_f64())
+                (Limiter::start(folder.path(), &["--store", store]), began.elapsed().as_secs_f64())
             };
             let (mut limiter, first_start) = start();
             let empty = resident_bytes(limiter.process.id());
-            limiter.decide_all(digest, keys);
-            let cost = limiter.decide_all(digest, keys);
+            limiter.decide_all(&policy, keys);
+            let cost = limiter.decide_all(&policy, keys);
             let per_counter = (resident_bytes(limiter.process.id()) - empty) / f64::from(keys);
             limiter.process.stop(Signal::SIGKILL);
             println!(

@@ -1,6 +1,7 @@
 //! `make bench`: Levee beside its peers, on two cores. docs/performance.md gives the method.
 
 mod abuse;
+mod calls;
 mod edge;
 mod handshakes;
 mod limiter;
@@ -12,6 +13,8 @@ mod proxy;
 mod replay;
 mod rls;
 mod rounds;
+mod served;
+mod valkey;
 
 use std::net::SocketAddr;
 
@@ -42,6 +45,8 @@ enum Suite {
     Handshakes,
     Plans,
     Limiter,
+    Rls,
+    Valkey,
     Replay,
 }
 
@@ -65,6 +70,8 @@ fn main() {
             Suite::Handshakes => handshakes::run(rounds),
             Suite::Plans => plans::run(rounds, rls.zip(rls_pid)),
             Suite::Limiter => limiter::run(),
+            Suite::Rls => served::run(rounds),
+            Suite::Valkey => valkey::run(rounds),
             Suite::Replay => replay::run(),
         }
     }

@@ -1,9 +1,7 @@
 //! Plan limits, beside Envoy's `ratelimit` filter.
 
 use std::net::SocketAddr;
-use std::process::Command;
 
-use levee_envoy_example::{Process, free_address};
 use serde_json::{Value, json};
 
 use crate::limiter::{self, Limiter};
@@ -16,11 +14,7 @@ const QUIET_KEYS: u32 = 100_000;
 /// `peer` is another rate-limit server's address and process id, in place of the one that says OK.
 pub fn run(rounds: usize, peer: Option<(SocketAddr, u32)>) {
     println!("\nPlan limits: one policy for each of two tiers, and the limiter's store on disk");
-    let address = free_address();
-    let mut always_ok = Process::start(
-        Command::new(std::env::current_exe().unwrap()).args(["--serve-rls", &address.to_string()]),
-    );
-    always_ok.wait_for("listening on", 1);
+    let (always_ok, address) = crate::rls::start();
     let (rls_address, rls_process) = peer.unwrap_or((address, always_ok.id()));
 
     let plan = |tier, limit| json!({"name": "quota", "route": "/api/v1/search", "tier": tier, "limit": limit, "window": "month"});
@@ -30,7 +24,7 @@ pub fn run(rounds: usize, peer: Option<(SocketAddr, u32)>) {
     };
     let start = |cluster| {
         let folder = limiter::files(&file(cluster), QUIET_KEYS);
-        (Limiter::start(folder.path(), "store"), folder)
+        (Limiter::start(folder.path(), &[]), folder)
     };
     let ((busy, _busy_files), (quiet, _quiet_files)) = (start("busy"), start("quiet"));
 
@@ -44,7 +38,7 @@ pub fn run(rounds: usize, peer: Option<(SocketAddr, u32)>) {
         variant("bare proxy", None, 10, None),
         variant("bare proxy again, as a control", None, 10, None),
         variant("empty wasm filter", proxy::wasm("empty", EMPTY_MODULE, &json!({})), 10, None),
-        variant("ratelimit filter", ratelimit(), QUIET_KEYS, Some(rls_process)),
+        variant("ratelimit filter", ratelimit("rls"), QUIET_KEYS, Some(rls_process)),
         variant(
             "Levee, 10 busy keys",
             proxy::levee("busy", file("busy")),
@@ -59,7 +53,7 @@ pub fn run(rounds: usize, peer: Option<(SocketAddr, u32)>) {
         ),
     ];
     let clusters = vec![
-        grpc_cluster(rls_address),
+        grpc_cluster("rls", rls_address),
         proxy::cluster("busy", busy.address),
         proxy::cluster("quiet", quiet.address),
     ];
@@ -96,17 +90,18 @@ pub fn run(rounds: usize, peer: Option<(SocketAddr, u32)>) {
     );
 }
 
-fn ratelimit() -> Option<Value> {
-    let action = json!({"request_headers": {"header_name": "x-api-key", "descriptor_key": "key"}});
-    let service = json!({"transport_api_version": "V3", "grpc_service": {"envoy_grpc": {"cluster_name": "rls"}}});
+pub fn ratelimit(cluster: &str) -> Option<Value> {
+    let action =
+        json!({"request_headers": {"header_name": "x-api-key", "descriptor_key": "api_key"}});
+    let service = json!({"transport_api_version": "V3", "grpc_service": {"envoy_grpc": {"cluster_name": cluster}}});
     // Denying on failure makes a call that did not happen show as a wrong status.
-    let config = json!({"domain": "bench", "timeout": "1s", "failure_mode_deny": true, "rate_limit_service": service, "rate_limits": [{"actions": [action]}]});
+    let config = json!({"domain": "levee", "timeout": "1s", "failure_mode_deny": true, "rate_limit_service": service, "rate_limits": [{"actions": [action]}]});
     proxy::filter("ratelimit.v3.RateLimit", config)
 }
 
-fn grpc_cluster(server: SocketAddr) -> Value {
+pub fn grpc_cluster(name: &str, server: SocketAddr) -> Value {
     const OPTIONS: &str = "envoy.extensions.upstreams.http.v3.HttpProtocolOptions";
-    let mut cluster = proxy::cluster("rls", server);
+    let mut cluster = proxy::cluster(name, server);
     cluster["typed_extension_protocol_options"] = json!({OPTIONS: {"@type": format!("type.googleapis.com/{OPTIONS}"), "explicit_http_config": {"http2_protocol_options": {}}}});
     cluster
 }

@@ -2,8 +2,10 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::process::Command;
 
 use axum::Router;
+use levee_envoy_example::{Process, free_address};
 use tonic::server::Grpc;
 use tonic_prost::ProstCodec;
 
@@ -38,6 +40,14 @@ struct RateLimitResponse {
 }
 
 const OK: i32 = 1;
+
+/// In a process of its own, so that its CPU time can be read.
+pub fn start() -> (Process, SocketAddr) {
+    let (mut command, address) = (Command::new(std::env::current_exe().unwrap()), free_address());
+    let mut process = Process::start(command.args(["--serve-rls", &address.to_string()]));
+    process.wait_for("listening on", 1);
+    (process, address)
+}
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn serve(address: SocketAddr) {

@@ -1,22 +1,22 @@
 //! Carries out a call's items against the store.
 
-use levee::account::Identity;
 use levee::penalty::Record;
 use levee::policy::Action;
-use levee::wire::{Answer, Call, Claim, Decision, Failure, Item, Purpose, Receipt, Ruling};
-use levee::{Config, Span, Standing, Time, Units};
+use levee::wire::{Claim, Decision, Failure, Item, Purpose, Receipt, Ruling};
+use levee::{Span, Standing, Time, Units};
 
 use crate::blocks::Offender;
 use crate::counter::{Change, Counter, Reading};
 use crate::directory::Resolution;
-use crate::files::{Files, Own};
 use crate::leases::Leases;
-use crate::store::{Key, Store};
+use crate::rules::{Placed, Rules};
+use crate::store::Store;
 
 pub struct Engine {
-    pub files: Files,
     pub store: Store,
     pub leases: Leases,
+    /// Whether the disk took the last changes.
+    can_write: bool,
 }
 
 /// A claim that applies to the caller, with its counter as it stands.
@@ -50,31 +50,25 @@ impl Target<'_> {
     }
 }
 
-/// What is the same for all items of a call.
-#[derive(Clone, Copy)]
-struct Context<'a> {
-    own: &'a Own,
-    file: &'a Config,
-    worker: u64,
-    now: Time,
-}
-
 impl Engine {
-    pub fn new(config: Config, store: Store) -> Engine {
-        Engine { files: Files::new(config), store, leases: Leases::default() }
+    pub fn new(store: Store) -> Engine {
+        Engine { store, leases: Leases::default(), can_write: true }
     }
 
-    pub fn answer(&mut self, call: &Call, resolutions: &[Resolution], now: Time) -> Answer {
-        let Some(file) = self.files.find(call.digest) else { return Answer::UnknownFile };
-        let own = std::sync::Arc::clone(&self.files.own);
-        let context = Context { own: &own, file: &file, worker: call.worker, now };
-        let can_write = self.store.flush();
-        let mut targets = Vec::new();
+    /// Decides each in turn, and has written what must last before it returns.
+    pub fn decide_all(
+        &mut self,
+        rules: &Rules,
+        items: &[Item],
+        resolutions: &[Resolution],
+        now: Time,
+    ) -> Vec<Result<Decision, Failure>> {
+        self.can_write = self.store.flush();
         let mut written = Vec::new();
-        let mut decisions = Vec::with_capacity(call.items.len());
-        for (item, resolution) in call.items.iter().zip(resolutions) {
+        let mut decisions = Vec::with_capacity(items.len());
+        for (item, resolution) in items.iter().zip(resolutions) {
             let unwritten = self.store.unwritten_bytes();
-            decisions.push(self.decide(item, *resolution, context, can_write, &mut targets));
+            decisions.push(self.decide(rules, item, *resolution, now));
             if self.store.unwritten_bytes() > unwritten {
                 written.push(decisions.len() - 1);
             }
@@ -83,96 +77,72 @@ impl Engine {
         if !self.store.flush() {
             written.into_iter().for_each(|index| decisions[index] = Err(Failure::Unconfirmed));
         }
-        Answer::Decisions { is_same_file: self.files.is_current(call.digest, now), decisions }
+        decisions
     }
 
-    fn decide<'a>(
+    /// The rulings are in the order of the claims that apply.
+    pub fn decide(
         &mut self,
+        rules: &Rules,
         item: &Item,
         resolution: Resolution,
-        context: Context<'a>,
-        can_write: bool,
-        targets: &mut Vec<Target<'a>>,
+        now: Time,
     ) -> Result<Decision, Failure> {
-        // A debt can wait for its key to be looked up, and must not go to the wrong payer.
-        let is_guessed_debt =
-            resolution == Resolution::NotAsked && matches!(item.purpose, Purpose::Charge(_));
-        let account =
-            resolution.account().filter(|_| !is_guessed_debt).ok_or(Failure::NotApplied)?;
-        let access = context.own.config.access_of(account).max(context.file.access_of(account));
-        let identity = Identity { account, access };
-        targets.clear();
-        if access == Default::default() {
-            targets.extend(
-                item.claims.iter().filter_map(|claim| self.target(claim, item, identity, context)),
-            );
-        }
+        let identity = rules.identify(item, resolution)?;
+        let target = |claim| {
+            Some(self.target(
+                claim,
+                rules.place(claim, item, identity)?,
+                item.purpose,
+                rules.worker,
+                now,
+            ))
+        };
+        let mut targets: Vec<Target> = item.claims.iter().filter_map(target).collect();
         let is_refused = targets.iter().any(|target| target.is_over(Action::Refuse));
         for target in
             targets.iter_mut().filter(|target| !is_refused || target.action == Action::Refuse)
         {
-            self.punish(target, context.now);
+            self.punish(target, now);
         }
         if !is_refused {
-            if !can_write && targets.iter().any(|target| target.counter.is_durable()) {
+            if !self.can_write && targets.iter().any(|target| target.counter.is_durable()) {
                 return Err(Failure::NotApplied);
             }
-            self.carry_out(item, targets, context);
+            self.carry_out(item, &mut targets, rules.worker, now);
         }
-        let rulings = targets.iter().map(|target| self.ruling(target, context.now)).collect();
+        let rulings = targets.iter().map(|target| self.ruling(target, now)).collect();
         Ok(Decision { identity, is_guess: resolution == Resolution::NotAsked, rulings })
     }
 
     fn target<'a>(
         &mut self,
         claim: &Claim,
-        item: &Item,
-        identity: Identity,
-        context: Context<'a>,
-    ) -> Option<Target<'a>> {
-        let Context { file, own, worker, now } = context;
-        let account = identity.account;
-        let policy = file
-            .policies
-            .get(claim.policy)
-            .filter(|policy| policy.tiers.cover(file.plans.tier_of(account)))?;
-        let proxy_rule = file.plans.rule_for(policy, account)?;
-        let (deciding_file, deciding) = own.counterpart(file, policy, account);
-        let rule = deciding_file.plans.rule_for(deciding, account)?;
-        let subject = policy.subject(claim.parts, account, item.payer.address);
-        let counter = Counter { key: Key { policy: deciding.identity, subject }, rule };
+        placed: Placed<'a>,
+        purpose: Purpose,
+        worker: u64,
+        now: Time,
+    ) -> Target<'a> {
+        let Placed { policy, counter, action, penalty, allows_leases, is_proxy_rule } = placed;
         self.leases.note(counter.key, worker, claim.holding);
-        let needed = policy.needed(claim.cost);
+        let (needed, is_decided) = (policy.needed(claim.cost), purpose == Purpose::Decide);
         let reading = counter.read(&mut self.store, needed, now);
-        // Shadow is the off switch, so it holds whichever side has it.
-        let action = match deciding.action_for(&subject) {
-            Action::Shadow => Action::Shadow,
-            _ => policy.action_for(&subject),
-        };
-        let may_block = action != Action::Shadow
-            && matches!(item.purpose, Purpose::Decide | Purpose::Renew)
-            && policy.is_verified(!claim.is_unverified, account, item.payer.address);
-        let offender = deciding.penalty.as_ref().filter(|_| may_block).map(|penalty| {
-            let offender = Offender { key: Key { policy: penalty.identity, subject }, penalty };
-            (offender, offender.read(&mut self.store, now), false)
-        });
-        Some(Target {
-            is_decided: item.purpose == Purpose::Decide,
+        let offender = penalty.map(|(key, penalty)| Offender { key, penalty });
+        Target {
             claim: *claim,
             counter,
             up_front: policy.up_front(claim.cost),
             needed,
             action,
-            offender,
-            allows_leases: policy.allows_leases() && deciding.allows_leases(),
-            is_proxy_rule: rule == proxy_rule,
-            reading: Reading {
-                wait: reading.wait.filter(|_| item.purpose == Purpose::Decide),
-                ..reading
-            },
+            offender: offender
+                .map(|offender| (offender, offender.read(&mut self.store, now), false)),
+            is_decided,
+            allows_leases,
+            is_proxy_rule,
+            reading: Reading { wait: reading.wait.filter(|_| is_decided), ..reading },
             receipt: None,
             lease: None,
-        })
+        }
     }
 
     /// A refusal is no offence while units that lie unspent in leases could still make up for it.
@@ -192,8 +162,7 @@ impl Engine {
         self.leases.could_return(target.counter.key, lacking, now)
     }
 
-    fn carry_out(&mut self, item: &Item, targets: &mut [Target], context: Context) {
-        let Context { worker, now, .. } = context;
+    fn carry_out(&mut self, item: &Item, targets: &mut [Target], worker: u64, now: Time) {
         // Shadow policies are charged as they would be if all of them were enforced.
         let shadow_refuses = targets.iter().any(|target| target.is_over(Action::Shadow));
         let is_charged = |target: &&mut Target| {
@@ -201,7 +170,8 @@ impl Engine {
         };
         for target in targets.iter_mut().filter(is_charged) {
             let Target { claim, counter, .. } = *target;
-            let lineage = self.store.lineage(counter.is_durable()) ^ counter.key.policy;
+            let lineage =
+                self.store.lineage(counter.key, counter.is_durable()) ^ counter.key.policy;
             let change = match item.purpose {
                 Purpose::Decide | Purpose::Hold if counter.rule.holds_slots() => {
                     Change::Hold(claim.cost, worker.wrapping_add(item.request.into()))

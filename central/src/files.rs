@@ -4,10 +4,11 @@
 //! the same name for that caller, the numbers are the limiter's.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use hashbrown::HashMap;
 use levee::account::Account;
+use levee::route::Matcher;
 use levee::{Config, Policy, Span, Time};
 
 /// More files than this in one fleet only cost an extra round trip now and then.
@@ -17,17 +18,25 @@ const CATCHING_UP: Span = Span(3_000);
 pub struct Own {
     pub config: Arc<Config>,
     central_by_name: HashMap<String, Vec<usize>>,
+    /// For requests that come over RLS, which no proxy has matched.
+    pub matcher: Mutex<Matcher>,
+    pub reads_path: bool,
 }
 
 impl Own {
-    fn new(config: Config) -> Arc<Own> {
+    pub fn new(config: Config) -> Arc<Own> {
         let mut central_by_name: HashMap<String, Vec<usize>> = HashMap::new();
         for (index, policy) in
             config.policies.iter().enumerate().filter(|(_, policy)| policy.central.is_some())
         {
             central_by_name.entry_ref(&policy.name).or_default().push(index);
         }
-        Arc::new(Own { config: Arc::new(config), central_by_name })
+        let matcher = Mutex::new(Matcher::new(&config.policies));
+        let reads_path = config
+            .policies
+            .iter()
+            .any(|policy| policy.central.is_some() && !policy.routes.is_empty());
+        Arc::new(Own { config: Arc::new(config), central_by_name, matcher, reads_path })
     }
 
     /// The policy whose numbers count for one of a proxy's, and the file that it is in.
@@ -95,8 +104,8 @@ impl Files {
         }
     }
 
-    pub fn replace_own(&mut self, config: Config) {
-        let former = std::mem::replace(&mut self.own, Own::new(config));
+    pub fn replace_own(&mut self, own: Arc<Own>) {
+        let former = std::mem::replace(&mut self.own, own);
         self.former = Some((former.config.digest, None));
         self.add(former.config.digest, Arc::clone(&former.config));
     }

@@ -3,6 +3,7 @@
 use hashbrown::HashMap;
 use levee::wire::Claim;
 use levee::{Algorithm, Span, Time, Units};
+use serde::{Deserialize, Serialize};
 
 use crate::counter::Counter;
 use crate::store::Key;
@@ -20,15 +21,20 @@ const RETURN_TAKES: Span = Span(200);
 /// After this long past its lease, a holder that has said nothing has spent it all or crashed.
 const GRACE: Span = Span::SECOND;
 
-struct Holder {
+#[derive(Serialize, Deserialize)]
+pub struct Holder {
     worker: u64,
     units: Units,
     ends: Time,
 }
 
 impl Holder {
+    pub fn expiry(&self) -> Time {
+        self.ends + GRACE
+    }
+
     fn is_current(&self, now: Time) -> bool {
-        now < self.ends + GRACE && !self.ends.is_before_clock_step(now)
+        now < self.expiry() && !self.ends.is_before_clock_step(now)
     }
 }
 
@@ -91,6 +97,17 @@ impl Leases {
         let held: u64 = holders.clone().map(|holder| u64::from(holder.units)).sum();
         let last = holders.map(|holder| holder.ends).max().filter(|_| held >= lacking.into())?;
         Some((last - now) + RETURN_TAKES)
+    }
+
+    /// For holders that are kept in another store.
+    #[cfg(feature = "server")]
+    pub fn adopt(&mut self, key: Key, holders: Vec<Holder>) {
+        self.0.extend((!holders.is_empty()).then_some((key, holders)));
+    }
+
+    #[cfg(feature = "server")]
+    pub fn take(&mut self, key: Key) -> Vec<Holder> {
+        self.0.remove(&key).unwrap_or_default()
     }
 
     pub fn sweep(&mut self, now: Time) {

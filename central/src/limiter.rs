@@ -1,15 +1,19 @@
 //! The limiter as its front ends see it.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use levee::account::{KeyHash, key_hash};
-use levee::wire::{self, Call};
+use levee::policy::Share;
+use levee::wire::{self, Answer, Call, Decision, Failure, Item};
 use levee::{Config, Time};
 use subtle::ConstantTimeEq;
 
 use crate::directory::Resolution;
 use crate::engine::Engine;
+use crate::files::{Files, Own};
+use crate::rls::Complaints;
 use crate::store::{self, Store, StoreError};
+use crate::{Rules, locked};
 
 /// Why a call is turned down. Nothing in it has been carried out.
 #[derive(Debug, thiserror::Error)]
@@ -41,13 +45,28 @@ impl Rejection {
 pub struct Limiter {
     /// Hashed, so that comparing takes the same time whatever the length.
     authorization: KeyHash,
+    files: Mutex<Files>,
+    share: Share,
     engine: Mutex<Engine>,
+    pub(crate) complaints: Complaints,
 }
 
 impl Limiter {
     pub fn new(config: Config, store: Store, token: &str) -> Limiter {
         let authorization = key_hash(format!("Bearer {token}").as_bytes());
-        Limiter { authorization, engine: Mutex::new(Engine::new(config, store)) }
+        let (files, engine) = (Mutex::new(Files::new(config)), Mutex::new(Engine::new(store)));
+        Limiter {
+            authorization,
+            files,
+            share: Share::ALL,
+            engine,
+            complaints: Complaints::default(),
+        }
+    }
+
+    /// Makes it enforce only this much of each limit, as one of several regions.
+    pub fn with_share(self, share: Share) -> Limiter {
+        Limiter { share, ..self }
     }
 
     /// `header` is the value of the call's `authorization`.
@@ -71,36 +90,75 @@ impl Limiter {
         resolutions: &[Resolution],
         now: Time,
     ) -> Result<Vec<u8>, Rejection> {
-        if let Some(file) = call.file.as_ref().filter(|_| !self.engine().files.knows(call.digest)) {
+        let decisions =
+            self.rules(call)?.map(|rules| self.decide(&rules, &call.items, resolutions, now));
+        Ok(self.encode(call, decisions, now))
+    }
+
+    /// `None` if the caller has yet to send its policy file.
+    pub fn rules(&self, call: &Call) -> Result<Option<Rules>, Rejection> {
+        if let Some(file) = call.file.as_ref().filter(|_| !locked(&self.files).knows(call.digest)) {
             let config = Config::parse(file.as_bytes()).map_err(|_| Rejection::UnreadableFile)?;
-            self.engine().files.add(call.digest, config);
+            locked(&self.files).add(call.digest, config);
         }
-        let answer = self.engine().answer(call, resolutions, now);
-        Ok(wire::encode(wire::ANSWER_MARK, &answer))
+        let files = locked(&self.files);
+        Ok(files.find(call.digest).map(|file| Rules {
+            own: Arc::clone(&files.own),
+            file,
+            share: self.share,
+            worker: call.worker,
+        }))
+    }
+
+    /// For a caller that has no policy file.
+    pub(crate) fn own_rules(&self) -> Rules {
+        let own = Arc::clone(&locked(&self.files).own);
+        Rules { file: Arc::clone(&own.config), own, share: self.share, worker: 0 }
+    }
+
+    /// On the limiter's own store.
+    pub fn decide(
+        &self,
+        rules: &Rules,
+        items: &[Item],
+        resolutions: &[Resolution],
+        now: Time,
+    ) -> Vec<Result<Decision, Failure>> {
+        locked(&self.engine).decide_all(rules, items, resolutions, now)
+    }
+
+    /// The body of the answer. Without decisions it asks for the policy file.
+    pub fn encode(
+        &self,
+        call: &Call,
+        decisions: Option<Vec<Result<Decision, Failure>>>,
+        now: Time,
+    ) -> Vec<u8> {
+        let answer = decisions.map_or(Answer::UnknownFile, |decisions| Answer::Decisions {
+            is_same_file: locked(&self.files).is_current(call.digest, now),
+            decisions,
+        });
+        wire::encode(wire::ANSWER_MARK, &answer)
     }
 
     pub fn reload(&self, config: Config) {
-        self.engine().files.replace_own(config);
+        let own = Own::new(config);
+        locked(&self.files).replace_own(own);
     }
 
     /// Frees what has expired and makes the store's file safe. Call it twice a second. It holds up
     /// decisions only for moments.
     pub fn keep_up(&self, now: Time) {
-        self.engine().leases.sweep(now);
-        store::keep_up(&|step| step(&mut self.engine().store), now);
+        locked(&self.engine).leases.sweep(now);
+        store::keep_up(&|step| step(&mut locked(&self.engine).store), now);
     }
 
     pub fn counters(&self) -> usize {
-        self.engine().store.counters()
+        locked(&self.engine).store.counters()
     }
 
     /// Writes every counter out, the short ones too.
     pub fn close(&self) -> Result<(), StoreError> {
-        store::rewrite(&|step| step(&mut self.engine().store))
-    }
-
-    fn engine(&self) -> MutexGuard<'_, Engine> {
-        // A fault in one call must not end all later ones.
-        self.engine.lock().unwrap_or_else(PoisonError::into_inner)
+        store::rewrite(&|step| step(&mut locked(&self.engine).store))
     }
 }

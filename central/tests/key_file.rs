@@ -16,7 +16,7 @@ fn keys_and_their_hashes_read_as_people_save_them() {
     let account =
         Resolution::Account(Account { id: AccountId::of(b"7"), tier: TierId::of(b"pro") });
     assert_eq!(
-        KeyFile::parse(file.as_bytes()).unwrap().resolve(&call),
+        KeyFile::parse(file.as_bytes()).unwrap().resolve(&call.items),
         [account, account, Resolution::Anonymous]
     );
 }

@@ -46,7 +46,7 @@ fn charge(limiter: &Limiter, accounts: std::ops::Range<u32>, cost: u32) -> Vec<u
     };
     let digest = Config::parse(POLICIES.as_bytes()).unwrap().digest;
     let call = Call { digest, items: accounts.map(item).collect(), ..Call::default() };
-    let body = limiter.answer(&call, &KeyFile::default().resolve(&call), START).unwrap();
+    let body = limiter.answer(&call, &KeyFile::default().resolve(&call.items), START).unwrap();
     let Some(Answer::Decisions { mut decisions, .. }) =
         wire::decode(&body[wire::ANSWER_MARK.len()..])
     else {

@@ -93,8 +93,8 @@ fn describe_consequences(policy: &Policy, config: &Config) -> impl Iterator<Item
         format!("Counts only answers with status {}{reserve}.", listed(&count.statuses, "or"))
     });
     let is_tag = policy.action == Action::Tag;
-    let tag =
-        is_tag.then(|| format!("Refuses nothing: over the limit it adds the header {TAG_HEADER}."));
+    let tag = is_tag
+        .then(|| format!("Over the limit it forwards all the same, with the header {TAG_HEADER}."));
     let penalty = policy.penalty.as_ref().map(|penalty| {
         let blocks: Vec<String> = penalty.blocks.iter().map(ToString::to_string).collect();
         format!(
@@ -252,11 +252,13 @@ fn describe_plans(config: &Config) -> impl Iterator<Item = String> {
     });
     let overrides = (!plans.overrides.is_empty())
         .then(|| format!("Accounts with limits of their own: {}.", plans.overrides.len()));
-    let Central { cluster, timeout } = &config.central;
+    let Central { cluster, timeout, speaks_rls, domain } = &config.central;
     let limiter = config.needs_limiter().then(|| {
-        format!(
-            "Proxies ask `levee serve` through the cluster {cluster}, and wait up to {timeout}."
-        )
+        let server = match speaks_rls {
+            true => format!("a rate-limit server, whose own limits for the domain {domain} count,"),
+            false => "`levee serve`".into(),
+        };
+        format!("Proxies ask {server} through the cluster {cluster}, and wait up to {timeout}.")
     });
     [source, anonymous, overrides, limiter].into_iter().flatten()
 }

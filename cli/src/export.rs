@@ -5,10 +5,12 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use levee_central::rls::entries;
 
 use crate::endpoint::{Endpoint, listen_address};
 use crate::envoy::config::{self, Bootstrap, Filter, LimiterCluster};
+use crate::envoy::ratelimit;
 use crate::input_file::PolicyFile;
 
 #[derive(clap::Args)]
@@ -25,7 +27,7 @@ enum What {
     /// levee.wasm, the filter
     Module,
     /// A whole Envoy config, with the policy file inline
-    Envoy(EnvoyArguments),
+    Envoy(Box<EnvoyArguments>),
     /// A JSON Schema, for editors
     Schema {
         #[arg(default_value = "policy")]
@@ -53,9 +55,12 @@ struct EnvoyArguments {
     /// Where Envoy serves its admin interface and counters
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9901", value_parser = listen_address)]
     envoy_admin: SocketAddr,
-    /// Where `levee serve` listens, if the policy file needs it
+    /// Where `levee serve` or your own rate-limit server listens, if the policy file needs one. Repeat it for replicas
     #[arg(long, value_name = "HOST:PORT", default_value = crate::serve::DEFAULT_ADDRESS)]
-    limiter: Endpoint,
+    limiter: Vec<Endpoint>,
+    /// Use Envoy's own ratelimit filter in place of the module, with `levee serve --rls` at this address
+    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["limiter", "module"])]
+    rls: Vec<Endpoint>,
     /// Reach the limiter over TLS, and trust this PEM certificate authority
     #[arg(long, value_name = "FILE")]
     limiter_ca: Option<PathBuf>,
@@ -93,21 +98,33 @@ pub fn write_to(path: Option<&Path>, bytes: &[u8]) -> Result<()> {
 
 fn envoy_config(arguments: &EnvoyArguments) -> Result<String> {
     let file = PolicyFile::load(&arguments.config)?;
-    let limiter = file.config.needs_limiter().then(|| LimiterCluster {
-        name: &file.config.central.cluster,
-        address: &arguments.limiter,
-        authority_file: arguments.limiter_ca.as_deref(),
-    });
+    let (config, rls) = (&file.config, Some(&arguments.rls).filter(|servers| !servers.is_empty()));
     let inline =
-        |filter: Filter| filter.inline(&arguments.module, &file.text, file.config.needs_limiter());
+        |filter: Filter| filter.inline(&arguments.module, &file.text, config.needs_limiter());
+    if rls.is_some() {
+        ensure!(
+            arguments.upstream.is_some(),
+            "--rls needs --upstream, as Envoy's ratelimit filter skips a direct answer"
+        );
+        entries::shortfalls(config).iter().for_each(|line| log::warn!("{line}"));
+        ensure!(
+            config.policies.iter().any(|policy| entries::obstacle(policy).is_none()),
+            "RLS can carry none of the policies"
+        );
+    }
+    let limiter = config.needs_limiter().then(|| LimiterCluster {
+        name: &config.central.cluster,
+        is_checked: true,
+        replicas: rls.unwrap_or(&arguments.limiter),
+        authority_file: arguments.limiter_ca.as_deref(),
+        is_grpc: rls.is_some() || config.central.speaks_rls,
+    });
     let bootstrap = Bootstrap {
         listen: arguments.listen.into(),
         admin: config::tcp_address(&arguments.envoy_admin.into()),
         upstream: arguments.upstream.as_ref(),
-        filter: inline(Filter::Http),
-        connection_filter: file
-            .config
-            .uses_connection_filter()
+        filter: if rls.is_some() { ratelimit::filter(config) } else { inline(Filter::Http) },
+        connection_filter: (rls.is_none() && config.uses_connection_filter())
             .then(|| inline(Filter::Connections)),
         limiter,
     };

@@ -1,14 +1,15 @@
 //! The central limiter inside this process, kept in step with its keys file.
 
-use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
 use levee::Config;
+use levee::policy::Share;
+use levee_central::Limiter;
 use levee_central::directory::Endpoint;
-use levee_central::server::{Directory, Server, Tls};
-use levee_central::{Limiter, Store};
+use levee_central::rls::entries;
+use levee_central::server::{Directory, Place, Port, Protocol, Server};
 
 use crate::input_file::load_keys;
 use crate::watch::Watch;
@@ -20,15 +21,17 @@ pub struct Options {
     /// The key directory: a keys file, or the URL of your endpoint
     #[arg(long, value_name = "FILE|URL")]
     pub keys: Option<String>,
-    /// The folder that usage is kept in, or `memory` to keep nothing
-    #[arg(long, value_name = "DIR|memory", default_value = "levee-data")]
-    store: PathBuf,
+    /// The folder that usage is kept in, `memory` to keep nothing, or a Redis or Valkey that replicas share
+    #[arg(long, value_name = "DIR|memory|URL", default_value = "levee-data")]
+    store: String,
 }
 
 pub struct Running {
     server: Server,
     keys_file: Option<(PathBuf, Watch)>,
     has_directory: bool,
+    /// Whether Envoy's own filter may be calling.
+    serves_rls: bool,
 }
 
 pub fn token_from_environment() -> Result<String> {
@@ -40,13 +43,17 @@ pub fn token_from_environment() -> Result<String> {
     }
 }
 
+pub fn random_token() -> Result<String> {
+    Ok(format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?))
+}
+
 impl Running {
     pub fn start(
         options: &Options,
         config: Config,
-        listener: TcpListener,
+        ports: Vec<Port>,
         token: &str,
-        tls: Option<Tls>,
+        share: Share,
     ) -> Result<Running> {
         let mut keys_file = None;
         let directory = match options.keys.as_deref() {
@@ -66,17 +73,23 @@ impl Running {
             None => Directory::File(Arc::default()),
         };
         let has_directory = options.keys.is_some();
-        warn_if_keyless(&config, has_directory);
-        let limiter = Limiter::new(config, open_store(&options.store)?, token);
-        Ok(Running {
-            server: Server::start(listener, limiter, directory, tls)?,
-            keys_file,
-            has_directory,
-        })
+        let serves_rls = ports.iter().any(|port| port.protocol != Protocol::Levee);
+        warn_of_gaps(&config, has_directory, serves_rls);
+        let place = crate::store::place("--store", &options.store)?;
+        let folder = if let Place::Folder(folder) = &place {
+            Some(std::path::absolute(folder)?)
+        } else {
+            None
+        };
+        let limiter = |store| Limiter::new(config, store, token).with_share(share);
+        let server =
+            Server::start(ports, place, limiter, directory).map_err(|error| anyhow!(error))?;
+        folder.inspect(|folder| log::info!("usage is kept in {}", folder.display()));
+        Ok(Running { server, keys_file, has_directory, serves_rls })
     }
 
     pub fn reload(&self, config: Config) {
-        warn_if_keyless(&config, self.has_directory);
+        warn_of_gaps(&config, self.has_directory, self.serves_rls);
         self.server.service.limiter.reload(config);
     }
 
@@ -100,21 +113,12 @@ fn keys_directory(path: &Path) -> Result<Directory> {
     Ok(Directory::File(Arc::new(load_keys(path)?.0)))
 }
 
-fn open_store(place: &Path) -> Result<Store> {
-    let random = getrandom::u64()?;
-    if place == "memory" {
-        return Ok(Store::in_memory(random));
-    }
-    if place.to_string_lossy().contains("://") {
-        bail!("--store takes a folder or `memory`, not a URL");
-    }
-    let store = Store::open(place, random)?;
-    log::info!("usage is kept in {}", std::path::absolute(place)?.display());
-    Ok(store)
-}
-
-fn warn_if_keyless(config: &Config, has_directory: bool) {
+fn warn_of_gaps(config: &Config, has_directory: bool, serves_rls: bool) {
     if config.needs_key_directory() && !has_directory {
         log::warn!("there is no --keys, so no API key is valid and every caller is anonymous");
+    }
+    // With that protocol the callers are Levee's filters, which do the rest themselves.
+    if serves_rls && !config.central.speaks_rls {
+        entries::shortfalls(config).iter().for_each(|line| log::warn!("{line}"));
     }
 }

@@ -17,6 +17,7 @@ mod run;
 mod scenario;
 mod serve;
 mod signals;
+mod store;
 mod summary;
 mod tune;
 mod watch;
@@ -36,6 +37,8 @@ enum Command {
     Run(run::Arguments),
     /// Run the central limiter, which holds plan limits for a fleet of proxies
     Serve(serve::Arguments),
+    /// Copy usage from one store to another
+    Copy(store::Arguments),
     /// Write the module, an Envoy config or a JSON Schema
     Export(export::Arguments),
     /// Run logged traffic through the filter
@@ -54,6 +57,7 @@ fn main() -> ExitCode {
         Command::Check(arguments) => check::run(&arguments),
         Command::Run(arguments) => run::run(&arguments),
         Command::Serve(arguments) => serve::run(&arguments),
+        Command::Copy(arguments) => store::copy(&arguments),
         Command::Export(arguments) => export::run(&arguments),
         Command::Tune(arguments) => tune::run(&arguments),
         Command::Test(arguments) => scenario::run(&arguments),

@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use levee::Config;
+use levee::policy::Share;
+use levee_central::server::{Port, Protocol};
 use tempfile::TempDir;
 
 use crate::endpoint::{Endpoint, bind, listen_address};
@@ -78,34 +80,51 @@ struct Central<'a> {
     options: &'a limiter::Options,
     address: Endpoint,
     token: String,
+    speaks_rls: bool,
     /// `None` if the limiter is someone else's.
     listener: Option<TcpListener>,
     running: Option<Running>,
 }
 
 impl Central<'_> {
-    fn new(arguments: &Arguments) -> Result<Central<'_>> {
+    fn new(arguments: &Arguments, speaks_rls: bool) -> Result<Central<'_>> {
         let (address, token, listener) = match &arguments.limiter {
+            // Such a server may have no use for a token.
+            Some(address) if speaks_rls && std::env::var_os("LEVEE_TOKEN").is_none() => {
+                (address.clone(), limiter::random_token()?, None)
+            }
             Some(address) => (address.clone(), limiter::token_from_environment()?, None),
             None => {
                 let listener = bind((Ipv4Addr::LOCALHOST, 0).into())?;
-                let token = format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?);
-                (listener.local_addr()?.into(), token, Some(listener))
+                (listener.local_addr()?.into(), limiter::random_token()?, Some(listener))
             }
         };
-        Ok(Central { options: &arguments.own_limiter, address, token, listener, running: None })
+        Ok(Central {
+            options: &arguments.own_limiter,
+            address,
+            token,
+            speaks_rls,
+            listener,
+            running: None,
+        })
     }
 
     fn apply(&mut self, config: &Config) -> Result<()> {
         match (&self.running, &self.listener) {
             (Some(running), _) => running.reload(config.clone()),
             (None, Some(listener)) if config.needs_limiter() => {
+                let protocol = if self.speaks_rls {
+                    Protocol::Rls { is_open: false }
+                } else {
+                    Protocol::Levee
+                };
+                let ports = vec![Port { listener: listener.try_clone()?, tls: None, protocol }];
                 self.running = Some(Running::start(
                     self.options,
                     config.clone(),
-                    listener.try_clone()?,
+                    ports,
                     &self.token,
-                    None,
+                    Share::ALL,
                 )?);
             }
             _ => {}
@@ -117,7 +136,7 @@ impl Central<'_> {
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let watch = Watch::new(&arguments.config);
     let policy = PolicyFile::load(&arguments.config)?;
-    let mut central = Central::new(arguments)?;
+    let mut central = Central::new(arguments, policy.config.central.speaks_rls)?;
     let result = run_envoy(arguments, &policy, watch, &mut central);
     // After Envoy, whose last calls it still answers.
     let stopped = central.running.map_or(Ok(()), Running::stop);
@@ -148,8 +167,10 @@ fn run_envoy(
         upstream: Some(&arguments.upstream),
         limiter: Some(LimiterCluster {
             name: cluster,
-            address: &central.address,
+            replicas: std::slice::from_ref(&central.address),
+            is_checked: arguments.limiter.is_some(),
             authority_file: None,
+            is_grpc: central.speaks_rls,
         }),
         filter: Filter::Http.in_file(&files.of(Filter::Http)),
         connection_filter: Some(Filter::Connections.in_file(&files.of(Filter::Connections))),
@@ -174,8 +195,10 @@ fn run_envoy(
         if watch.was_saved() {
             let applied = PolicyFile::load(&arguments.config).and_then(|policy| {
                 ensure!(
-                    policy.config.central.cluster == *cluster || !policy.config.needs_limiter(),
-                    "a new central.cluster needs a restart"
+                    (&policy.config.central.cluster, policy.config.central.speaks_rls)
+                        == (cluster, central.speaks_rls)
+                        || !policy.config.needs_limiter(),
+                    "a new central.cluster or central.protocol needs a restart"
                 );
                 central.apply(&policy.config)?;
                 reload(&policy, &files, &admin)

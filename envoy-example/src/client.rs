@@ -66,14 +66,13 @@ impl Connection {
         self.write_with_body(request, &[]);
     }
 
-    /// Sends a POST, and returns the answer's status and body.
-    pub fn post(&mut self, request: &Request, body: &[u8]) -> (u16, Vec<u8>) {
+    /// Sends a POST, and returns the answer with its body as bytes.
+    pub fn exchange(&mut self, request: &Request, body: &[u8]) -> (Response, Vec<u8>) {
         self.write_with_body(
             &request.clone().header("content-length", body.len().to_string()),
             body,
         );
-        let (response, body) = self.read_bytes();
-        (response.status, body)
+        self.read_bytes()
     }
 
     fn write_with_body(&mut self, request: &Request, body: &[u8]) {

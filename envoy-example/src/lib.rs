@@ -4,7 +4,9 @@
 mod client;
 mod origin;
 mod process;
+mod valkey;
 
 pub use client::{Connection, admitted, connect, is_closed_at_accept, send};
 pub use origin::Origin;
-pub use process::{Envoy, Process, TOKEN, envoy_program, free_address, wait_until};
+pub use process::{Envoy, Process, TOKEN, envoy_program, free_address, installed, wait_until};
+pub use valkey::Valkey;

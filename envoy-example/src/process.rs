@@ -3,8 +3,8 @@
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use levee_host_test::Request;
@@ -18,13 +18,18 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 /// `ENVOY`, else the one on PATH, else one installed in the checkout.
 pub fn envoy_program() -> &'static Path {
-    static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
-        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/install-envoy");
-        let found = Command::new(script).stderr(Stdio::inherit()).output().unwrap();
-        assert!(found.status.success(), "there is no Envoy to run");
-        String::from_utf8_lossy(&found.stdout).trim().into()
-    });
+    static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| installed("envoy"));
     &PROGRAM
+}
+
+/// The path that `scripts/install-NAME` prints.
+pub fn installed(name: &str) -> PathBuf {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock().unwrap();
+    let script = format!("{}/../scripts/install-{name}", env!("CARGO_MANIFEST_DIR"));
+    let found = Command::new(script).stderr(Stdio::inherit()).output().unwrap();
+    assert!(found.status.success(), "there is no {name} to run");
+    String::from_utf8_lossy(&found.stdout).trim().into()
 }
 
 /// A loopback port that is free. It lies below those that the kernel gives to clients, and is

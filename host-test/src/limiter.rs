@@ -3,9 +3,11 @@
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use levee::{Config, Time};
+use levee::{Config, Time, rls};
 use levee_central::directory::KeyFile;
+use levee_central::rls::messages::RateLimitRequest;
 use levee_central::{Limiter, Rejection, Store};
+use prost::Message;
 
 use crate::Rejected;
 use crate::host::Call;
@@ -88,12 +90,27 @@ impl Central {
         }
         let answer = || -> Result<Vec<u8>, Rejection> {
             limiter.authorize(call.authorization.as_bytes())?;
+            if call.is_grpc {
+                return answer_rls(limiter, &call.body, now).ok_or(Rejection::Malformed);
+            }
             let call = Limiter::read(&call.body)?;
-            limiter.answer(&call, &self.keys.resolve(&call), now)
+            limiter.answer(&call, &self.keys.resolve(&call.items), now)
         };
         Some(answer().map_or_else(
             |rejection| (rejection.status(), rejection.to_string().into()),
             |body| (200, body),
         ))
     }
+}
+
+/// The filter's descriptors name no key, and it asks about one counter at a time.
+fn answer_rls(limiter: &Limiter, body: &[u8], now: Time) -> Option<Vec<u8>> {
+    let inquiry = limiter.inquire(&RateLimitRequest::decode(rls::unframe(body)?).ok()?).ok()?;
+    let decisions = limiter.decide(
+        &inquiry.rules,
+        &inquiry.items,
+        &KeyFile::default().resolve(&inquiry.items),
+        now,
+    );
+    Some(rls::frame(&inquiry.answer(&decisions, now).ok()?.0.encode_to_vec()))
 }

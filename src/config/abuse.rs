@@ -16,8 +16,13 @@ const MAX_BLOCKS: usize = 32;
 /// Empty without a penalty.
 pub fn blocks(policy: &Object, key: Option<&Key>) -> Option<Vec<Span>> {
     policy.optional("penalty", vec![], |list| {
-        if key.is_some_and(|key| key.parts == [Part::Global]) {
-            return list.fault("cannot work with the key \"global\", as it would block everybody");
+        let is_everybody = |key: &Key| {
+            key.parts == [Part::Global]
+                || (key.parts == [Part::Ip] && key.prefixes.ipv4.min(key.prefixes.ipv6) == 0)
+        };
+        if key.is_some_and(is_everybody) {
+            return list
+                .fault("cannot work with a key that all share, as it would block everybody");
         }
         list.nonempty_list(MAX_BLOCKS, |node| duration::span(node, duration::MAX_WINDOW))
     })
@@ -76,6 +81,9 @@ pub fn connections(file: &Object, client_ip: Option<&ClientIp>) -> Option<Connec
     };
     match (rate, concurrent?) {
         (None, None) => node.fault("needs \"limit\" and \"window\", or \"concurrent\""),
+        (Some(Rule { limit: 0, .. }), _) => {
+            node.fault("has a limit of 0, which would close every connection")
+        }
         (rate, concurrent) => Some(ConnectionLimits { rate, concurrent }),
     }
 }

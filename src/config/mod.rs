@@ -10,6 +10,8 @@ mod matching;
 mod name;
 mod plans;
 mod policy;
+mod queues;
+mod rls;
 mod rule;
 
 pub use callers::CallerList;
@@ -132,6 +134,9 @@ fn read(file: &Object) -> Option<Config> {
         notes: vec![],
     };
     reject_unused_fields(file, &config);
+    if config.central.speaks_rls {
+        rls::reject_unhonoured_fields(file, &config);
+    }
     Some(config)
 }
 

@@ -14,7 +14,7 @@ use crate::prelude::*;
 use crate::{Policy, Rule, Span, Units};
 
 pub const IDENTITY_FIELDS: &[&str] = &["account", "tier"];
-pub const CENTRAL_FIELDS: &[&str] = &["cluster", "timeout", "protocol"];
+pub const CENTRAL_FIELDS: &[&str] = &["cluster", "timeout", "protocol", "domain"];
 const MAX_TIERS: usize = 1_000;
 const MAX_TIMEOUT: Span = Span(10_000);
 
@@ -160,17 +160,27 @@ fn check_override(node: Node, limit: Option<Units>, named: &[&Policy]) {
 }
 
 pub fn central(file: &Object) -> Option<Central> {
-    let default = Central { cluster: "levee".into(), timeout: Span(50) };
+    let default = Central {
+        cluster: "levee".into(),
+        timeout: Span(50),
+        speaks_rls: false,
+        domain: "levee".into(),
+    };
     let Some(node) = file.get("central") else { return Some(default) };
     let fields = node.object(CENTRAL_FIELDS)?;
-    let cluster = fields.optional("cluster", default.cluster, |node| {
+    let name = |node: Node| {
         node.parsed(|name| match name.is_empty() || name.contains(char::is_control) {
-            true => Err("is not the name of a cluster"),
+            true => Err("is empty or has a control character"),
             false => Ok(name.into()),
         })
-    });
+    };
+    let (cluster, domain) = (
+        fields.optional("cluster", default.cluster, name),
+        fields.optional("domain", default.domain, name),
+    );
     let timeout =
         fields.optional("timeout", default.timeout, |node| duration::span(node, MAX_TIMEOUT));
-    fields.optional("protocol", (), |node| node.choice(&[("levee", ())]))?;
-    Some(Central { cluster: cluster?, timeout: timeout? })
+    let speaks_rls =
+        fields.optional("protocol", false, |node| node.choice(&[("levee", false), ("rls", true)]));
+    Some(Central { cluster: cluster?, timeout: timeout?, speaks_rls: speaks_rls?, domain: domain? })
 }

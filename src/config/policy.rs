@@ -42,9 +42,10 @@ pub const POLICY_FIELDS: &[&str] = &[
 
 pub fn policies(list: Node) -> Option<Vec<Policy>> {
     let mut names = Names::default();
-    list.list(MAX_POLICIES, |node| {
+    let policies = list.list(MAX_POLICIES, |node| {
         policy(&node.called("this policy").object(POLICY_FIELDS)?, &mut names)
-    })
+    });
+    policies.inspect(|policies| super::queues::reject_overlaps(list, policies))
 }
 
 /// Whether `mode` says `shadow`.

@@ -19,6 +19,9 @@ impl Fleet {
     pub fn end_call(&mut self, id: CallId, answer: Result<&[u8], CallFailure>, site: &mut Site) {
         let Some(index) = self.open_calls.iter().position(|open| open.id == id) else { return };
         let open = self.open_calls.remove(index);
+        if self.config.central.speaks_rls {
+            return self.end_rls_call(open, answer, site);
+        }
         match answer.and_then(|body| wire::decode(body).ok_or(CallFailure::Rejected)) {
             Ok(Answer::Decisions { is_same_file, decisions })
                 if decisions.len() == open.call.items.len() =>
@@ -46,7 +49,7 @@ impl Fleet {
         }
     }
 
-    fn fail(&mut self, open: OpenCall, cause: CallFailure, site: &mut Site) {
+    pub(super) fn fail(&mut self, open: OpenCall, cause: CallFailure, site: &mut Site) {
         self.link.fail(cause, site.now);
         site.edge.tally.add(Event::of(cause), 1);
         let was_probe = !open.has_items();
@@ -127,7 +130,13 @@ impl Fleet {
     }
 
     /// Remembers what will spare later calls, and what will be needed if the limiter goes away.
-    fn learn(&mut self, item: &Item, decision: &Decision, sent_at: Time, site: &mut Site) {
+    pub(super) fn learn(
+        &mut self,
+        item: &Item,
+        decision: &Decision,
+        sent_at: Time,
+        site: &mut Site,
+    ) {
         let Decision { identity, is_guess, .. } = *decision;
         if let (Credential::Key(key), false) = (item.payer.credential, is_guess) {
             self.keys.learn(key, identity, sent_at);
@@ -188,9 +197,13 @@ impl Fleet {
         site: &mut Site,
     ) -> crate::Verdict {
         pending.payer = payer_for(decision.identity, pending.payer);
-        if !self.admit_caller(&mut pending, decision.identity, site) {
-            return self.conclude(pending);
+        if self.admit_caller(&mut pending, decision.identity, site) {
+            self.take_rulings(&mut pending, decision, site);
         }
+        self.conclude(pending)
+    }
+
+    pub(super) fn take_rulings(&self, pending: &mut Pending, decision: &Decision, site: &mut Site) {
         for ask in core::mem::take(&mut pending.asks) {
             let ruling =
                 decision.rulings.iter().find(|ruling| ruling.standing.policy == ask.policy);
@@ -207,13 +220,12 @@ impl Fleet {
             }
             pending.verdict.standings.push(standing);
             if ruling.receipt.is_some() && policy.is_provisional() {
-                self.keep_charge(&mut pending, policy, &ask, ruling, site);
+                self.keep_charge(pending, policy, &ask, ruling, site);
             }
         }
         if pending.verdict.standings.iter().any(Standing::refuses) {
             pending.verdict.outcome = Outcome::Limited;
         }
-        self.conclude(pending)
     }
 
     /// Notes a charge that the request's answer or end will have to correct.

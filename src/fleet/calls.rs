@@ -1,11 +1,11 @@
 //! Gathers what waits into calls.
 
-use super::{CallFailure, Fleet, Pending};
+use super::{Ask, CallFailure, Fleet, Pending};
 use crate::account::Hashed;
 use crate::edge::Site;
 use crate::prelude::*;
 use crate::tally::Event;
-use crate::wire::{self, Call, Claim, Credential, Item, MAX_ITEMS, Purpose};
+use crate::wire::{self, Call, Credential, Item, MAX_ITEMS, Purpose};
 use crate::{Span, Time};
 
 const MAX_OPEN_CALLS: usize = 4;
@@ -50,7 +50,10 @@ impl Fleet {
         } else if !self.is_eager() {
             return None;
         }
-        let call = self.open_call(is_tick, site.now)?;
+        let call = match self.config.central.speaks_rls {
+            true => self.open_rls_call(site.now),
+            false => self.open_call(is_tick, site.now),
+        }?;
         site.edge.tally.add(Event::Call, 1);
         Some(call)
     }
@@ -59,10 +62,9 @@ impl Fleet {
     fn open_call(&mut self, is_tick: bool, now: Time) -> Option<(CallId, Vec<u8>)> {
         let has_chores = !(self.chores.is_empty() && self.debts.is_empty());
         let (items, requests) = if !self.link.is_healthy() {
-            let is_probing = self.open_calls.iter().any(|call| !call.has_items());
             let is_needed = !self.waiting.is_empty()
                 || (is_tick && has_chores && !self.link.has_just_failed(now));
-            (is_needed && !is_probing).then(Default::default)?
+            (is_needed && !self.is_probing()).then(Default::default)?
         } else {
             let is_worth_it = self.open_calls.last().is_none_or(|newest| {
                 is_tick
@@ -83,9 +85,17 @@ impl Fleet {
             items,
         };
         let body = wire::encode(&[], &call);
+        Some((self.register(call, requests, now), body))
+    }
+
+    pub(super) fn register(&mut self, call: Call, requests: Vec<Pending>, now: Time) -> CallId {
         self.last_call.0 = self.last_call.0.wrapping_add(1);
         self.open_calls.push(OpenCall { id: self.last_call, sent_at: now, call, requests });
-        Some((self.last_call, body))
+        self.last_call
+    }
+
+    pub(super) fn is_probing(&self) -> bool {
+        self.open_calls.iter().any(|call| !call.has_items())
     }
 
     /// Refunds and debts come first, so that the requests after them see their effect.
@@ -107,18 +117,11 @@ impl Fleet {
         (items, requests)
     }
 
-    fn item_for(&self, pending: &Pending) -> Item {
+    pub(super) fn item_for(&self, pending: &Pending) -> Item {
         // Policies of scope `proxy` come before central ones, so with any the call only asks who it is.
         let only_identifies = pending.asks.iter().any(|ask| self.is_counted_at_proxy(ask));
         let asks = pending.asks.iter().filter(|_| !only_identifies);
-        let claims = asks.map(|ask| Claim {
-            policy: ask.policy,
-            parts: ask.parts,
-            is_unverified: ask.is_unverified,
-            cost: ask.cost,
-            want: 0,
-            holding: None,
-        });
+        let claims = asks.map(Ask::claim);
         Item {
             payer: pending.payer,
             purpose: Purpose::Decide,

@@ -39,6 +39,15 @@ impl CallFailure {
             _ => CallFailure::Lost,
         }
     }
+
+    /// From a `grpc-status`. Envoy makes up 4 or 14 for a call that got no answer.
+    pub fn of_grpc(status: u16) -> CallFailure {
+        match status {
+            7 | 16 => CallFailure::WrongToken,
+            3 | 5 | 12 => CallFailure::Rejected,
+            _ => CallFailure::Lost,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default)]

@@ -11,6 +11,7 @@ mod keys;
 mod leases;
 mod link;
 mod pending;
+mod rls;
 mod slots;
 
 use alloc::collections::VecDeque;
@@ -214,7 +215,11 @@ impl Fleet {
             .get(bill.policy)
             .and_then(|policy| policy.shape)
             .map(|rule| rule.window);
-        if units > 0 && window.is_some_and(|window| !self.debts.add(bill, window, units, at)) {
+        // RLS has no way to say when units were spent, or to charge them past the limit.
+        if units > 0
+            && !self.config.central.speaks_rls
+            && window.is_some_and(|window| !self.debts.add(bill, window, units, at))
+        {
             tally.add(Event::ChargeDropped, 1);
         }
     }

@@ -9,7 +9,7 @@ use crate::edge::Site;
 use crate::prelude::*;
 use crate::tally::Event;
 use crate::verdict::{Charge, Ledger};
-use crate::wire::{Credential, Failure, Payer, Purpose};
+use crate::wire::{Claim, Credential, Failure, Payer, Purpose};
 use crate::{Outcome, Policy, Span, Standing, Time, Units, Verdict};
 
 /// How long a raised limit can go unnoticed by a refused client.
@@ -29,6 +29,11 @@ pub struct Ask {
 }
 
 impl Ask {
+    pub fn claim(&self) -> Claim {
+        let Ask { policy, parts, is_unverified, cost } = *self;
+        Claim { policy, parts, is_unverified, cost, want: 0, holding: None }
+    }
+
     pub(super) fn charge(&self, cost: Units, ledger: Ledger) -> Charge {
         Charge { policy: self.policy, cost, price: self.cost, ledger }
     }
@@ -87,6 +92,16 @@ impl Fleet {
 
     #[inline(never)]
     fn queue(&mut self, mut pending: Pending, site: &mut Site) -> Option<Verdict> {
+        if self.config.central.speaks_rls {
+            // A server would take a cost of 0 for 1.
+            pending
+                .verdict
+                .uncounted
+                .extend(pending.asks.extract_if(.., |ask| ask.cost == 0).map(|ask| ask.policy));
+            if pending.asks.is_empty() {
+                return Some(self.conclude(pending));
+            }
+        }
         if self.link.is_open(site.now) {
             return Some(self.fall_back(pending, Failure::NotApplied, site));
         }

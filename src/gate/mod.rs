@@ -1,21 +1,23 @@
 //! Everything that one worker does about one policy file. Events go in and actions come out.
 
+mod asks;
 mod visits;
 
 use alloc::rc::Rc;
 use core::hash::BuildHasherDefault;
 use core::net::IpAddr;
 
+use asks::is_listed;
+pub use asks::item_for_request;
 use hashbrown::HashMap;
 use rustc_hash::FxHasher;
 use visits::Visit;
 
-use crate::account::{Access, subject_hash};
+use crate::account::Access;
 use crate::address;
 use crate::client::{self, ClientIp};
-use crate::config::CallerList;
 use crate::edge::{Counted, Edge, Site};
-use crate::fleet::{self, Ask, CallFailure, CallId, Fleet, Pending};
+use crate::fleet::{CallFailure, CallId, Fleet, Pending};
 use crate::key::{self, Caller, Repeated};
 use crate::policy::{Action, Share};
 use crate::prelude::*;
@@ -85,7 +87,7 @@ impl Gate {
             cost_headers,
             renewal_interval: renewal_age.map(|age| Span(age.0 / 4)),
             renewed_at: Time::default(),
-            looks_for_forwarders: edge.config.uses_connection_filter(),
+            looks_for_forwarders: edge.config.looks_for_forwarders(),
             edge,
             fleet,
             matcher,
@@ -262,36 +264,20 @@ impl Gate {
         now: Time,
     ) -> Option<Verdict> {
         let policy_of = |matched: &Match| config.policies.get(matched.policy);
-        if !self.matches.is_empty()
-            && crate::request::is_preflight(caller.request)
-            && !caller.has_key_header()
-        {
-            let counts = |policy: &Policy| !policy.needs_caller || !policy.methods.is_empty();
-            self.matches.retain(|matched| policy_of(matched).is_some_and(counts));
-        }
-
-        let mut policies = self.matches.iter().filter_map(policy_of);
-        let denies_accounts = !config.deny.accounts.is_empty();
-        let may_be_exempt = !config.exempt.accounts.is_empty() && !self.matches.is_empty();
-        let needs_caller =
-            denies_accounts || may_be_exempt || policies.clone().any(|policy| policy.needs_caller);
-        let credential = match needs_caller.then(|| fleet::credential(caller, config)) {
-            Some(Ok(credential)) => credential,
-            Some(Err(Repeated))
-                if denies_accounts
-                    || policies.any(|p| p.needs_caller && p.enforced != Share::NONE) =>
-            {
-                return Some(Verdict { outcome: Outcome::RepeatedKey, ..Verdict::default() });
-            }
-            _ => Credential::None,
+        asks::spare_preflight(&mut self.matches, caller, config);
+        let Ok(credential) = asks::credential(&self.matches, caller, config) else {
+            return Some(Verdict { outcome: Outcome::RepeatedKey, ..Verdict::default() });
         };
+        let (needs_caller, credential) = (credential.is_some(), credential.unwrap_or_default());
         let identity = self.fleet.as_mut()?.identify(&credential, now);
 
         let mut verdict =
             Verdict { standings: Vec::with_capacity(self.matches.len()), ..Verdict::default() };
         // An exempt account has to get past a refusing flood policy before it can be looked up again.
         let access = match (identity, &credential) {
-            (None, Credential::Key(key)) if may_be_exempt => {
+            (None, Credential::Key(key))
+                if !config.exempt.accounts.is_empty() && !self.matches.is_empty() =>
+            {
                 self.edge.table.last_known(shared, key)
             }
             _ => identity,
@@ -312,17 +298,10 @@ impl Gate {
                 !policy.is_plain() && tier.is_none_or(|tier| policy.tiers.cover(tier))
             };
             let Some(policy) = policy_of(matched).filter(applies) else { continue };
-            let is_verified = caller.subject(&policy.key, &mut self.subject);
-            if is_verified.is_err() && policy.enforced != Share::NONE {
+            let Ok(ask) = asks::ask(*matched, policy, caller, &mut self.subject) else {
                 return Some(Verdict { outcome: Outcome::RepeatedKey, ..verdict });
-            }
-            let parts = (!self.subject.is_empty()).then(|| subject_hash(&self.subject));
-            asks.push(Ask {
-                policy: matched.policy,
-                parts,
-                is_unverified: is_verified != Ok(true),
-                cost: matched.cost,
-            });
+            };
+            asks.push(ask);
         }
         let has_account = identity.is_some_and(|identity| identity.account.is_some());
         let address = if has_account || !needs_caller { None } else { caller.address() };
@@ -392,14 +371,4 @@ impl Gate {
             _ => {}
         }
     }
-}
-
-/// An unverified address may be anyone's, so it counts as listed where that is the safe answer.
-#[inline(always)]
-fn is_listed(list: &CallerList, caller: &Caller<impl Request>, if_unverified: bool) -> bool {
-    let by_address =
-        || caller.address().map_or(if_unverified, |address| list.networks.contains(address));
-    let by_identity =
-        || caller.request.certificate().is_some_and(|id| list.spiffe_ids.contains(id));
-    (!list.networks.is_empty() && by_address()) || (!list.spiffe_ids.is_empty() && by_identity())
 }

@@ -11,7 +11,7 @@ use crate::request::Response;
 use crate::table::SharedData;
 use crate::tally::Event;
 use crate::verdict::{Charge, Ledger};
-use crate::{Outcome, Policy, Span, Standing, Time, Units, Verdict, response};
+use crate::{Outcome, Span, Standing, Time, Units, Verdict, response};
 
 /// A request or connection that the worker is not yet done with.
 pub(super) enum Visit {
@@ -272,12 +272,14 @@ impl Gate {
         now: Time,
     ) {
         for charge in charges.drain(..) {
-            let counts_answers = |policy: &&Policy| policy.count.is_some();
-            let actual = match self.config().policies.get(charge.policy).filter(counts_answers) {
-                Some(policy) if ending == Ending::Over => policy.up_front(charge.price),
-                None if !charge.ledger.is_slot() => charge.cost,
-                _ => 0,
-            };
+            let policy =
+                self.config().policies.get(charge.policy).filter(|_| !charge.ledger.is_slot());
+            let actual = policy.map_or(0, |policy| match ending {
+                Ending::Over if policy.count.is_some() => policy.up_front(charge.price),
+                // A client that is refused elsewhere must not fill the queue for the rest.
+                Ending::Refused if policy.count.is_some() || policy.queues() => 0,
+                _ => charge.cost,
+            });
             if actual != charge.cost {
                 self.correct(id, &charge, actual, shared, now);
             }

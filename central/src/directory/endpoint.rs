@@ -1,14 +1,14 @@
 //! The user's own HTTP endpoint as the key directory, behind a cache.
 
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use levee::account::{Account, KeyHash};
 use levee::address::Prefixes;
 use levee::recent::Recent;
-use levee::wire::Call;
+use levee::wire::Item;
 use serde_json::Value;
 use tokio::sync::watch;
 use ureq::http::Uri;
@@ -95,15 +95,16 @@ impl Endpoint {
         Ok(Endpoint { url, token, agent: agent.build().new_agent(), cache: Mutex::new(cache) })
     }
 
-    /// One for each of the call's items, in time for the proxy to get the answer. A lookup that
-    /// takes longer goes on, and serves the next request.
-    pub async fn resolve(self: &Arc<Self>, call: &Call) -> Vec<Resolution> {
-        let deadline =
-            tokio::time::Instant::now() + Duration::from_millis(call.timeout.0.min(10_000)) * 3 / 5;
+    /// One for each item, by the deadline. A lookup that takes longer goes on, and serves the next request.
+    pub async fn resolve(
+        self: &Arc<Self>,
+        items: &[Item],
+        deadline: tokio::time::Instant,
+    ) -> Vec<Resolution> {
         let mut awaited = Vec::new();
         let mut resolutions = {
             let (mut cache, now) = (self.cache(), Instant::now());
-            super::resolve_each(call, |key, item| {
+            super::resolve_each(items, |key, item| {
                 self.begin(&mut cache, key, item.payer.address, now).unwrap_or_else(|lookup| {
                     awaited.push((*key, network(item.payer.address), lookup));
                     Resolution::Unavailable
@@ -211,7 +212,7 @@ impl Endpoint {
     }
 
     fn cache(&self) -> MutexGuard<'_, Cache> {
-        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::locked(&self.cache)
     }
 }
 

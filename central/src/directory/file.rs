@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use hashbrown::HashMap;
 use levee::account::{Account, KeyHash, key_hash};
 use levee::config::{Faults, suggestion};
-use levee::wire::Call;
+use levee::wire::Item;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -63,9 +63,9 @@ impl KeyFile {
         if faults.count() == 0 { Ok(KeyFile(keys)) } else { Err(faults.with_lines(bytes)) }
     }
 
-    /// One for each of the call's items.
-    pub fn resolve(&self, call: &Call) -> Vec<Resolution> {
-        super::resolve_each(call, |key, _| Resolution::of(self.0.get(key).copied()))
+    /// One for each item.
+    pub fn resolve(&self, items: &[Item]) -> Vec<Resolution> {
+        super::resolve_each(items, |key, _| Resolution::of(self.0.get(key).copied()))
     }
 }
 

@@ -8,7 +8,7 @@ mod file;
 pub use endpoint::Endpoint;
 pub use file::{KeyFile, MAX_KEY_FILE_BYTES};
 use levee::account::{Account, AccountId, KeyHash, TierId};
-use levee::wire::{Call, Credential, Item};
+use levee::wire::{Credential, Item};
 
 /// Who an item's payer is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +38,7 @@ impl Resolution {
 }
 
 fn resolve_each(
-    call: &Call,
+    items: &[Item],
     mut look_up: impl FnMut(&KeyHash, &Item) -> Resolution,
 ) -> Vec<Resolution> {
     let resolve = |item: &Item| match &item.payer.credential {
@@ -46,7 +46,7 @@ fn resolve_each(
         Credential::Account(account) => Resolution::Account(*account),
         Credential::Key(key) => look_up(key, item),
     };
-    call.items.iter().map(resolve).collect()
+    items.iter().map(resolve).collect()
 }
 
 /// An account's name may be a whole number, as ids often are.

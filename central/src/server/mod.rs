@@ -1,87 +1,69 @@
-//! The limiter behind HTTP.
+//! The limiter as a running server.
 
+mod grpc;
+mod place;
+mod port;
 mod routes;
+mod service;
 mod tls;
 
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, RwLock};
 use std::time::{Duration, SystemTime};
 
-use hyper::service::service_fn;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use hyper_util::server::conn::auto::Builder;
-use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use levee::Time;
-pub use tls::Tls;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream};
+pub use place::{Copied, Place, copy};
+pub use port::{Port, Protocol};
+pub use service::{Directory, Service};
+pub use tls::{Tls, cryptography};
 use tokio::runtime::Runtime;
-use tokio::sync::oneshot;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
 
-use crate::directory::{Endpoint, KeyFile};
-use crate::{Limiter, StoreError};
+use crate::redis::Redis;
+use crate::{Limiter, Store, StoreError};
 
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(500);
 /// For a TLS handshake or a call's body, and for the calls that are open at a stop.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// Longer than the hour after which Envoy closes an idle connection by default, so that
-/// no call meets a connection that is just being closed from here.
-const IDLE: Duration = Duration::from_secs(3_700);
 
-#[derive(Clone)]
-pub enum Directory {
-    File(Arc<KeyFile>),
-    Endpoint(Arc<Endpoint>),
-}
-
-pub struct Service {
-    pub limiter: Limiter,
-    directory: RwLock<Directory>,
-}
-
-impl Service {
-    pub fn set_directory(&self, directory: Directory) {
-        // The old one is dropped after the lock, since freeing a large file takes a while.
-        let _old = std::mem::replace(
-            &mut *self.directory.write().unwrap_or_else(PoisonError::into_inner),
-            directory,
-        );
-    }
-
-    fn directory(&self) -> Directory {
-        self.directory.read().unwrap_or_else(PoisonError::into_inner).clone()
-    }
-}
-
-/// A running limiter.
 pub struct Server {
     pub service: Arc<Service>,
     runtime: Runtime,
-    stop_accepting: oneshot::Sender<()>,
-    accepting: tokio::task::JoinHandle<()>,
-    stop_upkeep: std::sync::mpsc::Sender<()>,
+    stop_accepting: watch::Sender<()>,
+    accepting: JoinSet<()>,
+    stop_upkeep: mpsc::Sender<()>,
     upkeep: std::thread::JoinHandle<()>,
 }
 
 impl Server {
+    /// `limiter` is handed the store that it is to keep in this process.
     pub fn start(
-        listener: std::net::TcpListener,
-        limiter: Limiter,
+        ports: Vec<Port>,
+        place: Place,
+        limiter: impl FnOnce(Store) -> Limiter,
         directory: Directory,
-        tls: Option<Tls>,
-    ) -> std::io::Result<Server> {
-        let service = Arc::new(Service { limiter, directory: RwLock::new(directory) });
+    ) -> Result<Server, Box<dyn std::error::Error + Send + Sync>> {
         let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
-        listener.set_nonblocking(true)?;
-        let listener = runtime.block_on(async { TcpListener::from_std(listener) })?;
-        let (stop_accepting, stopped) = oneshot::channel();
-        let accepting = runtime.spawn(accept(listener, tls, Arc::clone(&service), stopped));
+        let (store, redis) = match place {
+            Place::Memory => (Store::in_memory(rand::random()), None),
+            Place::Folder(folder) => (Store::open(&folder, rand::random())?, None),
+            Place::Redis(address) => {
+                (Store::in_memory(0), Some(runtime.block_on(Redis::start(*address))?))
+            }
+        };
+        let service =
+            Arc::new(Service { limiter: limiter(store), directory: RwLock::new(directory), redis });
+        let (stop_accepting, mut accepting) = (watch::Sender::new(()), JoinSet::new());
+        for port in ports {
+            let _inside = runtime.enter();
+            accepting.spawn(port.open(Arc::clone(&service), stop_accepting.subscribe())?);
+        }
 
-        let (stop_upkeep, stopped) = std::sync::mpsc::channel();
+        let (stop_upkeep, stopped) = mpsc::channel();
         let kept = Arc::clone(&service);
         let upkeep = std::thread::spawn(move || {
-            while stopped.recv_timeout(UPKEEP_INTERVAL)
-                == Err(std::sync::mpsc::RecvTimeoutError::Timeout)
-            {
+            while stopped.recv_timeout(UPKEEP_INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 kept.limiter.keep_up(now());
             }
         });
@@ -91,7 +73,7 @@ impl Server {
     /// Answers the calls that are open, and then saves every counter.
     pub fn stop(self) -> Result<(), StoreError> {
         drop((self.stop_accepting, self.stop_upkeep));
-        let _ = self.runtime.block_on(self.accepting);
+        self.runtime.block_on(self.accepting.join_all());
         self.runtime.shutdown_background();
         let _ = self.upkeep.join();
         self.service.limiter.close()
@@ -100,54 +82,4 @@ impl Server {
 
 fn now() -> Time {
     Time(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64)
-}
-
-async fn accept(
-    listener: TcpListener,
-    tls: Option<Tls>,
-    service: Arc<Service>,
-    mut stopped: oneshot::Receiver<()>,
-) {
-    let connections = GracefulShutdown::new();
-    loop {
-        tokio::select! {
-            _ = &mut stopped => break,
-            accepted = listener.accept() => match accepted {
-                Ok((stream, _)) => drop(tokio::spawn(greet(stream, tls.clone(), Arc::clone(&service), connections.watcher()))),
-                Err(error) => {
-                    // Most likely the process is out of files, which only time can mend.
-                    log::warn!("cannot accept a connection: {error}");
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                }
-            },
-        }
-    }
-    drop(listener);
-    let _ = tokio::time::timeout(PATIENCE, connections.shutdown()).await;
-}
-
-async fn greet(stream: TcpStream, tls: Option<Tls>, service: Arc<Service>, watcher: Watcher) {
-    let _ = stream.set_nodelay(true);
-    match tls {
-        None => serve(stream, service, watcher).await,
-        Some(tls) => {
-            if let Ok(Ok(stream)) =
-                tokio::time::timeout(PATIENCE, tls.acceptor.accept(stream)).await
-            {
-                serve(stream, service, watcher).await;
-            }
-        }
-    }
-}
-
-async fn serve(
-    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    service: Arc<Service>,
-    watcher: Watcher,
-) {
-    let mut http = Builder::new(TokioExecutor::new());
-    http.http1().timer(TokioTimer::new()).header_read_timeout(IDLE);
-    let answer = service_fn(move |request| routes::answer(Arc::clone(&service), request));
-    // A connection that breaks is the proxy's to notice.
-    let _ = watcher.watch(http.serve_connection(TokioIo::new(stream), answer).into_owned()).await;
 }

@@ -15,7 +15,7 @@ use super::record::Record;
 
 pub const VERSION: u32 = 1;
 const MAGIC: &[u8; 8] = b"LEVEEUSE";
-const NAME: &str = "usage.levee";
+pub const NAME: &str = "usage.levee";
 const NEXT_NAME: &str = "usage.levee.next";
 
 /// The magic, the version (4 bytes), the store's id (8), the length on disk (8) and a CRC-32 (4).
@@ -177,7 +177,7 @@ fn read(file: &File, path: &Path, mut apply: impl FnMut(Record)) -> Result<(u64,
     let mut next = |count: u64| {
         let mut bytes = Vec::new();
         (&mut reader).take(count).read_to_end(&mut bytes).map_err(failed)?;
-        Ok((bytes.len() as u64 == count).then_some(bytes))
+        Ok::<_, StoreError>((bytes.len() as u64 == count).then_some(bytes))
     };
     let number =
         |bytes: &[u8]| bytes.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte));

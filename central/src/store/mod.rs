@@ -1,5 +1,7 @@
 //! The embedded store: counters in memory, and a journal on disk for those that must last.
 
+#[cfg(feature = "server")]
+mod exchange;
 mod journal;
 mod record;
 mod upkeep;
@@ -11,7 +13,7 @@ use hashbrown::HashMap;
 use journal::Journal;
 use levee::account::Subject;
 use levee::{Holders, Rule, SlidingLog, Time, Usage};
-use record::Record;
+pub(crate) use record::Record;
 use serde::{Deserialize, Serialize};
 pub use upkeep::{keep_up, rewrite};
 
@@ -40,6 +42,18 @@ struct Shard {
     holders: HashMap<Key, (Holders, Time)>,
 }
 
+impl Shard {
+    fn records(&self) -> impl Iterator<Item = Record> {
+        let meters = self.meters.iter().map(|(key, stored)| Record::meter(*key, *stored));
+        let logs = self.logs.iter().map(|(key, (log, expiry))| Record::log(*key, log, *expiry));
+        let holders = self
+            .holders
+            .iter()
+            .map(|(key, (holders, expiry))| Record::holders(*key, holders, *expiry));
+        meters.chain(logs).chain(holders)
+    }
+}
+
 /// A store is never changed when it is refused.
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -54,6 +68,10 @@ pub enum StoreError {
     Damaged { path: PathBuf, offset: u64 },
     #[error("cannot use {}: {cause}", path.display())]
     Io { path: PathBuf, cause: io::Error },
+    #[error("there is no store in {}", .0.display())]
+    Missing(PathBuf),
+    #[error("cannot use the Redis store: {0}")]
+    Redis(String),
 }
 
 pub struct Store {
@@ -62,14 +80,21 @@ pub struct Store {
     journal: Option<Journal>,
     /// Differs for each start.
     run: u64,
+    /// Those of counters that are on loan from another store.
+    lineages: HashMap<Key, u64>,
     next_to_sweep: usize,
 }
 
 impl Store {
     /// `random` must differ between starts.
     pub fn in_memory(random: u64) -> Store {
+        Store::with_shards(SHARDS, random)
+    }
+
+    fn with_shards(shards: usize, random: u64) -> Store {
         Store {
-            shards: (0..SHARDS).map(|_| Shard::default()).collect(),
+            shards: (0..shards).map(|_| Shard::default()).collect(),
+            lineages: HashMap::new(),
             journal: None,
             run: random,
             next_to_sweep: 0,
@@ -91,8 +116,10 @@ impl Store {
     }
 
     /// Stays the same for as long as no charge to such a counter can have been lost.
-    pub(crate) fn lineage(&self, is_durable: bool) -> u64 {
-        self.journal.as_ref().filter(|_| is_durable).map_or(self.run, |journal| journal.id)
+    pub(crate) fn lineage(&self, key: Key, is_durable: bool) -> u64 {
+        let own =
+            self.journal.as_ref().filter(|_| is_durable).map_or(self.run, |journal| journal.id);
+        self.lineages.get(&key).copied().unwrap_or(own)
     }
 
     pub(crate) fn get(&mut self, key: Key) -> Option<Stored> {
@@ -185,6 +212,7 @@ impl Store {
     }
 
     fn shard(&mut self, key: Key) -> &mut Shard {
-        &mut self.shards[usize::from(key.subject[0])]
+        let index = usize::from(key.subject[0]) & (self.shards.len() - 1);
+        &mut self.shards[index]
     }
 }

@@ -1,13 +1,13 @@
 //! What the journal's frames hold, encoded with postcard one after another.
 //!
-//! This is a stored format: a change needs a new version of the journal, and a migration.
+//! This is a stored format: a change needs a new version of the journal and of Redis's cells, and a migration.
 
-use levee::{SlidingLog, Time, Units};
+use levee::{Holders, SlidingLog, Time, Units};
 use serde::{Deserialize, Serialize};
 
 use super::{Key, Stored};
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Record {
     /// Replaces a counter.
     Meter { key: Key, at: Time, amount: u64, expiry: Time },
@@ -26,6 +26,10 @@ impl Record {
 
     pub fn log(key: Key, log: &SlidingLog, expiry: Time) -> Record {
         Record::Log { key, entries: log.entries().collect(), expiry }
+    }
+
+    pub fn holders(key: Key, holders: &Holders, expiry: Time) -> Record {
+        Record::Holders { key, entries: holders.entries().collect(), expiry }
     }
 
     pub fn append_to(&self, bytes: &mut Vec<u8>) {

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use levee::Time;
 
 use super::journal::{Journal, Segment};
-use super::record::Record;
 use super::{SHARDS, Shard, Store, StoreError};
 
 pub const SMALLEST_REWRITE: u64 = 16 << 20;
@@ -115,15 +114,8 @@ impl Shard {
     }
 
     fn encode(&self) -> Vec<u8> {
-        let meters = self.meters.iter().map(|(key, stored)| Record::meter(*key, *stored));
-        let logs = self.logs.iter().map(|(key, (log, expiry))| Record::log(*key, log, *expiry));
-        let holders = self.holders.iter().map(|(key, (holders, expiry))| Record::Holders {
-            key: *key,
-            entries: holders.entries().collect(),
-            expiry: *expiry,
-        });
         let mut bytes = Vec::new();
-        meters.chain(logs).chain(holders).for_each(|record| record.append_to(&mut bytes));
+        self.records().for_each(|record| record.append_to(&mut bytes));
         bytes
     }
 }

@@ -25,9 +25,13 @@ pub enum Filter {
 
 pub struct LimiterCluster<'a> {
     pub name: &'a str,
-    pub address: &'a Endpoint,
+    /// At least one.
+    pub replicas: &'a [Endpoint],
+    /// Whether Envoy checks their health.
+    pub is_checked: bool,
     /// With one, the limiter is reached over TLS, and its certificate must come from this authority.
     pub authority_file: Option<&'a Path>,
+    pub is_grpc: bool,
 }
 
 const ENVIRONMENT: &str = "\
@@ -60,12 +64,28 @@ const HTTP2: &str = "
       \"@type\": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
       explicit_http_config: { http2_protocol_options: {} }";
 
+const HEALTH_CHECKS: &str = "
+  # A replica that is down, or cut off from its store, gets no calls unless all are.
+  common_lb_config: { healthy_panic_threshold: { value: 1 } }
+  health_checks:
+    - timeout: 1s
+      interval: 1s
+      no_traffic_interval: 1s
+      unhealthy_threshold: 2
+      healthy_threshold: 1
+      ";
+
 impl Bootstrap<'_> {
     pub fn to_yaml(&self) -> String {
         let (routes, mut clusters) = match self.upstream {
-            Some(origin) => {
-                (ROUTES, vec![cluster("origin", origin), cluster("origin_grpc", origin) + HTTP2])
-            }
+            Some(origin) => (
+                ROUTES,
+                [("origin", ""), ("origin_grpc", HTTP2)]
+                    .map(|(name, options)| {
+                        cluster(name, std::slice::from_ref(origin), "") + options
+                    })
+                    .into(),
+            ),
             None => (STAND_IN_ROUTE, vec![]),
         };
         clusters.extend(self.limiter.as_ref().map(LimiterCluster::to_yaml));
@@ -93,13 +113,23 @@ impl Bootstrap<'_> {
 
 impl LimiterCluster<'_> {
     fn to_yaml(&self) -> String {
-        let cluster = cluster(&string(self.name), self.address);
-        let Some(authority) = self.authority_file else { return cluster };
-        let host = &self.address.host;
-        let (name, kind) = match host.parse::<std::net::IpAddr>() {
-            Ok(_) => ("", "IP_ADDRESS"),
-            Err(_) => (host.as_str(), "DNS"),
+        let (protocol, options, check) = match self.is_grpc {
+            true => ("h2", HTTP2, "tcp_health_check: {}"),
+            false => ("http/1.1", "", "http_health_check: { host: levee, path: /healthz }"),
         };
+        let checks =
+            if self.is_checked { format!("{HEALTH_CHECKS}{check}") } else { String::new() };
+        let cluster = cluster(&string(self.name), self.replicas, &checks) + options;
+        let Some(authority) = self.authority_file else { return cluster };
+        let is_name = |host: &str| host.parse::<std::net::IpAddr>().is_err();
+        let name = Some(&*self.replicas[0].host).filter(|host| is_name(host)).unwrap_or_default();
+        let names = self.replicas.iter().map(|Endpoint { host, .. }| {
+            format!(
+                "{{ san_type: {}, matcher: {{ exact: \"{host}\" }} }}",
+                if is_name(host) { "DNS" } else { "IP_ADDRESS" }
+            )
+        });
+        let names = names.collect::<Vec<_>>().join(", ");
         format!(
             "{cluster}
   transport_socket:
@@ -108,10 +138,11 @@ impl LimiterCluster<'_> {
       \"@type\": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext
       sni: \"{name}\"
       common_tls_context:
+        alpn_protocols: [{protocol}]
         tls_params: {{ tls_maximum_protocol_version: TLSv1_3 }}
         validation_context:
           trusted_ca: {{ filename: {} }}
-          match_typed_subject_alt_names: [{{ san_type: {kind}, matcher: {{ exact: \"{host}\" }} }}]",
+          match_typed_subject_alt_names: [{names}]",
             string(authority)
         )
     }
@@ -178,18 +209,18 @@ pub fn pipe_address(path: &Path) -> String {
     format!("{{ pipe: {{ path: {} }} }}", string(path))
 }
 
-fn cluster(name: &str, server: &Endpoint) -> String {
+fn cluster(name: &str, servers: &[Endpoint], options: &str) -> String {
+    let endpoint =
+        |server| format!("\n          - endpoint:\n              address: {}", tcp_address(server));
     format!(
         "- name: {name}
   type: STRICT_DNS
-  dns_lookup_family: V4_PREFERRED
+  dns_lookup_family: V4_PREFERRED{options}
   load_assignment:
     cluster_name: {name}
     endpoints:
-      - lb_endpoints:
-          - endpoint:
-              address: {}",
-        tcp_address(server)
+      - lb_endpoints:{}",
+        servers.iter().map(endpoint).collect::<String>()
     )
 }
 
@@ -200,7 +231,7 @@ fn string(text: impl AsRef<Path>) -> String {
 
 /// Puts each value in its placeholder's place, with all its lines indented like the first.
 /// An empty one drops its line. Values are not searched for placeholders, as they may be the user's text.
-fn fill(template: &str, values: &[(&str, &str)]) -> String {
+pub(super) fn fill(template: &str, values: &[(&str, &str)]) -> String {
     let mut filled = String::new();
     for line in template.lines() {
         match values.iter().find_map(|(name, value)| Some((line.split_once(name)?, value))) {

@@ -2,5 +2,6 @@
 
 pub mod config;
 mod process;
+pub mod ratelimit;
 
 pub use process::{Admin, Envoy};

@@ -44,7 +44,10 @@ impl Folder {
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_levee"));
         command.current_dir(&self.0).args(arguments.split_whitespace());
-        command.env("ENVOY", envoy_program()).env_remove("LEVEE_TOKEN");
+        command
+            .env("ENVOY", envoy_program())
+            .env_remove("LEVEE_TOKEN")
+            .env_remove("LEVEE_REDIS_PASSWORD");
         command
     }
 
@@ -101,14 +104,24 @@ impl Limiter {
     }
 
     pub fn start_in(folder: Folder, options: &str) -> Limiter {
+        Limiter::start_with(folder, options, &[])
+    }
+
+    /// `environment` holds for the first start only.
+    pub fn start_with(folder: Folder, options: &str, environment: &[(&str, &str)]) -> Limiter {
         let address = free_address();
         let arguments = format!("serve --config levee.json --listen {address} {options}");
-        Limiter { process: Limiter::spawn(&folder, &arguments), address, folder, arguments }
+        Limiter {
+            process: Limiter::spawn(&folder, &arguments, environment),
+            address,
+            folder,
+            arguments,
+        }
     }
 
     /// Call this once the process has been stopped.
     pub fn start_again(&mut self) {
-        self.process = Limiter::spawn(&self.folder, &self.arguments);
+        self.process = Limiter::spawn(&self.folder, &self.arguments, &[]);
     }
 
     /// Starts an Envoy that calls this limiter.
@@ -116,10 +129,11 @@ impl Limiter {
         Site::exported_with(&format!("--limiter {}", self.address), policy, workers, |yaml, _| yaml)
     }
 
-    fn spawn(folder: &Folder, arguments: &str) -> Process {
+    fn spawn(folder: &Folder, arguments: &str, environment: &[(&str, &str)]) -> Process {
         let mut process = Process::start(
             folder
                 .command(arguments)
+                .envs(environment.iter().copied())
                 .env("LEVEE_TOKEN", TOKEN)
                 .env("LEVEE_KEYS_TOKEN", "for-the-directory"),
         );

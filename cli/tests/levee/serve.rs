@@ -18,7 +18,8 @@ use crate::rig::{Folder, KEYS, Limiter, Ran};
 fn post(address: SocketAddr, token: &str, body: &[u8]) -> (u16, Vec<u8>) {
     let request =
         Request::new("POST", wire::PATH).header("authorization", format!("Bearer {token}"));
-    Connection::open(address, None).post(&request, body)
+    let (answer, body) = Connection::open(address, None).exchange(&request, body);
+    (answer.status, body)
 }
 
 /// A call from a proxy that has `plans(5, 100)`, with a request for these policies from each key.

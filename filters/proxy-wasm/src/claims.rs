@@ -5,8 +5,13 @@
 
 use std::borrow::Cow;
 
+use levee::protobuf::{entries, field, fields};
+
 /// Holds what `jwt_authn` has verified, under each provider's `payload_in_metadata`.
 const JWT_FILTER: &[u8] = b"envoy.filters.http.jwt_authn";
+
+/// The one field of both Metadata and Struct.
+const MAP: u64 = 1;
 
 // Fields of google.protobuf.Value.
 const NUMBER: u64 = 2;
@@ -16,13 +21,13 @@ const STRUCT: u64 = 5;
 
 /// `metadata` is an envoy.config.core.v3.Metadata. Lists and fractions count as missing.
 pub fn find<'m>(metadata: &'m [u8], name: &str) -> Option<Cow<'m, [u8]>> {
-    let (_, payloads) = entries(metadata).find(|(filter, _)| *filter == JWT_FILTER)?;
-    entries(payloads).find_map(|(_, payload)| nested(field(payload, STRUCT)?, name.as_bytes()))
+    let (_, payloads) = entries(metadata, MAP).find(|(filter, _)| *filter == JWT_FILTER)?;
+    entries(payloads, MAP).find_map(|(_, payload)| nested(field(payload, STRUCT)?, name.as_bytes()))
 }
 
 /// A dot in `path` may separate levels or belong to a name, as in `https://example.com/plan`.
 fn nested<'m>(object: &'m [u8], path: &[u8]) -> Option<Cow<'m, [u8]>> {
-    entries(object).find_map(|(name, value)| match path.strip_prefix(name)? {
+    entries(object, MAP).find_map(|(name, value)| match path.strip_prefix(name)? {
         [] => scalar(value),
         [b'.', rest @ ..] => nested(field(value, STRUCT)?, rest),
         _ => None,
@@ -40,33 +45,4 @@ fn scalar(value: &[u8]) -> Option<Cow<'_, [u8]>> {
         }
         _ => None,
     }
-}
-
-/// The map in field 1, as both Metadata and Struct have.
-fn entries(message: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
-    let entries = fields(message).filter(|(number, _)| *number == 1);
-    entries.filter_map(|(_, entry)| Some((field(entry, 1)?, field(entry, 2)?)))
-}
-
-fn field(message: &[u8], wanted: u64) -> Option<&[u8]> {
-    fields(message).find(|(number, _)| *number == wanted).map(|(_, bytes)| bytes)
-}
-
-/// Each field's number and bytes.
-fn fields(mut rest: &[u8]) -> impl Iterator<Item = (u64, &[u8])> {
-    std::iter::from_fn(move || {
-        let tag = varint(&mut rest)?;
-        let length = match tag & 7 {
-            0 => rest.iter().position(|byte| byte & 0x80 == 0)? + 1,
-            1 => 8,
-            2 => varint(&mut rest)?.try_into().ok()?,
-            _ => return None,
-        };
-        Some((tag >> 3, rest.split_off(..length)?))
-    })
-}
-
-fn varint(rest: &mut &[u8]) -> Option<u64> {
-    let bytes = rest.split_off(..=rest.iter().position(|byte| byte & 0x80 == 0)?)?;
-    Some(bytes.iter().rev().fold(0, |number, byte| number << 7 | u64::from(byte & 0x7f)))
 }

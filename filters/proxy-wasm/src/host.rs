@@ -15,6 +15,7 @@ const REQUEST_HEADERS: u32 = 0;
 const RESPONSE_HEADERS: u32 = 2;
 const PLUGIN_CONFIGURATION: u32 = 7;
 const CALL_RESPONSE_HEADERS: u32 = 6;
+const CALL_RESPONSE_TRAILERS: u32 = 7;
 const CALL_RESPONSE_BODY: u32 = 4;
 const HTTP_REQUEST: u32 = 0;
 const DOWNSTREAM: u32 = 2;
@@ -208,7 +209,7 @@ pub struct Answer;
 
 impl levee::Response for Answer {
     fn status(&self) -> Option<u16> {
-        status(RESPONSE_HEADERS)
+        number(RESPONSE_HEADERS, ":status")
     }
 
     fn take_header(&mut self, name: &str) -> Option<Vec<u8>> {
@@ -230,8 +231,8 @@ fn remove_header(map: u32, name: &str) {
     unsafe { proxy_remove_header_map_value(map, name.as_ptr(), name.len()) };
 }
 
-fn status(map: u32) -> Option<u16> {
-    str::from_utf8(&header(map, ":status")?).ok()?.parse().ok()
+fn number(map: u32, name: &str) -> Option<u16> {
+    str::from_utf8(&header(map, name)?).ok()?.parse().ok()
 }
 
 fn header(map: u32, name: &str) -> Option<Vec<u8>> {
@@ -283,7 +284,14 @@ pub fn call(cluster: &str, headers: &[u8], body: &[u8], timeout: Span) -> Result
 }
 
 pub fn call_status() -> Option<u16> {
-    status(CALL_RESPONSE_HEADERS)
+    number(CALL_RESPONSE_HEADERS, ":status")
+}
+
+/// An answer with no message has it among its headers.
+pub fn call_grpc_status() -> Option<u16> {
+    [CALL_RESPONSE_HEADERS, CALL_RESPONSE_TRAILERS]
+        .into_iter()
+        .find_map(|map| number(map, "grpc-status"))
 }
 
 pub fn call_body(size: usize) -> Vec<u8> {

@@ -1,7 +1,7 @@
 //! Carries the core's calls to the central limiter, and their answers back.
 
 use levee::fleet::{CallFailure, CallId};
-use levee::{Gate, Time, wire};
+use levee::{Config, Gate, Time, rls, wire};
 
 use crate::host::{self, Shared};
 use crate::pairs;
@@ -14,20 +14,23 @@ pub struct Limiter {
 }
 
 impl Limiter {
-    pub fn new(is_needed: bool) -> Limiter {
-        let token = is_needed.then(|| host::variable("LEVEE_TOKEN")).flatten();
+    pub fn new(config: &Config) -> Limiter {
+        let token = config.needs_limiter().then(|| host::variable("LEVEE_TOKEN")).flatten();
         // One that cannot go in a header is as good as none, and gets the same advice.
         let token = token
             .as_deref()
             .map(str::trim)
             .filter(|token| token.bytes().all(|byte| byte.is_ascii_graphic()));
-        let authorization = format!("Bearer {}", token.unwrap_or("none"));
-        let headers = [
+        let authorization = format!("Bearer {}", token.unwrap_or_default());
+        let mut headers = vec![
             (":method", "POST"),
-            (":path", wire::PATH),
+            (":path", if config.central.speaks_rls { rls::PATH } else { wire::PATH }),
             (":authority", "levee"),
-            ("authorization", &authorization),
         ];
+        headers.extend(token.and(Some(("authorization", authorization.as_str()))));
+        if config.central.speaks_rls {
+            headers.extend([("content-type", "application/grpc"), ("te", "trailers")]);
+        }
         Limiter { headers: pairs::encode(&headers), open: Vec::new() }
     }
 
@@ -63,7 +66,13 @@ impl Limiter {
             return;
         };
         let body = if body_size > 0 { host::call_body(body_size) } else { Vec::new() };
-        let failure = || CallFailure::of(has_headers.then(host::call_status).flatten(), &body);
-        gate.end_call(call, body.strip_prefix(wire::ANSWER_MARK).ok_or_else(failure), &Shared, now);
+        let speaks_rls = gate.config().central.speaks_rls;
+        let failure = || match (has_headers && speaks_rls).then(host::call_grpc_status).flatten() {
+            Some(status) => CallFailure::of_grpc(status),
+            None => CallFailure::of(has_headers.then(host::call_status).flatten(), &body),
+        };
+        let answer =
+            if speaks_rls { rls::unframe(&body) } else { body.strip_prefix(wire::ANSWER_MARK) };
+        gate.end_call(call, answer.ok_or_else(failure), &Shared, now);
     }
 }

@@ -38,7 +38,7 @@ impl Worker {
         }
         Ok(Worker {
             root,
-            limiter: Limiter::new(config.needs_limiter()),
+            limiter: Limiter::new(&config),
             metrics: Tally::names(&config.policies)
                 .map(|name| host::define_counter(&name))
                 .collect(),

@@ -34,6 +34,7 @@ pub enum Event {
         root: u32,
         token: u32,
         end: CallEnd,
+        grpc_status: Option<u16>,
     },
 }
 
@@ -102,7 +103,9 @@ impl Harness {
                 self.answered.extend(ended);
             }
             Event::CallArrives { call, time_left } => self.answer_call(thread, &call, time_left),
-            Event::CallEnds { root, token, end } => self.vm(thread).end_call(root, token, end),
+            Event::CallEnds { root, token, end, grpc_status } => {
+                self.vm(thread).end_call(root, token, end, grpc_status)
+            }
         }
     }
 
@@ -141,6 +144,15 @@ impl Harness {
     }
 
     fn end_call(&mut self, after: Duration, thread: Thread, call: &Call, end: CallEnd) {
-        self.schedule(after, thread, Event::CallEnds { root: call.root, token: call.token, end });
+        self.schedule(
+            after,
+            thread,
+            Event::CallEnds {
+                root: call.root,
+                token: call.token,
+                grpc_status: call.grpc_status(&end),
+                end,
+            },
+        );
     }
 }

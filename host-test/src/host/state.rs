@@ -39,12 +39,26 @@ pub struct Call {
     pub root: u32,
     pub token: u32,
     pub authorization: String,
+    pub is_grpc: bool,
     pub body: Vec<u8>,
     pub timeout: Duration,
 }
 
 /// A status and a body, or `None` for a call that was reset after its headers.
 pub type CallEnd = Option<(u16, Vec<u8>)>;
+
+impl Call {
+    /// Envoy and gRPC servers tell a gRPC caller of a failure with status 200, no body and this.
+    pub fn grpc_status(&self, end: &CallEnd) -> Option<u16> {
+        match end.as_ref().filter(|_| self.is_grpc)?.0 {
+            200 => None,
+            401 => Some(16),
+            503 => Some(14),
+            504 => Some(4),
+            _ => Some(3),
+        }
+    }
+}
 
 #[derive(Default)]
 pub struct Root {
@@ -70,6 +84,7 @@ pub struct State {
     pub last_token: u32,
     /// The answer that the running callback is about.
     pub call_end: CallEnd,
+    pub grpc_status: Option<u16>,
     pub effects: VecDeque<Effect>,
     /// The module's memory and allocator, once it is instantiated.
     pub guest: Option<Rc<(Memory, TypedFunc<u32, u32>)>>,

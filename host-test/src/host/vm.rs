@@ -64,6 +64,7 @@ impl Vm {
             called: 0,
             last_token: 0,
             call_end: None,
+            grpc_status: None,
             effects: Default::default(),
             guest: None,
             outgoing: Vec::new(),
@@ -214,11 +215,12 @@ impl Vm {
     }
 
     /// Ends a call, unless its root has gone.
-    pub fn end_call(&mut self, root: u32, token: u32, end: CallEnd) {
+    pub fn end_call(&mut self, root: u32, token: u32, end: CallEnd, grpc_status: Option<u16>) {
+        let end = if grpc_status.is_some() { Some((200, Vec::new())) } else { end };
         if self.state().roots.contains_key(&root) {
             let (headers, body_size) =
                 end.as_ref().map_or((0, 0), |(_, body)| (2, body.len() as u32));
-            self.state().call_end = end;
+            (self.state().call_end, self.state().grpc_status) = (end, grpc_status);
             self.on_call_response.call(&mut self.store, root, (root, token, headers, body_size, 0));
             self.state().call_end = None;
         }

@@ -111,3 +111,11 @@ fn exempt_trusted_and_local_peers_and_shadow_mode_have_no_connection_limit() {
         );
     }
 }
+
+#[test]
+fn a_reload_that_widens_a_block_does_not_close_a_load_balancer() {
+    let mut proxy = Harness::new(policy(&format!(r#"{FLOOD}, "except_route": "/health""#)));
+    assert_eq!(proxy.admitted(3, &from("10.0.0.1").header("x-forwarded-for", "203.0.113.7")), 1);
+    proxy.reload(policy(FLOOD)).unwrap();
+    assert!(proxy.send(connection("10.0.0.1")).forwarded);
+}

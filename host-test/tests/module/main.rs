@@ -13,6 +13,7 @@ mod penalties;
 mod plans;
 mod queues;
 mod refusal;
+mod rls;
 mod robustness;
 mod slots;
 mod table;

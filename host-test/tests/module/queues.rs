@@ -107,3 +107,12 @@ fn a_shadow_holds_nobody_and_without_the_limiter_a_proxy_paces_alone() {
     proxy.stop_limiter();
     assert_eq!(delays(&at_once(&mut proxy, 7, &Request::get("/"))), [0, 334, 667, 1_000, 1_334]);
 }
+
+#[test]
+fn a_client_that_the_limiter_refuses_takes_no_turns() {
+    let mut proxy = Harness::new(format!(
+        r#"{{"policies": [{{{PACED}, "key": "global"}}, {{"route": "/a", "scope": "central", "limit": 0, "window": "1m"}}]}}"#
+    ));
+    assert_eq!(proxy.admitted(50, &Request::get("/a")), 0);
+    assert_eq!(delays(&at_once(&mut proxy, 2, &stranger(1))), [0, 334]);
+}

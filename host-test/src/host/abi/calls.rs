@@ -37,6 +37,7 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
                 root: state.root_id(),
                 token: state.last_token,
                 authorization: header("authorization").unwrap_or_default(),
+                is_grpc: header("content-type").is_some_and(|kind| kind == "application/grpc"),
                 body: guest.bytes(body, body_length).into(),
                 timeout: Duration::from_millis(timeout.into()),
             }));

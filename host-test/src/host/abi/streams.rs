@@ -89,7 +89,12 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
                     status.or_else(|| stream.response.header(&name).map(String::from))
                 }
                 (CALL_RESPONSE_HEADERS, _, Some((status, _))) => {
-                    (name == ":status").then(|| status.to_string())
+                    let value = if name == "grpc-status" {
+                        state.grpc_status
+                    } else {
+                        (name == ":status").then_some(*status)
+                    };
+                    value.map(|value| value.to_string())
                 }
                 _ => return Ok(BAD_ARGUMENT),
             };

@@ -1,0 +1,68 @@
+//! Calls a limiter as a proxy does.
+
+use std::net::SocketAddr;
+
+use levee::account::key_hash;
+use levee::wire::{self, Answer, Call, Claim, Credential, Item, Payer, Purpose};
+use levee::{Config, Span};
+use levee_envoy_example::{Connection, TOKEN};
+use levee_host_test::Request;
+use serde_json::Value;
+
+use crate::load::api_key;
+
+pub const BATCH: usize = 32;
+
+pub struct Caller {
+    connection: Connection,
+    digest: u64,
+}
+
+impl Caller {
+    pub fn new(limiter: SocketAddr, policy: &Value) -> Caller {
+        let digest = Config::parse(policy.to_string().as_bytes()).unwrap().digest;
+        Caller { connection: Connection::open(limiter, None), digest }
+    }
+
+    /// Makes one call with a request from each key under the first policy, and counts those admitted.
+    pub fn decide(&mut self, keys: impl Iterator<Item = u32>) -> usize {
+        let item = |number: u32| Item {
+            payer: Payer {
+                credential: Credential::Key(key_hash(api_key(number).as_bytes())),
+                address: None,
+            },
+            purpose: Purpose::Decide,
+            request: 0,
+            claims: vec![Claim {
+                policy: 0,
+                parts: None,
+                is_unverified: false,
+                cost: 1,
+                want: 0,
+                holding: None,
+            }],
+        };
+        let call = Call {
+            digest: self.digest,
+            file: None,
+            worker: 1,
+            timeout: Span(50),
+            items: keys.map(item).collect(),
+        };
+        let request =
+            Request::new("POST", wire::PATH).header("authorization", format!("Bearer {TOKEN}"));
+        let (_, answer) = self.connection.exchange(&request, &wire::encode(&[], &call));
+        let Some(Answer::Decisions { decisions, .. }) =
+            answer.strip_prefix(wire::ANSWER_MARK).and_then(wire::decode)
+        else {
+            panic!("the limiter should decide");
+        };
+        decisions.iter().flatten().filter(|decision| decision.rulings[0].receipt.is_some()).count()
+    }
+
+    /// One request from each of so many keys, in batches. Returns the share that was admitted.
+    pub fn decide_each(&mut self, keys: u32) -> f64 {
+        let batches = (0..keys).step_by(BATCH).map(|first| self.decide((first..keys).take(BATCH)));
+        batches.sum::<usize>() as f64 / f64::from(keys)
+    }
+}

@@ -1,0 +1,57 @@
+//! Levee's RLS front end beside a server that always says OK, both called by Envoy's `ratelimit` filter.
+
+use levee_envoy_example::free_address;
+use serde_json::json;
+
+use crate::limiter::{self, Limiter};
+use crate::load::Traffic;
+use crate::plans::{grpc_cluster, ratelimit};
+use crate::rounds::{self, Variant};
+use crate::{judge, proxy};
+
+const KEYS: u32 = 100_000;
+
+pub fn run(rounds: usize) {
+    println!("\nRLS, with a monthly quota on disk for each of 100,000 keys");
+    let (always_ok, always_ok_address) = crate::rls::start();
+    let policy = json!({"policies": [{"name": "quota", "tier": "*", "limit": 1_000_000, "window": "month"}]});
+    let (folder, address) = (limiter::files(&policy, KEYS), free_address());
+    let levee = Limiter::start(folder.path(), &["--rls", &address.to_string()]);
+    levee.decide_all(&policy, KEYS);
+
+    let calling = json!({"central": {"protocol": "rls", "cluster": "ok", "timeout": "1s"},
+        "policies": [{"scope": "central", "key": "api_key", "limit": 1_000_000, "window": "1m", "on_failure": "closed"}]});
+    let traffic = Traffic { clients: 1_000, keys: KEYS, status: 200 };
+    let variant = |name, filter, server| Variant { name, filter, traffic, server };
+    let variants = [
+        variant("bare proxy", None, None),
+        variant(
+            "ratelimit filter, to the server that says OK",
+            ratelimit("ok"),
+            Some(always_ok.id()),
+        ),
+        variant("ratelimit filter, to Levee", ratelimit("levee"), Some(levee.process.id())),
+        variant(
+            "Levee's filter, to the server that says OK",
+            proxy::levee("calling", calling),
+            Some(always_ok.id()),
+        ),
+    ];
+    let proxy = rounds::start(
+        &variants,
+        vec![grpc_cluster("ok", always_ok_address), grpc_cluster("levee", address)],
+    );
+    for connections in [32, 1] {
+        let [_, floor, served, _] = rounds::compare(&proxy, &variants, connections, rounds);
+        judge(
+            "a call to Levee against one to the server that says OK",
+            served.in_server / floor.in_server,
+            1.25,
+        );
+        judge(
+            "a batched decision against a call to Levee",
+            levee.decide_all(&policy, KEYS) / served.in_server,
+            0.1,
+        );
+    }
+}

@@ -1,0 +1,136 @@
+//! Counters as Redis keeps them: bytes that are read, and swapped only if they have not changed.
+//!
+//! This is a stored format. A key is `PREFIX:1:` and the hex of the policy's identity and the subject.
+//! A value is the byte 1, a random stamp of eight bytes, and a [`Cell`] in postcard's encoding.
+
+use std::sync::LazyLock;
+
+use levee::wire::Failure;
+use levee::{Span, Time};
+use redis::{RedisError, Script, cmd};
+use serde::{Deserialize, Serialize};
+
+use super::topology::{Reply, Topology};
+use crate::leases::Holder;
+use crate::store::{Key, Record};
+
+const FORMAT: u8 = 1;
+const HEAD_BYTES: usize = 9;
+const SWAP: &str = include_str!("swap.lua");
+static SWAP_HASH: LazyLock<String> = LazyLock::new(|| Script::new(SWAP).get_hash().into());
+/// A counter that has just emptied keeps its lineage this much longer, for refunds on their way.
+const LINGER: Span = Span::SECOND;
+
+#[derive(Serialize, Deserialize)]
+pub struct Cell {
+    /// Drawn when the key is made, so that nothing is refunded to a counter that has lost the charge.
+    pub lineage: u64,
+    pub record: Option<Record>,
+    /// Kept beside the counter, so that all replicas together lease no more than one limiter would.
+    pub leases: Vec<Holder>,
+}
+
+/// A key's value. It is empty if there is none.
+#[derive(Clone, Default)]
+pub struct Bytes(Vec<u8>);
+
+pub enum Swapped {
+    Yes(Time),
+    /// With what is there instead.
+    Conflict(Time, Bytes),
+    Failed(Failure, RedisError),
+}
+
+impl Cell {
+    pub fn expiry(&self) -> Time {
+        self.leases
+            .iter()
+            .map(Holder::expiry)
+            .chain(self.record.as_ref().map(Record::expiry))
+            .max()
+            .unwrap_or_default()
+    }
+
+    pub fn encode(&self) -> Bytes {
+        let head = [&[FORMAT], &rand::random::<u64>().to_le_bytes()[..]].concat();
+        Bytes(postcard::to_extend(self, head).expect("a cell can always be encoded"))
+    }
+}
+
+impl Bytes {
+    /// `None` for a value that Levee did not write, which is then left as it is.
+    pub fn decode(&self) -> Option<Cell> {
+        match self.0.first() {
+            None => Some(Cell { lineage: rand::random(), record: None, leases: Vec::new() }),
+            Some(&FORMAT) => levee::wire::decode(self.0.get(HEAD_BYTES..)?),
+            Some(_) => None,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn says_the_same(&self, other: &Bytes) -> bool {
+        self.0.get(HEAD_BYTES..) == other.0.get(HEAD_BYTES..)
+    }
+}
+
+/// A key's name, what was read from it, what to store, and for how long.
+pub struct Swap<'a> {
+    pub name: &'a str,
+    pub old: &'a Bytes,
+    pub new: &'a Bytes,
+    pub lifetime: Span,
+}
+
+impl Topology {
+    /// Starts the name of every key.
+    pub fn namespace(&self) -> String {
+        format!("{}:{FORMAT}:", self.address.prefix)
+    }
+
+    /// All of it is hashes, so no client's text can choose a key's slot.
+    pub fn name_of(&self, key: Key) -> String {
+        self.namespace() + &hex::encode([&key.policy.to_be_bytes()[..], &key.subject].concat())
+    }
+
+    /// Each key's value, and the time at the first one's server. There must be a key.
+    pub async fn read(&self, names: &[&str]) -> Result<(Vec<Bytes>, Time), RedisError> {
+        let gets = names.iter().map(|name| (*name, cmd("GET").arg(name).take()));
+        let commands: Vec<_> = gets.chain([(names[0], cmd("TIME"))]).collect();
+        let mut replies = self.run(&commands, SWAP).await;
+        let time = time(parsed(replies.pop().expect("the time was asked for"))?);
+        let value = |reply| Ok(Bytes(parsed::<Option<Vec<u8>>>(reply)?.unwrap_or_default()));
+        Ok((replies.into_iter().map(value).collect::<Result<_, RedisError>>()?, time))
+    }
+
+    pub async fn swap(&self, swaps: &[Swap<'_>]) -> Vec<Swapped> {
+        let commands = swaps.iter().map(|Swap { name, old, new, lifetime }| {
+            let mut command = redis::Cmd::with_capacity(7, 160 + name.len() + new.0.len());
+            command.arg("EVALSHA").arg(&*SWAP_HASH).arg(1).arg(name);
+            command
+                .arg(old.0.get(..HEAD_BYTES).unwrap_or_default())
+                .arg(&new.0)
+                .arg((*lifetime + LINGER).0);
+            (*name, command)
+        });
+        let swapped = |reply: Reply| match reply.map(redis::from_redis_value) {
+            Ok(Ok((seconds, micros, None))) => Swapped::Yes(time((seconds, micros))),
+            Ok(Ok((seconds, micros, Some(current)))) => {
+                Swapped::Conflict(time((seconds, micros)), Bytes(current))
+            }
+            Ok(Err(error)) => Swapped::Failed(Failure::Unconfirmed, error.into()),
+            Err((failure, error)) => Swapped::Failed(failure, error),
+        };
+        self.run(&commands.collect::<Vec<_>>(), SWAP).await.into_iter().map(swapped).collect()
+    }
+}
+
+fn parsed<T: redis::FromRedisValue>(reply: Reply) -> Result<T, RedisError> {
+    Ok(redis::from_redis_value(reply.map_err(|(_, error)| error)?)?)
+}
+
+fn time((seconds, microseconds): (u64, u64)) -> Time {
+    Time(seconds * 1_000 + microseconds / 1_000)
+}

@@ -1,0 +1,125 @@
+//! Follows failovers, connects again, and finds out whether the store takes writes.
+
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use levee::{Span, Time};
+use redis::{ErrorKind, RedisError, RedisResult, cmd};
+
+use super::Shared;
+use super::address::Host;
+use super::cells::{Bytes, Swap, Swapped};
+use super::node::Node;
+use crate::locked;
+
+const WHILE_WELL: Duration = Duration::from_millis(250);
+const WHILE_FAILING: Duration = Duration::from_millis(100);
+const BETWEEN_LOG_LINES: Duration = Duration::from_secs(60);
+/// A primary with one slot of 16,384 is all but certain to own one of this many keys.
+const PROBE_NAMES: usize = 200_000;
+
+#[derive(Default)]
+pub struct Health {
+    /// The primaries that take writes, and all that are known.
+    pub writable: (usize, usize),
+    /// The server's time, and when it was read.
+    pub clock: Option<(Time, Instant)>,
+    is_failing: bool,
+    logged_at: Option<Instant>,
+    /// The primaries whose eviction policy has been looked at.
+    inspected: Vec<Host>,
+}
+
+impl Shared {
+    pub(super) async fn keep_up(&self) {
+        loop {
+            let is_failing = locked(&self.health).is_failing;
+            tokio::time::sleep(if is_failing { WHILE_FAILING } else { WHILE_WELL }).await;
+            let result = self.examine().await;
+            self.report(&result);
+        }
+    }
+
+    pub(super) fn report(&self, result: &RedisResult<()>) {
+        match (result, std::mem::replace(&mut locked(&self.health).is_failing, result.is_err())) {
+            (Err(error), false) => log::error!(
+                "the store fails: {error}. Policies follow their on_failure until it works again"
+            ),
+            (Ok(()), true) => log::info!("the store works again"),
+            _ => {}
+        }
+    }
+
+    /// For a failure that a call has met.
+    pub(super) fn note_failure(&self, cause: &dyn std::fmt::Display) {
+        let mut health = locked(&self.health);
+        if !health.is_failing && health.logged_at.is_none_or(|at| at.elapsed() > BETWEEN_LOG_LINES)
+        {
+            health.logged_at = Some(Instant::now());
+            log::warn!("the store failed a decision: {cause}");
+        }
+    }
+
+    /// The error is the first that any primary gave.
+    pub(super) async fn examine(&self) -> RedisResult<()> {
+        let refreshed = self.topology.refresh().await;
+        let primaries = self.topology.primaries();
+        let results = join_all(primaries.iter().map(|node| self.probe(node))).await;
+        locked(&self.health).writable = (results.iter().flatten().count(), primaries.len());
+        match primaries.is_empty() {
+            true => refreshed.and(Err(std::io::Error::other("the cluster has no slots").into())),
+            false => results.into_iter().collect(),
+        }
+    }
+
+    /// Swaps a key of that node's, as a decision would.
+    async fn probe(&self, node: &Node) -> RedisResult<()> {
+        node.connect().await?;
+        let namespace = self.topology.namespace();
+        let names =
+            (0..PROBE_NAMES).map(|_| format!("{namespace}probe:{:x}", rand::random::<u64>()));
+        let is_own = |name: &String| {
+            self.topology.primary_of(name).is_some_and(|primary| primary.host == node.host)
+        };
+        let name = names
+            .into_iter()
+            .find(is_own)
+            .ok_or(std::io::Error::other("a primary has lost its slots"))?;
+        let nothing = Bytes::default();
+        let swap = Swap { name: &name, old: &nothing, new: &nothing, lifetime: Span::ZERO };
+        match self.topology.swap(&[swap]).await.remove(0) {
+            Swapped::Yes(time) | Swapped::Conflict(time, _) => {
+                locked(&self.health).clock = Some((time, Instant::now()))
+            }
+            Swapped::Failed(_, error) => return Err(error),
+        }
+        if !locked(&self.health).inspected.contains(&node.host) {
+            locked(&self.health).inspected.push(node.host.clone());
+            warn_of_eviction(node).await;
+        }
+        Ok(())
+    }
+}
+
+/// Every key of Levee's has an expiry, so the `volatile` policies drop them too.
+async fn warn_of_eviction(node: &Node) {
+    let info: String = node.query(cmd("INFO").arg("memory").take()).await.unwrap_or_default();
+    let (host, port) = &node.host;
+    match info.lines().find_map(|line| line.strip_prefix("maxmemory_policy:")) {
+        Some("noeviction") => {}
+        Some(policy) => log::warn!(
+            "the store at {host}:{port} has the eviction policy {}, which drops quotas when its memory is full; \
+             set maxmemory-policy to noeviction",
+            policy.escape_debug()
+        ),
+        None => log::warn!(
+            "the store at {host}:{port} does not show its eviction policy; see that maxmemory-policy is noeviction"
+        ),
+    }
+}
+
+/// Whether waiting cannot help.
+pub fn is_wrong_set_up(error: &RedisError) -> bool {
+    matches!(error.kind(), ErrorKind::AuthenticationFailed | ErrorKind::InvalidClientConfig)
+        || matches!(error.code(), Some("NOAUTH" | "WRONGPASS" | "NOPERM"))
+}

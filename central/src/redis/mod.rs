@@ -1,0 +1,94 @@
+//! Redis or Valkey as the store of any number of replicas.
+//!
+//! The server only keeps bytes and swaps them. The engine decides, on the server's time.
+
+mod address;
+mod cells;
+mod copy;
+mod dispatch;
+mod health;
+mod job;
+mod node;
+mod round;
+mod topology;
+
+use std::sync::{Arc, Mutex};
+
+pub use address::{Address, Passwords};
+use health::Health;
+use job::{Batch, Job};
+use levee::wire::{Decision, Failure, Item};
+use levee::{Span, Time};
+use tokio::sync::mpsc::{self, UnboundedSender};
+use tokio::time::{Duration, Instant};
+use topology::Topology;
+
+use crate::directory::Resolution;
+use crate::rules::Rules;
+use crate::{StoreError, locked};
+
+struct Shared {
+    topology: Topology,
+    health: Mutex<Health>,
+}
+
+pub struct Redis {
+    shared: Arc<Shared>,
+    jobs: UnboundedSender<Vec<Job>>,
+}
+
+impl Shared {
+    fn new(address: Address) -> Result<Shared, StoreError> {
+        Ok(Shared { topology: Topology::new(address)?, health: Mutex::default() })
+    }
+}
+
+impl From<redis::RedisError> for StoreError {
+    fn from(error: redis::RedisError) -> StoreError {
+        StoreError::Redis(error.to_string())
+    }
+}
+
+impl Redis {
+    /// A server that is away is no error, since it may only be starting. One that refuses the login is.
+    pub async fn start(address: Address) -> Result<Redis, StoreError> {
+        let shared = Arc::new(Shared::new(address)?);
+        match shared.examine().await {
+            Err(error) if health::is_wrong_set_up(&error) => return Err(error.into()),
+            result => shared.report(&result),
+        }
+        let (jobs, arrivals) = mpsc::unbounded_channel();
+        let [dispatching, keeping] = [(); 2].map(|()| Arc::clone(&shared));
+        tokio::spawn(async move { dispatch::dispatch(&dispatching, arrivals).await });
+        tokio::spawn(async move { keeping.keep_up().await });
+        Ok(Redis { shared, jobs })
+    }
+
+    /// One result for each item, by the deadline.
+    pub async fn decide(
+        &self,
+        rules: &Rules,
+        items: Vec<Item>,
+        resolutions: &[Resolution],
+        deadline: Instant,
+    ) -> Vec<Result<Decision, Failure>> {
+        let gives_up_at = deadline - deadline.saturating_duration_since(Instant::now()) / 3;
+        let batch = Batch::new(rules.clone(), items.len(), gives_up_at);
+        let items = items.into_iter().zip(resolutions).enumerate();
+        let jobs = items
+            .filter_map(|(index, (item, resolution))| Job::new(&batch, index, item, *resolution));
+        let _ = self.jobs.send(jobs.collect());
+        batch.results(deadline).await
+    }
+
+    /// How many primaries take writes, and how many there are.
+    pub fn writable(&self) -> (usize, usize) {
+        locked(&self.shared.health).writable
+    }
+
+    /// The server's time, if it has ever answered.
+    pub fn now(&self) -> Option<Time> {
+        let since = |elapsed: Duration| Span(elapsed.as_millis() as u64);
+        locked(&self.shared.health).clock.map(|(time, read_at)| time + since(read_at.elapsed()))
+    }
+}

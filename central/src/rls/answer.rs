@@ -1,0 +1,145 @@
+//! Turns decisions into the protocol's answer.
+
+use std::cmp::Reverse;
+
+use levee::account::Access;
+use levee::policy::{Action, OnFailure, Share};
+use levee::response::{self, Reply};
+use levee::wire::{Decision, Failure, Item};
+use levee::{Config, Outcome, Policy, Span, Standing, Time, Verdict, Window};
+
+use super::messages::{
+    DescriptorStatus, Duration, HeaderValue, OK, OVER_LIMIT, RateLimit, RateLimitResponse,
+};
+use super::{CallError, Inquiry, Question};
+
+impl Inquiry {
+    /// Also gives the items that take back what a refused call's other requests were charged.
+    pub fn answer(
+        &self,
+        decisions: &[Result<Decision, Failure>],
+        now: Time,
+    ) -> Result<(RateLimitResponse, Vec<Item>), CallError> {
+        let config = &*self.rules.file;
+        let verdicts = self.questions.iter().map(|question| self.verdict(question, decisions));
+        let verdicts: Vec<Verdict> =
+            verdicts.collect::<Option<_>>().ok_or(CallError::Unavailable)?;
+        let status =
+            |&place: &usize| status(&verdicts[place], self.questions[place].is_direct, config);
+        let mut answer = RateLimitResponse {
+            overall_code: OK,
+            statuses: self.places.iter().map(status).collect(),
+            ..Default::default()
+        };
+        let mut add = |key: &str, value: &str| {
+            answer
+                .response_headers_to_add
+                .push(HeaderValue { key: key.into(), value: value.into() })
+        };
+
+        let refused = verdicts.iter().filter(|verdict| verdict.outcome != Outcome::Admitted);
+        let longest = refused.max_by_key(|verdict| verdict.refusal().map(|standing| standing.wait));
+        let Some(reply) = longest.and_then(|verdict| Reply::to(verdict, config, now)) else {
+            let standings: Vec<Standing> =
+                verdicts.iter().flat_map(|verdict| &verdict.standings).copied().collect();
+            response::advertise(&standings, config, now, &mut |name, value| add(name, value));
+            return Ok((answer, Vec::new()));
+        };
+        reply.headers.iter().for_each(|(name, value)| add(name, value));
+        Ok((
+            RateLimitResponse { overall_code: OVER_LIMIT, raw_body: reply.body.into(), ..answer },
+            self.reversals(decisions),
+        ))
+    }
+
+    /// `None` if Envoy's own failure mode has to decide.
+    fn verdict(
+        &self,
+        question: &Question,
+        decisions: &[Result<Decision, Failure>],
+    ) -> Option<Verdict> {
+        let mut verdict = Verdict::default();
+        verdict.outcome = match question.item.map(|index| (&self.items[index], &decisions[index])) {
+            Err(outcome) => outcome,
+            Ok((_, Ok(decision))) if decision.identity.access == Access::Denied => Outcome::Denied,
+            Ok((_, Ok(decision))) => {
+                verdict.standings.extend(decision.rulings.iter().map(|ruling| ruling.standing));
+                for standing in
+                    verdict.standings.iter_mut().filter(|standing| standing.action == Action::Tag)
+                {
+                    // Only Levee's filter asks about a tag, and it knows what to make of a refusal.
+                    standing.action = Action::Refuse;
+                }
+                if verdict.refusal().is_some() { Outcome::Limited } else { Outcome::Admitted }
+            }
+            Ok((item, Err(_))) => {
+                let is_closed = |policy: &Policy| {
+                    policy.enforced == Share::ALL
+                        && policy.central.is_some_and(|scope| scope.on_failure == OnFailure::Closed)
+                };
+                let closed = item
+                    .claims
+                    .iter()
+                    .find(|claim| is_closed(&self.rules.file.policies[claim.policy]));
+                Outcome::Unavailable(closed.filter(|_| !question.is_direct)?.policy)
+            }
+        };
+        Some(verdict)
+    }
+
+    fn reversals(&self, decisions: &[Result<Decision, Failure>]) -> Vec<Item> {
+        let decided = self
+            .items
+            .iter()
+            .zip(decisions)
+            .filter_map(|(item, decision)| Some((item, decision.as_ref().ok()?)));
+        let rulings = decided
+            .flat_map(|(item, decision)| decision.rulings.iter().map(move |ruling| (item, ruling)));
+        rulings
+            .filter_map(|(item, ruling)| {
+                let claim =
+                    item.claims.iter().find(|claim| claim.policy == ruling.standing.policy)?;
+                self.rules.reversal(item, *claim, ruling)
+            })
+            .collect()
+    }
+}
+
+/// Of the policy that refuses longest, or else the one with the fewest units left.
+fn status(verdict: &Verdict, is_direct: bool, config: &Config) -> DescriptorStatus {
+    let shown =
+        verdict.standings.iter().filter(|standing| is_direct || standing.action != Action::Shadow);
+    let nearest = verdict
+        .refusal()
+        .or_else(|| shown.min_by_key(|standing| (standing.remaining, Reverse(standing.reset))));
+    // As with envoyproxy/ratelimit in shadow mode, the filter sees a shadow's refusal in a call that is OK.
+    let is_over = verdict.outcome != Outcome::Admitted
+        || nearest.is_some_and(|standing| standing.wait.is_some());
+    DescriptorStatus {
+        code: if is_over { OVER_LIMIT } else { OK },
+        current_limit: nearest.map(|standing| RateLimit {
+            requests_per_unit: standing.limit,
+            unit: unit(standing.window),
+            name: config.policies[standing.policy].name.clone(),
+        }),
+        // Without a limit this tells the filter that none is missing.
+        limit_remaining: nearest
+            .map_or(if is_over { 0 } else { u32::MAX }, |standing| standing.remaining),
+        // Envoy drops a fraction of a second, and a client must not come back early.
+        duration_until_reset: nearest
+            .map(|standing| Duration { seconds: standing.reset.whole_seconds().cast_signed() }),
+    }
+}
+
+/// UNKNOWN for a window that is none of the protocol's units.
+fn unit(window: Window) -> i32 {
+    match (window, window.length()) {
+        (Window::Month, _) => 5,
+        (_, Span::SECOND) => 1,
+        (_, Span::MINUTE) => 2,
+        (_, Span::HOUR) => 3,
+        (_, Span::DAY) => 4,
+        (_, length) if length == Span::DAY.times(7) => 7,
+        _ => 0,
+    }
+}

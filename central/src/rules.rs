@@ -1,0 +1,125 @@
+//! Finds the counter and the rule that each claim of a call comes under.
+
+use std::sync::Arc;
+
+use levee::account::{Access, Identity};
+use levee::penalty::Penalty;
+use levee::policy::{Action, Share};
+use levee::wire::{Claim, Failure, Item, Purpose, Ruling};
+use levee::{Config, Policy, Rule, Units};
+
+use crate::counter::Counter;
+use crate::directory::Resolution;
+use crate::files::Own;
+use crate::store::Key;
+
+/// What is the same for all items of a call.
+#[derive(Clone)]
+pub struct Rules {
+    pub(crate) own: Arc<Own>,
+    /// The caller's policy file, into which its claims point.
+    pub file: Arc<Config>,
+    /// How much of each limit this limiter gives out.
+    pub(crate) share: Share,
+    pub(crate) worker: u64,
+}
+
+/// A claim that applies to its caller.
+pub(crate) struct Placed<'a> {
+    /// As the caller's file has it.
+    pub policy: &'a Policy,
+    pub counter: Counter,
+    pub action: Action,
+    /// With the key of the subject's record, if this item can meet or start a block.
+    pub penalty: Option<(Key, &'a Penalty)>,
+    pub allows_leases: bool,
+    /// Whether the caller's file has the same rule, so that it can read the counter's amount.
+    pub is_proxy_rule: bool,
+}
+
+impl Rules {
+    pub(crate) fn identify(
+        &self,
+        item: &Item,
+        resolution: Resolution,
+    ) -> Result<Identity, Failure> {
+        // A debt can wait for its key to be looked up, and must not go to the wrong payer.
+        let is_guessed_debt =
+            resolution == Resolution::NotAsked && matches!(item.purpose, Purpose::Charge(_));
+        let account =
+            resolution.account().filter(|_| !is_guessed_debt).ok_or(Failure::NotApplied)?;
+        Ok(Identity {
+            account,
+            access: self.own.config.access_of(account).max(self.file.access_of(account)),
+        })
+    }
+
+    pub(crate) fn place(
+        &self,
+        claim: &Claim,
+        item: &Item,
+        identity: Identity,
+    ) -> Option<Placed<'_>> {
+        let (file, account) = (&*self.file, identity.account);
+        let applies = |policy: &&Policy| {
+            identity.access == Access::Limited && policy.tiers.cover(file.plans.tier_of(account))
+        };
+        let policy = file.policies.get(claim.policy).filter(applies)?;
+        let proxy_rule = file.plans.rule_for(policy, account)?;
+        let (deciding_file, deciding) = self.own.counterpart(file, policy, account);
+        let rule = self.share_of(deciding_file.plans.rule_for(deciding, account)?, policy);
+        let subject = policy.subject(claim.parts, account, item.payer.address);
+        // Shadow is the off switch, so it holds whichever side has it.
+        let action = match deciding.action_for(&subject) {
+            Action::Shadow => Action::Shadow,
+            _ => policy.action_for(&subject),
+        };
+        let may_block = action != Action::Shadow
+            && matches!(item.purpose, Purpose::Decide | Purpose::Renew)
+            && policy.is_verified(!claim.is_unverified, account, item.payer.address);
+        let penalty = deciding.penalty.as_ref().filter(|_| may_block);
+        Some(Placed {
+            policy,
+            counter: Counter { key: Key { policy: deciding.identity, subject }, rule },
+            action,
+            penalty: penalty.map(|penalty| (Key { policy: penalty.identity, subject }, penalty)),
+            allows_leases: policy.allows_leases() && deciding.allows_leases(),
+            is_proxy_rule: rule == proxy_rule,
+        })
+    }
+
+    /// The item that takes back what a request of `item` was given for `claim`, if it was given anything.
+    pub(crate) fn reversal(&self, item: &Item, claim: Claim, ruling: &Ruling) -> Option<Item> {
+        let (policy, receipt) = (self.file.policies.get(claim.policy)?, ruling.receipt?);
+        let (purpose, cost) = match policy.holds_slots() {
+            true => (Purpose::Hold, 0),
+            false => (
+                Purpose::Refund(receipt),
+                policy.up_front(claim.cost) + ruling.lease.map_or(0, |(units, _)| units),
+            ),
+        };
+        Some(Item {
+            purpose,
+            claims: vec![Claim { cost, want: 0, ..claim }],
+            payer: item.payer,
+            request: item.request,
+        })
+    }
+
+    /// Rounded down, so that regions together stay within a limit, but never below one request.
+    fn share_of(&self, rule: Rule, policy: &Policy) -> Rule {
+        if self.share == Share::ALL {
+            return rule;
+        }
+        let part = |units: Units| {
+            (u64::from(units) * u64::from(self.share.0) / u64::from(Share::ALL.0)) as Units
+        };
+        let dearest = policy.cost.all().map(|cost| policy.needed(cost)).fold(1, Units::max);
+        let limit = part(rule.limit).max(dearest.min(rule.limit));
+        Rule {
+            limit,
+            burst: part(rule.burst).max(dearest.saturating_sub(limit).min(rule.burst)),
+            ..rule
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! Envoy's own `ratelimit` filter, with the actions that tell Levee all that a policy file reads.
+
+use levee::Config;
+use levee_central::rls::entries::{self, CLAIM, HEADER, PSEUDO_HEADERS};
+use serde_json::json;
+
+use super::config::fill;
+
+pub fn filter(config: &Config) -> String {
+    let [headers, claims] = entries::needed(config);
+    let pseudo = PSEUDO_HEADERS.map(|(key, name)| (key.to_owned(), name));
+    let headers =
+        pseudo.into_iter().chain(headers.into_iter().map(|name| (format!("{HEADER}{name}"), name)));
+    let headers = headers.map(|(key, name)| json!({"request_headers": {"header_name": name, "descriptor_key": key, "skip_if_absent": true}}));
+    let claims = claims.into_iter().map(|name| {
+        // A claim that is named by a URL has dots of its own.
+        let levels = if name.contains('/') { vec![name] } else { name.split('.').collect() };
+        let path: Vec<_> = ["jwt"].into_iter().chain(levels).map(|key| json!({ "key": key })).collect();
+        let source = json!({"key": "envoy.filters.http.jwt_authn", "path": path});
+        json!({"metadata": {"metadata_key": source, "descriptor_key": format!("{CLAIM}{name}"), "skip_if_absent": true}})
+    });
+    let actions: Vec<String> = headers.chain(claims).map(|action| format!("- {action}")).collect();
+    fill(
+        include_str!("ratelimit.yaml"),
+        &[
+            ("$DOMAIN", &json!(config.central.domain).to_string()),
+            ("$TIMEOUT", &format!("{}s", config.central.timeout.0 as f64 / 1e3)),
+            ("$CLUSTER", &json!(config.central.cluster).to_string()),
+            ("$ACTIONS", &actions.join("\n")),
+        ],
+    )
+}

@@ -1,0 +1,57 @@
+//! Stores on the command line, and `levee copy`.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, anyhow, ensure};
+use levee_central::redis::{Address, Passwords};
+use levee_central::server::{self, Copied, Place};
+
+use crate::summary::counted;
+
+pub const PASSWORD_HELP: &str = "A Redis password can be in LEVEE_REDIS_PASSWORD instead of the URL. That of Sentinel itself is in LEVEE_SENTINEL_PASSWORD.";
+
+#[derive(clap::Args)]
+#[command(after_help = PASSWORD_HELP)]
+pub struct Arguments {
+    /// The store to read. A folder must not be in use by a limiter
+    #[arg(long, value_name = "DIR|URL")]
+    from: String,
+    /// The store to write. Where it has a counter already, the greater use stands
+    #[arg(long, value_name = "DIR|URL")]
+    to: String,
+}
+
+pub fn copy(arguments: &Arguments) -> Result<ExitCode> {
+    let (from, to) = (place("--from", &arguments.from)?, place("--to", &arguments.to)?);
+    ensure!(
+        ![&from, &to].iter().any(|place| matches!(place, Place::Memory)),
+        "`memory` keeps nothing to copy"
+    );
+    let Copied { found, written } = server::copy(from, to)?;
+    println!(
+        "Copied {} of {found}; the other store had as much of the rest.",
+        counted(written as u64, "live counter")
+    );
+    Ok(ExitCode::SUCCESS)
+}
+
+/// This is not left to clap, whose errors would quote a URL's password.
+pub fn place(option: &str, text: &str) -> Result<Place> {
+    let variable = |name| {
+        let value = std::env::var(name).ok()?;
+        Some(value.trim_end_matches(['\r', '\n']).to_owned()).filter(|value| !value.is_empty())
+    };
+    Ok(match text {
+        "memory" => Place::Memory,
+        url if url.contains("://") || url.starts_with("redis:") => {
+            let passwords = Passwords {
+                server: variable("LEVEE_REDIS_PASSWORD"),
+                sentinel: variable("LEVEE_SENTINEL_PASSWORD"),
+            };
+            Place::Redis(Box::new(
+                Address::parse(url, passwords).map_err(|problem| anyhow!("{option}: {problem}"))?,
+            ))
+        }
+        folder => Place::Folder(folder.into()),
+    })
+}

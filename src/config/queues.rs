@@ -1,0 +1,44 @@
+//! Keeps a request from falling under two queues.
+
+use super::fault::quoted;
+use super::json::Node;
+use crate::Policy;
+use crate::policy::host_matches;
+use crate::prelude::*;
+use crate::route::Pattern;
+
+/// Each queue books a turn from now, so requests that one holds back would leave the other in a bunch.
+pub fn reject_overlaps(list: Node, policies: &[Policy]) {
+    let queues: Vec<(Node, &Policy)> =
+        list.items().zip(policies).filter(|(_, policy)| policy.queues()).collect();
+    for (index, (node, queue)) in queues.iter().enumerate() {
+        if let Some((_, other)) =
+            queues.iter().take(index).find(|(_, other)| share_a_request(queue, other))
+        {
+            node.called("this queue").reject(format_args!(
+                "cannot keep an even pace for requests that also wait in {}; separate their routes, or make one a \"token_bucket\"",
+                quoted(&other.name)
+            ));
+        }
+    }
+}
+
+fn share_a_request(a: &Policy, b: &Policy) -> bool {
+    let is_left_out = |route: &Pattern| {
+        a.except_routes.iter().chain(&b.except_routes).any(|exception| exception.covers(route))
+    };
+    let has_route =
+        |policy: &Policy| policy.routes.is_empty() || !policy.routes.iter().all(is_left_out);
+    let host_covers = |a: &String, b: &String| host_matches(a.as_bytes(), b.as_bytes());
+    meet(a.tiers.named(), b.tiers.named(), &|a, b| a.0 == b.0)
+        && meet(&a.methods, &b.methods, &|a, b| a == b)
+        && meet(&a.hosts, &b.hosts, &|a, b| host_covers(a, b) || host_covers(b, a))
+        && has_route(a)
+        && has_route(b)
+        && meet(&a.routes, &b.routes, &|a, b| a.overlaps(b) && !is_left_out(a) && !is_left_out(b))
+}
+
+/// An empty list stands for all.
+fn meet<T>(a: &[T], b: &[T], agree: &dyn Fn(&T, &T) -> bool) -> bool {
+    a.is_empty() || b.is_empty() || a.iter().any(|a| b.iter().any(|b| agree(a, b)))
+}
