@@ -19,6 +19,27 @@ pub struct Engine {
     can_write: bool,
 }
 
+/// Decisions that must not be given out before the store has been flushed.
+pub struct Unwritten {
+    decisions: Vec<Result<Decision, Failure>>,
+    /// The positions of those that changed a durable counter.
+    durable: Vec<usize>,
+}
+
+impl Unwritten {
+    pub fn needs_write(&self) -> bool {
+        !self.durable.is_empty()
+    }
+
+    pub fn into_results(mut self, is_written: bool) -> Vec<Result<Decision, Failure>> {
+        // These charges stand in memory, and reach the disk if it recovers.
+        for index in self.durable.into_iter().filter(|_| !is_written) {
+            self.decisions[index] = Err(Failure::Unconfirmed);
+        }
+        self.decisions
+    }
+}
+
 /// A claim that applies to the caller, with its counter as it stands.
 struct Target<'a> {
     claim: Claim,
@@ -55,15 +76,14 @@ impl Engine {
         Engine { store, leases: Leases::default(), can_write: true }
     }
 
-    /// Decides each in turn, and has written what must last before it returns.
     pub fn decide_all(
         &mut self,
         rules: &Rules,
         items: &[Item],
         resolutions: &[Resolution],
         now: Time,
-    ) -> Vec<Result<Decision, Failure>> {
-        self.can_write = self.store.flush();
+    ) -> Unwritten {
+        self.can_write = self.store.is_writable();
         let mut written = Vec::new();
         let mut decisions = Vec::with_capacity(items.len());
         for (item, resolution) in items.iter().zip(resolutions) {
@@ -73,11 +93,7 @@ impl Engine {
                 written.push(decisions.len() - 1);
             }
         }
-        // These charges stand in memory, and reach the disk if it recovers.
-        if !self.store.flush() {
-            written.into_iter().for_each(|index| decisions[index] = Err(Failure::Unconfirmed));
-        }
-        decisions
+        Unwritten { decisions, durable: written }
     }
 
     /// The rulings are in the order of the claims that apply.

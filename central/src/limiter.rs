@@ -9,7 +9,7 @@ use levee::{Config, Time};
 use subtle::ConstantTimeEq;
 
 use crate::directory::Resolution;
-use crate::engine::Engine;
+use crate::engine::{Engine, Unwritten};
 use crate::files::{Files, Own};
 use crate::rls::Complaints;
 use crate::store::{self, Store, StoreError};
@@ -124,7 +124,23 @@ impl Limiter {
         resolutions: &[Resolution],
         now: Time,
     ) -> Vec<Result<Decision, Failure>> {
+        self.confirm(self.begin(rules, items, resolutions, now))
+    }
+
+    /// The first half of [`decide`](Limiter::decide), so that several calls can share one write.
+    pub(crate) fn begin(
+        &self,
+        rules: &Rules,
+        items: &[Item],
+        resolutions: &[Resolution],
+        now: Time,
+    ) -> Unwritten {
         locked(&self.engine).decide_all(rules, items, resolutions, now)
+    }
+
+    pub(crate) fn confirm(&self, unwritten: Unwritten) -> Vec<Result<Decision, Failure>> {
+        let is_written = !unwritten.needs_write() || locked(&self.engine).store.flush();
+        unwritten.into_results(is_written)
     }
 
     /// The body of the answer. Without decisions it asks for the policy file.

@@ -92,7 +92,12 @@ impl Topology {
 
     /// All of it is hashes, so no client's text can choose a key's slot.
     pub fn name_of(&self, key: Key) -> String {
-        self.namespace() + &hex::encode([&key.policy.to_be_bytes()[..], &key.subject].concat())
+        format!(
+            "{}:{FORMAT}:{:016x}{:032x}",
+            self.address.prefix,
+            key.policy,
+            u128::from_be_bytes(key.subject)
+        )
     }
 
     /// Each key's value, and the time at the first one's server. There must be a key.

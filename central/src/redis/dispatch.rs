@@ -13,9 +13,6 @@ use super::job::Job;
 use super::round::{Ended, Fresh, Round};
 use crate::store::Key;
 
-/// Keeps a round short beside a call's timeout.
-const MAX_ROUND_JOBS: usize = 2_048;
-
 /// Runs until the sender is dropped. Jobs leave the queue once their call's timeout has passed, which bounds it.
 pub async fn dispatch(shared: &Shared, mut arrivals: UnboundedReceiver<Vec<Job>>) {
     let (mut waiting, mut busy) = (VecDeque::new(), HashSet::new());
@@ -53,25 +50,21 @@ fn gather(shared: &Shared, waiting: &mut VecDeque<Job>, busy: &HashSet<Key>) -> 
     // The round that has each key, or `None` if a job that stays behind wants it.
     let mut claimed: HashMap<Key, Option<usize>> = HashMap::new();
     for job in std::mem::take(waiting).into_iter().filter(Job::is_wanted) {
-        let is_free =
-            job.keys().all(|key| !busy.contains(&key) && claimed.get(&key) != Some(&None));
-        let mut place = None;
-        if is_free {
-            let names: Vec<String> = job.keys().map(|key| shared.topology.name_of(key)).collect();
-            let primaries = names.iter().filter_map(|name| shared.topology.primary_of(name));
-            let mut servers: Vec<usize> = primaries.map(|node| Arc::as_ptr(&node).addr()).collect();
-            servers.sort_unstable();
-            servers.dedup();
-            let fits = |(needed, round): &(Vec<usize>, Round)| {
-                *needed == servers && round.jobs.len() < MAX_ROUND_JOBS
-            };
-            let index = rounds.iter().position(fits).unwrap_or(rounds.len());
-            if job.keys().all(|key| claimed.get(&key).is_none_or(|round| *round == Some(index))) {
-                rounds.extend((index == rounds.len()).then(|| (servers, Round::default())));
-                rounds[index].1.keys.extend(job.keys().zip(names));
-                place = Some(index);
+        let held = |key| if busy.contains(&key) { Some(None) } else { claimed.get(&key).copied() };
+        let first = job.keys().find_map(held);
+        let place = match first {
+            _ if job.keys().any(|key| {
+                held(key).is_some_and(|round| round.is_none() || Some(round) != first)
+            }) =>
+            {
+                None
             }
-        }
+            // A hot counter's jobs all go one way, and need nothing worked out.
+            Some(Some(index)) if job.keys().all(|key| held(key).is_some()) => {
+                Some(index).filter(|index| rounds[*index].1.has_room())
+            }
+            _ => admit(shared, &job, first.flatten(), &mut rounds),
+        };
         claimed.extend(job.keys().map(|key| (key, place)));
         match place {
             Some(index) => rounds[index].1.jobs.push(job),
@@ -79,4 +72,24 @@ fn gather(shared: &Shared, waiting: &mut VecDeque<Job>, busy: &HashSet<Key>) -> 
         }
     }
     rounds.into_iter().map(|(_, round)| round).collect()
+}
+
+/// Adds a job's keys to the round that needs the same servers, unless it is `bound` to another by one of them.
+fn admit(
+    shared: &Shared,
+    job: &Job,
+    bound: Option<usize>,
+    rounds: &mut Vec<(Vec<usize>, Round)>,
+) -> Option<usize> {
+    let names: Vec<String> = job.keys().map(|key| shared.topology.name_of(key)).collect();
+    let primaries = names.iter().filter_map(|name| shared.topology.primary_of(name));
+    let mut servers: Vec<usize> = primaries.map(|node| Arc::as_ptr(&node).addr()).collect();
+    servers.sort_unstable();
+    servers.dedup();
+    let fitting = rounds.iter().position(|(needed, round)| *needed == servers && round.has_room());
+    let index = Some(fitting.unwrap_or(rounds.len()))
+        .filter(|index| bound.is_none_or(|bound| bound == *index))?;
+    rounds.extend(fitting.is_none().then(|| (servers, Round::default())));
+    rounds[index].1.keys.extend(job.keys().zip(names));
+    Some(index)
 }

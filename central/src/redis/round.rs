@@ -10,6 +10,9 @@ use super::job::{Fate, Job};
 use crate::engine::Engine;
 use crate::store::{Key, Store};
 
+/// Keeps a round short beside a call's timeout.
+const MAX_JOBS: usize = 2_048;
+
 /// Jobs that go together. No other round has any of their keys.
 #[derive(Default)]
 pub struct Round {
@@ -40,6 +43,10 @@ impl Fresh {
 }
 
 impl Round {
+    pub fn has_room(&self) -> bool {
+        self.jobs.len() < MAX_JOBS
+    }
+
     pub async fn run(self, shared: &Shared, known: Option<(Vec<Bytes>, Time)>) -> Ended {
         let Round { jobs, keys } = self;
         let mut ended = Ended {

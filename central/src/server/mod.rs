@@ -5,6 +5,7 @@ mod place;
 mod port;
 mod routes;
 mod service;
+mod threads;
 mod tls;
 
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -15,8 +16,8 @@ use levee::Time;
 pub use place::{Copied, Place, copy};
 pub use port::{Port, Protocol};
 pub use service::{Directory, Service};
+use threads::Threads;
 pub use tls::{Tls, cryptography};
-use tokio::runtime::Runtime;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -29,7 +30,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Server {
     pub service: Arc<Service>,
-    runtime: Runtime,
+    threads: Arc<Threads>,
     stop_accepting: watch::Sender<()>,
     accepting: JoinSet<()>,
     stop_upkeep: mpsc::Sender<()>,
@@ -44,7 +45,8 @@ impl Server {
         limiter: impl FnOnce(Store) -> Limiter,
         directory: Directory,
     ) -> Result<Server, Box<dyn std::error::Error + Send + Sync>> {
-        let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+        let threads = Arc::new(Threads::start()?);
+        let runtime = threads.pick();
         let (store, redis) = match place {
             Place::Memory => (Store::in_memory(rand::random()), None),
             Place::Folder(folder) => (Store::open(&folder, rand::random())?, None),
@@ -57,7 +59,11 @@ impl Server {
         let (stop_accepting, mut accepting) = (watch::Sender::new(()), JoinSet::new());
         for port in ports {
             let _inside = runtime.enter();
-            accepting.spawn(port.open(Arc::clone(&service), stop_accepting.subscribe())?);
+            accepting.spawn(port.open(
+                Arc::clone(&service),
+                Arc::clone(&threads),
+                stop_accepting.subscribe(),
+            )?);
         }
 
         let (stop_upkeep, stopped) = mpsc::channel();
@@ -67,14 +73,14 @@ impl Server {
                 kept.limiter.keep_up(now());
             }
         });
-        Ok(Server { service, runtime, stop_accepting, accepting, stop_upkeep, upkeep })
+        Ok(Server { service, threads, stop_accepting, accepting, stop_upkeep, upkeep })
     }
 
     /// Answers the calls that are open, and then saves every counter.
     pub fn stop(self) -> Result<(), StoreError> {
         drop((self.stop_accepting, self.stop_upkeep));
-        self.runtime.block_on(self.accepting.join_all());
-        self.runtime.shutdown_background();
+        self.threads.pick().block_on(self.accepting.join_all());
+        drop(self.threads);
         let _ = self.upkeep.join();
         self.service.limiter.close()
     }

@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
-use super::{PATIENCE, Service, Tls, grpc, routes};
+use super::{PATIENCE, Service, Threads, Tls, grpc, routes};
 
 /// Longer than the hour after which Envoy closes an idle connection by default, so that
 /// no call meets a connection that is just being closed from here.
@@ -38,6 +38,7 @@ impl Port {
     pub(super) fn open(
         self,
         service: Arc<Service>,
+        threads: Arc<Threads>,
         mut stop: watch::Receiver<()>,
     ) -> std::io::Result<impl Future<Output = ()>> {
         let Port { listener, tls, protocol } = self;
@@ -50,9 +51,9 @@ impl Port {
                     _ = stop.changed() => break,
                     accepted = listener.accept() => accepted,
                 };
-                match accepted {
-                    Ok((stream, _)) => {
-                        tokio::spawn(greet(
+                match accepted.and_then(|(stream, _)| stream.into_std()) {
+                    Ok(stream) => {
+                        threads.pick().spawn(greet(
                             stream,
                             tls.clone(),
                             protocol,
@@ -74,12 +75,13 @@ impl Port {
 }
 
 async fn greet(
-    stream: TcpStream,
+    stream: std::net::TcpStream,
     tls: Option<Tls>,
     protocol: Protocol,
     service: Arc<Service>,
     watcher: Watcher,
 ) {
+    let Ok(stream) = TcpStream::from_std(stream) else { return };
     let _ = stream.set_nodelay(true);
     let Some(tls) = tls else { return serve(stream, protocol, service, watcher).await };
     if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, tls.acceptor.accept(stream)).await {

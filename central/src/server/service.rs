@@ -48,11 +48,19 @@ impl Service {
         let directory = self.directory.read().unwrap_or_else(PoisonError::into_inner).clone();
         let resolutions = match directory {
             Directory::File(keys) => keys.resolve(items),
-            Directory::Endpoint(endpoint) => endpoint.resolve(items, deadline(6)).await,
+            Directory::Endpoint(endpoint) => Box::pin(endpoint.resolve(items, deadline(6))).await,
         };
         match &self.redis {
-            Some(redis) => redis.decide(rules, items.to_vec(), &resolutions, deadline(8)).await,
-            None => self.limiter.decide(rules, items, &resolutions, super::now()),
+            Some(redis) => {
+                Box::pin(redis.decide(rules, items.to_vec(), &resolutions, deadline(8))).await
+            }
+            None => {
+                let unwritten = self.limiter.begin(rules, items, &resolutions, super::now());
+                if unwritten.needs_write() {
+                    super::threads::let_others_run().await;
+                }
+                self.limiter.confirm(unwritten)
+            }
         }
     }
 

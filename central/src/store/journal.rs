@@ -85,7 +85,7 @@ pub struct Journal {
     /// After a failed sync nothing tells what the file holds, so only a rewrite makes it good.
     pub is_suspect: bool,
     unwritten: Vec<u8>,
-    is_failing: bool,
+    pub is_failing: bool,
 }
 
 impl Journal {

@@ -177,6 +177,13 @@ impl Store {
         self.journal.as_mut().is_none_or(Journal::flush)
     }
 
+    /// After a failed write this tries again.
+    pub(crate) fn is_writable(&mut self) -> bool {
+        self.journal
+            .as_mut()
+            .is_none_or(|journal| !(journal.is_failing || journal.is_suspect) || journal.flush())
+    }
+
     pub(crate) fn unwritten_bytes(&self) -> usize {
         self.journal.as_ref().map_or(0, Journal::unwritten_bytes)
     }
