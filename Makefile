@@ -3,6 +3,7 @@
 
 # Evaluated where it is used, so that a target installs only what it needs.
 WASM_TOOLCHAIN = $$(scripts/install-wasm32)
+WITH_NODE = PATH="node_modules/.bin:$$(dirname "$$(scripts/install-node)"):$$PATH"
 WASM_CRATES = --package levee-filter --package levee-empty-filter
 
 build:
@@ -12,9 +13,10 @@ build:
 	install target/release/levee dist/levee
 	dist/levee export module --output dist/levee.wasm
 
+# With LIVE=1 it stays up under traffic, to show the dashboard.
 demo: build
 	@scripts/install-envoy >/dev/null
-	@target/release/demo dist/levee
+	@target/release/demo dist/levee $(if $(LIVE),--live)
 
 lint:
 	@scripts/install-wasm32 >/dev/null
@@ -23,12 +25,16 @@ lint:
 	PATH="$(WASM_TOOLCHAIN):$$PATH" cargo-clippy clippy --locked --target wasm32-unknown-unknown \
 		--target-dir target/lint-wasm32 $(WASM_CRATES) -- --deny warnings
 	"$$(scripts/install-shellcheck)" .ci/run scripts/*
+	scripts/luacheck --quiet --std lua51 --read-globals redis KEYS ARGV -- central/src/redis/swap.lua
+	$(WITH_NODE) biome ci --error-on-warnings
+	$(WITH_NODE) tsc --project central/src/server/admin
 
 test: lint
 	@scripts/install-envoy >/dev/null
 	@scripts/install-chromium >/dev/null
 	@scripts/install-valkey >/dev/null
 	@scripts/install-faketime >/dev/null
+	@scripts/install-prometheus >/dev/null
 	cargo test --release --locked --workspace
 
 bench: build

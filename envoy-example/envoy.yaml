@@ -5,6 +5,12 @@ node: { id: levee, cluster: levee }
 admin:
   address: { socket_address: { address: "127.0.0.1", port_value: 9901 } }
 
+# In /stats/prometheus, a policy's name becomes a label.
+stats_config:
+  stats_tags:
+    - tag_name: policy
+      regex: '^wasmcustom\.levee\.policy\.((.+)\.)[a-z_]+$'
+
 # Envoy asks for some cap on open connections. Lower it to suit the machine's memory.
 overload_manager:
   resource_monitors:

@@ -33,8 +33,8 @@ fn main() {
         .env("RUSTC", rustc)
         // Flags for the native build, and clippy's wrapper, do not suit this one.
         .env_remove("CARGO_ENCODED_RUSTFLAGS")
-        // The unrolled SHA-256 is 8 KB larger, and no faster with cold caches.
-        .env("RUSTFLAGS", r#"--cfg sha2_backend_soft="compact""#)
+        // The unrolled SHA-256 is 8 KB larger, and no faster with cold caches. The linker's padding is 27 KB.
+        .env("RUSTFLAGS", r#"--cfg sha2_backend_soft="compact" -Clink-arg=--compress-relocations"#)
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status();
     assert!(status.is_ok_and(|status| status.success()), "building levee.wasm failed");

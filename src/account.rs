@@ -33,7 +33,7 @@ impl<const N: usize> Hash for Hashed<N> {
 }
 
 /// Also the subject of a policy whose key is just the account.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct AccountId(pub Subject);
 
 impl AccountId {

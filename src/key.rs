@@ -8,7 +8,7 @@ use core::net::IpAddr;
 use ipnet::IpNet;
 
 use crate::Config;
-use crate::account::{Account, key_hash};
+use crate::account::{Account, AccountId, Subject, key_hash, subject_hash};
 use crate::address::Prefixes;
 use crate::prelude::*;
 use crate::request::{self, Request};
@@ -150,11 +150,7 @@ impl<'a, R: Request> Caller<'a, R> {
             };
             // Each form has its own first byte, so no header can pose as an address.
             match value.ok().flatten() {
-                Some(text) => {
-                    subject.push(b't');
-                    subject.extend_from_slice(&(text.len() as u32).to_le_bytes());
-                    subject.extend_from_slice(&text);
-                }
+                Some(text) => push_text(&text, subject),
                 None => {
                     result = result.map(|is_verified| is_verified && self.address().is_some());
                     push_address(self.address(), key.prefixes, subject)
@@ -170,7 +166,7 @@ impl<'a, R: Request> Caller<'a, R> {
     pub fn label(&self, key: &'a Key, account: Option<Account>) -> String {
         let labels = key.parts.iter().map(|part| match (part, self.value(part).ok().flatten()) {
             (Part::Global, _) => part.to_string(),
-            (Part::Account, _) if let Some(account) = account => account_label(account),
+            (Part::Account, _) if let Some(account) = account => self.account_label(account),
             (Part::Claim(_) | Part::ClientCert, Some(value)) => {
                 format!("{part}={}", loggable(&value))
             }
@@ -180,9 +176,46 @@ impl<'a, R: Request> Caller<'a, R> {
         labels.collect::<Vec<_>>().join(",")
     }
 
+    /// A proxy knows an account's name only from a token.
+    pub(crate) fn account_label(&self, account: Account) -> String {
+        match self
+            .config
+            .plans
+            .identity
+            .as_ref()
+            .and_then(|claims| self.request.claim(&claims.account))
+        {
+            Some(name) => format!("account={}", loggable(&name)),
+            None => account_label(account.id),
+        }
+    }
+
     fn network(&self, key: &Key) -> Option<IpNet> {
         self.address().map(|address| key.prefixes.group(address))
     }
+}
+
+impl Key {
+    /// The `parts` of a claim, if they follow from this much and need no request.
+    pub fn parts_at(&self, address: Option<IpAddr>) -> Option<Option<Subject>> {
+        let mut subject = Vec::new();
+        for part in &self.parts {
+            match part {
+                Part::Account => {}
+                Part::Global => push_text(b"", &mut subject),
+                Part::Ip => push_address(Some(address?), self.prefixes, &mut subject),
+                _ => return None,
+            }
+        }
+        Some((!subject.is_empty()).then(|| subject_hash(&subject)))
+    }
+}
+
+#[inline(always)]
+fn push_text(text: &[u8], subject: &mut Vec<u8>) {
+    subject.push(b't');
+    subject.extend_from_slice(&(text.len() as u32).to_le_bytes());
+    subject.extend_from_slice(text);
 }
 
 #[inline]
@@ -200,7 +233,7 @@ pub(crate) fn push_address(address: Option<IpAddr>, prefixes: Prefixes, subject:
     }
 }
 
-pub(crate) fn address_label(network: Option<IpNet>) -> String {
+pub fn address_label(network: Option<IpNet>) -> String {
     match network {
         Some(one) if one.prefix_len() == one.max_prefix_len() => one.addr().to_string(),
         Some(network) => network.to_string(),
@@ -209,14 +242,14 @@ pub(crate) fn address_label(network: Option<IpNet>) -> String {
 }
 
 /// Escapes whatever could end a field or a line in a log.
-fn loggable(value: &[u8]) -> impl fmt::Display {
+pub(crate) fn loggable(value: &[u8]) -> impl fmt::Display {
     const UNSAFE: &percent_encoding::AsciiSet =
         &percent_encoding::CONTROLS.add(b' ').add(b'"').add(b'\\').add(b',').add(b'%');
     percent_encoding::percent_encode(value.get(..256).unwrap_or(value), UNSAFE)
 }
 
-pub(crate) fn account_label(account: Account) -> String {
-    format!("account#{}", short_hex(&account.id.0))
+pub fn account_label(account: AccountId) -> String {
+    format!("account#{}", short_hex(&account.0))
 }
 
 fn short_hex(hash: &[u8]) -> String {

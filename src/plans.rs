@@ -25,6 +25,11 @@ impl Tiers {
         }
     }
 
+    /// Their names, which for every caller is nothing.
+    pub fn label(&self) -> String {
+        self.named().iter().map(|(_, name)| name.as_str()).collect::<Vec<_>>().join(", ")
+    }
+
     /// `tier` is from [`Plans::tier_of`].
     #[inline(always)]
     pub fn cover(&self, tier: Option<TierId>) -> bool {
@@ -48,6 +53,8 @@ pub struct Central {
     pub speaks_rls: bool,
     /// For that protocol, whether Levee calls or serves it.
     pub domain: String,
+    /// Whether the file has `central`, which asks for reports even if no policy needs the limiter.
+    pub is_written: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -69,6 +76,10 @@ impl Plans {
             .map(|account| account.tier)
             .filter(|tier| self.tiers.contains_key(tier))
             .or(self.anonymous_tier)
+    }
+
+    pub fn tier_name(&self, account: Option<Account>) -> Option<&str> {
+        self.tiers.get(&self.tier_of(account)?).map(String::as_str)
     }
 
     /// The policy's rule for this caller, or `None` if it is unlimited.
@@ -102,6 +113,11 @@ impl Config {
 
     pub fn needs_key_directory(&self) -> bool {
         self.plans.identity.is_none() && self.needs_callers()
+    }
+
+    /// Whether the filter calls a limiter at all, if only to report.
+    pub fn has_limiter(&self) -> bool {
+        self.needs_limiter() || self.central.is_written
     }
 
     pub fn needs_limiter(&self) -> bool {

@@ -188,6 +188,12 @@ impl Policy {
             && self.key.parts.iter().any(|part| matches!(part, Part::Account | Part::ApiKey))
     }
 
+    /// Whether a caller's counter is its own, with nothing in its key that it could choose freely.
+    pub fn is_callers_own(&self) -> bool {
+        self.needs_caller
+            && self.key.parts.iter().all(|part| matches!(part, Part::Account | Part::ApiKey))
+    }
+
     /// Whether such a subject is one client's alone. `in_parts` says so of the key's other parts.
     #[inline(always)]
     pub fn is_verified(

@@ -83,14 +83,29 @@ impl Reply {
         match verdict.outcome {
             Outcome::Admitted => None,
             Outcome::Limited => Some(Reply::limited(verdict.refusal()?, verdict, config, now)),
-            Outcome::Unavailable(_) => {
-                let mut reply = Reply::error(503, UNAVAILABLE, "levee_limiter_unavailable");
-                reply.headers.push(("retry-after", "1".into()));
-                Some(reply)
-            }
+            Outcome::Unavailable(_) => Some(Reply::unavailable()),
             Outcome::Denied => Some(Reply::error(403, PERMISSION_DENIED, "levee_denied")),
             Outcome::RepeatedKey => Some(Reply::error(400, INVALID_ARGUMENT, "levee_repeated_key")),
         }
+    }
+
+    /// From the limiter's answer about a caller's usage, if there is one.
+    pub fn usage(answer: Option<&[u8]>, is_html: bool) -> Reply {
+        let Some((status, page)) = answer.and_then(<[u8]>::split_first_chunk) else {
+            return Reply::unavailable();
+        };
+        let content_type = if is_html { "text/html; charset=utf-8" } else { JSON };
+        let headers =
+            vec![("content-type", content_type.into()), ("cache-control", "no-store".into())];
+        let (status, body) =
+            (u16::from_le_bytes(*status).into(), String::from_utf8_lossy(page).into());
+        Reply { status, grpc_status: INVALID_ARGUMENT, details: "levee_usage", headers, body }
+    }
+
+    fn unavailable() -> Reply {
+        let mut reply = Reply::error(503, UNAVAILABLE, "levee_limiter_unavailable");
+        reply.headers.push(("retry-after", "1".into()));
+        reply
     }
 
     fn error(status: u32, grpc_status: u32, details: &'static str) -> Reply {

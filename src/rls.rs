@@ -131,6 +131,7 @@ impl Status {
             reset,
             wait: self.is_over.then_some(reset),
             delay: Span::ZERO,
+            is_blocked: false,
         })
     }
 }

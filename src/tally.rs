@@ -3,7 +3,8 @@
 use crate::fleet::CallFailure;
 use crate::policy::Action;
 use crate::prelude::*;
-use crate::{Outcome, Policy, Span, Verdict};
+use crate::report::{MAX_POLICIES, PolicyCounts};
+use crate::{Outcome, Policy, Span, Standing, Verdict};
 
 /// Something that is counted once for the whole filter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +31,7 @@ pub enum Event {
 }
 
 impl Event {
-    const ALL: [Event; 19] = [
+    pub const ALL: [Event; 19] = [
         Event::Denied,
         Event::RepeatedKey,
         Event::Eviction,
@@ -153,7 +154,7 @@ impl Event {
 }
 
 /// Something that is counted for each policy.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Column {
     Allowed,
     Refused,
@@ -161,28 +162,52 @@ pub enum Column {
     Tagged,
     Delayed,
     Blocks,
+    /// Answers that `count` counted.
+    Counted,
 }
 
-const PER_POLICY: [&str; 6] =
-    ["allowed", "refused", "shadow_refused", "tagged", "delayed", "blocks"];
+impl Column {
+    /// `None` for a policy that had room for a request which another one refused.
+    #[inline(always)]
+    pub fn of(standing: &Standing, is_admitted: bool) -> Option<Column> {
+        match (standing.wait, standing.action) {
+            (Some(_), Action::Refuse) => Some(Column::Refused),
+            (Some(_), Action::Shadow) => Some(Column::ShadowRefused),
+            _ if !is_admitted => None,
+            (Some(_), Action::Tag) => Some(Column::Tagged),
+            (None, _) => Some(Column::Allowed),
+        }
+    }
+}
+
+pub const COLUMNS: [&str; 7] =
+    ["allowed", "refused", "shadow_refused", "tagged", "delayed", "blocks", "counted"];
 
 /// Counters by position: first the events, then each policy's.
 pub struct Tally {
     counts: Vec<u64>,
     /// The positions that are not 0, so that a report costs nothing for idle policies.
     changed: Vec<usize>,
+    /// What has been drained since the limiter was last told. Empty if it is never told.
+    totals: Vec<u64>,
+    has_totals: bool,
 }
 
 impl Tally {
     pub fn new(policies: &[Policy]) -> Tally {
-        Tally { counts: vec![0; Tally::names(policies).count()], changed: Vec::new() }
+        Tally {
+            counts: vec![0; Tally::names(policies).count()],
+            changed: Vec::new(),
+            totals: Vec::new(),
+            has_totals: false,
+        }
     }
 
     /// The metric for each position.
     pub fn names(policies: &[Policy]) -> impl Iterator<Item = String> {
         let events = Event::ALL.into_iter().map(|event| format!("levee.{}", event.name()));
         let of_policy =
-            |policy: &Policy| PER_POLICY.map(|what| format!("levee.policy.{}.{what}", policy.name));
+            |policy: &Policy| COLUMNS.map(|what| format!("levee.policy.{}.{what}", policy.name));
         events.chain(policies.iter().flat_map(of_policy))
     }
 
@@ -208,12 +233,8 @@ impl Tally {
             Outcome::Limited => {}
         }
         for standing in &verdict.standings {
-            let column = match (standing.wait, standing.action) {
-                (Some(_), Action::Refuse) => Column::Refused,
-                (Some(_), Action::Shadow) => Column::ShadowRefused,
-                _ if verdict.outcome != Outcome::Admitted => continue,
-                (Some(_), Action::Tag) => Column::Tagged,
-                (None, _) => Column::Allowed,
+            let Some(column) = Column::of(standing, verdict.outcome == Outcome::Admitted) else {
+                continue;
             };
             self.add_for_policy(standing.policy, column, 1);
             if standing.delay > Span::ZERO && standing.action == Action::Refuse {
@@ -226,16 +247,46 @@ impl Tally {
     pub fn drain(&mut self, mut report: impl FnMut(usize, u64, Option<Event>)) {
         for position in self.changed.drain(..) {
             let count = self.counts.get_mut(position).map_or(0, core::mem::take);
+            if let Some(total) = self.totals.get_mut(position) {
+                (*total, self.has_totals) = (*total + count, true);
+            }
             report(position, count, Event::ALL.get(position).copied());
         }
+    }
+
+    pub(crate) fn keep_totals(&mut self) {
+        self.totals = vec![0; self.counts.len()];
+    }
+
+    pub(crate) fn has_totals(&self) -> bool {
+        self.has_totals
+    }
+
+    /// The events and the policies that have any, as a [`Report`](crate::report::Report) has them.
+    pub(crate) fn take_totals(
+        &mut self,
+        policies: &[Policy],
+    ) -> (Vec<(String, u64)>, Vec<PolicyCounts>) {
+        let (of_events, of_policies) =
+            self.totals.split_at_checked(Event::ALL.len()).unwrap_or_default();
+        let (mut events, mut counted) = (Vec::new(), Vec::new());
+        for (event, &count) in Event::ALL.iter().zip(of_events).filter(|(_, count)| **count > 0) {
+            events.push((event.name().into(), count));
+        }
+        for (policy, counts) in policies.iter().zip(of_policies.as_chunks().0) {
+            if *counts != [0; COLUMNS.len()] && counted.len() < MAX_POLICIES {
+                counted.push((policy.name.clone(), policy.tiers.label(), *counts));
+            }
+        }
+        self.totals.fill(0);
+        self.has_totals = false;
+        (events, counted)
     }
 
     #[inline]
     pub fn add_for_policy(&mut self, policy: usize, column: Column, count: u64) {
         self.add_at(
-            policy
-                .saturating_mul(PER_POLICY.len())
-                .saturating_add(Event::ALL.len() + column as usize),
+            policy.saturating_mul(COLUMNS.len()).saturating_add(Event::ALL.len() + column as usize),
             count,
         );
     }

@@ -24,6 +24,8 @@ pub struct Standing {
     pub wait: Option<Span>,
     /// How long the request has to wait in the policy's queue.
     pub delay: Span,
+    /// Whether the wait is a penalty's.
+    pub is_blocked: bool,
 }
 
 impl Standing {
@@ -32,12 +34,27 @@ impl Standing {
         let (limit, window) = (meter.rule().limit, meter.rule().window);
         let reset = wait.unwrap_or_else(|| meter.reset());
         let remaining = meter.remaining();
-        Standing { policy, action, limit, window, remaining, reset, wait, delay: Span::ZERO }
+        Standing {
+            policy,
+            action,
+            limit,
+            window,
+            remaining,
+            reset,
+            wait,
+            delay: Span::ZERO,
+            is_blocked: false,
+        }
     }
 
-    /// As it reads while its client is turned away for this long, if at all, whatever the counter says.
+    /// As it reads during a block, if there is one.
     pub fn blocked(self, blocked_for: Option<Span>) -> Standing {
-        let Some(wait) = blocked_for.and(blocked_for.max(self.wait)) else { return self };
+        blocked_for.map_or(self, |left| Standing { is_blocked: true, ..self.turned_away(left) })
+    }
+
+    /// As it reads when its client has to wait at least this long, whatever the counter says.
+    pub fn turned_away(self, wait: Span) -> Standing {
+        let wait = wait.max(self.wait.unwrap_or_default());
         Standing { remaining: 0, reset: wait, wait: Some(wait), delay: Span::ZERO, ..self }
     }
 
@@ -133,6 +150,16 @@ impl Verdict {
             Outcome::Unavailable(policy) => Some(policy),
             _ => self.refusal().map(|standing| standing.policy),
         }
+    }
+
+    /// The policy by whose key its client is named: the one that refuses, or else a shadow or a tag.
+    pub(crate) fn named_policy(&self) -> Option<usize> {
+        let lenient = || {
+            [Action::Shadow, Action::Tag]
+                .into_iter()
+                .find_map(|action| self.exceeded(action).next())
+        };
+        self.refusing_policy().or_else(lenient)
     }
 
     /// The policies with this action whose limits the request is over.

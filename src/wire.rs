@@ -69,6 +69,10 @@ pub enum Purpose {
     Refund(Receipt),
     /// Keep as many concurrency slots for the request as the cost says, whether they fit or not.
     Hold,
+    /// Only say how each counter stands.
+    Look,
+    /// Clear each counter, and lift its block.
+    Reset,
 }
 
 /// One policy that matches a request. For a key that is yet to be looked up there is one for each

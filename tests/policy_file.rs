@@ -265,7 +265,11 @@ fn plans_that_cannot_work_say_why() {
     ] {
         assert_one_fault(plans(["free", "pro"], fields), cause);
     }
-    assert_one_fault(r#"{"policies": [], "central": {}}"#, "no policy is central");
+    assert_one_fault(r#"{"policies": [], "central": {"protocol": "rls"}}"#, "no policy is central");
+    assert_one_fault(
+        r#"{"policies": [], "usage_path": "/usage"}"#,
+        "no central policy counts by account",
+    );
 }
 
 #[test]

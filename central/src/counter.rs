@@ -77,6 +77,11 @@ impl Counter {
         Reading { wait: None, delay: meter.delay(units), ..Counter::of_meter(&meter, 0) }
     }
 
+    pub fn clear(&self, store: &mut Store, now: Time) -> Reading {
+        store.clear(self.key, self.is_durable(), now);
+        self.read(store, 0, now)
+    }
+
     fn of_holders(
         &self,
         store: &mut Store,

@@ -121,7 +121,7 @@ impl Engine {
         {
             self.punish(target, now);
         }
-        if !is_refused {
+        if !is_refused && item.purpose != Purpose::Look {
             if !self.can_write && targets.iter().any(|target| target.counter.is_durable()) {
                 return Err(Failure::NotApplied);
             }
@@ -189,6 +189,11 @@ impl Engine {
             let lineage =
                 self.store.lineage(counter.key, counter.is_durable()) ^ counter.key.policy;
             let change = match item.purpose {
+                Purpose::Look => continue,
+                Purpose::Reset => {
+                    self.reset(target, now);
+                    continue;
+                }
                 Purpose::Decide | Purpose::Hold if counter.rule.holds_slots() => {
                     Change::Hold(claim.cost, worker.wrapping_add(item.request.into()))
                 }
@@ -217,6 +222,17 @@ impl Engine {
         }
     }
 
+    /// Slots stay, as their requests are still in flight.
+    fn reset(&mut self, target: &mut Target, now: Time) {
+        target.reading = target.counter.clear(&mut self.store, now);
+        if let Some((offender, record, _)) = &mut target.offender
+            && *record != Record::default()
+        {
+            *record = Record::default();
+            offender.write(&mut self.store, *record, now);
+        }
+    }
+
     fn ruling(&self, target: &Target, now: Time) -> Ruling {
         let Target { counter, reading, .. } = target;
         // A client must not be told to wait a month for units that may be back in a second.
@@ -232,6 +248,7 @@ impl Engine {
             reset: wait.unwrap_or(reading.reset),
             wait,
             delay: reading.delay,
+            is_blocked: false,
         };
         let standing = standing.blocked(target.blocked_for().filter(|_| target.is_decided));
         let record = target.offender.map(|(_, record, is_new)| (record, is_new));

@@ -6,12 +6,14 @@
 #![forbid(unsafe_code)]
 
 mod blocks;
+pub mod board;
 mod counter;
 pub mod directory;
 mod engine;
 mod files;
 mod leases;
 mod limiter;
+pub mod markup;
 #[cfg(feature = "server")]
 pub mod redis;
 pub mod rls;
@@ -19,6 +21,8 @@ mod rules;
 #[cfg(feature = "server")]
 pub mod server;
 mod store;
+pub mod usage;
+mod watch;
 
 pub use limiter::{Limiter, Rejection};
 pub use rules::Rules;

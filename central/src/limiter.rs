@@ -13,6 +13,7 @@ use crate::engine::{Engine, Unwritten};
 use crate::files::{Files, Own};
 use crate::rls::Complaints;
 use crate::store::{self, Store, StoreError};
+use crate::watch::Boards;
 use crate::{Rules, locked};
 
 /// Why a call is turned down. Nothing in it has been carried out.
@@ -49,6 +50,7 @@ pub struct Limiter {
     share: Share,
     engine: Mutex<Engine>,
     pub(crate) complaints: Complaints,
+    pub(crate) boards: Mutex<Boards>,
 }
 
 impl Limiter {
@@ -61,6 +63,7 @@ impl Limiter {
             share: Share::ALL,
             engine,
             complaints: Complaints::default(),
+            boards: Mutex::default(),
         }
     }
 
@@ -167,6 +170,15 @@ impl Limiter {
     pub fn keep_up(&self, now: Time) {
         locked(&self.engine).leases.sweep(now);
         store::keep_up(&|step| step(&mut locked(&self.engine).store), now);
+    }
+
+    /// Of its own policy file.
+    pub fn digest(&self) -> u64 {
+        locked(&self.files).own.config.digest
+    }
+
+    pub fn can_write(&self) -> bool {
+        locked(&self.engine).store.is_writable()
     }
 
     pub fn counters(&self) -> usize {

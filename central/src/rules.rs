@@ -74,9 +74,12 @@ impl Rules {
             Action::Shadow => Action::Shadow,
             _ => policy.action_for(&subject),
         };
-        let may_block = action != Action::Shadow
-            && matches!(item.purpose, Purpose::Decide | Purpose::Renew)
-            && policy.is_verified(!claim.is_unverified, account, item.payer.address);
+        let meets_blocks = match item.purpose {
+            Purpose::Decide | Purpose::Renew => action != Action::Shadow,
+            purpose => matches!(purpose, Purpose::Look | Purpose::Reset),
+        };
+        let may_block =
+            meets_blocks && policy.is_verified(!claim.is_unverified, account, item.payer.address);
         let penalty = deciding.penalty.as_ref().filter(|_| may_block);
         Some(Placed {
             policy,

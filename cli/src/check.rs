@@ -252,7 +252,7 @@ fn describe_plans(config: &Config) -> impl Iterator<Item = String> {
     });
     let overrides = (!plans.overrides.is_empty())
         .then(|| format!("Accounts with limits of their own: {}.", plans.overrides.len()));
-    let Central { cluster, timeout, speaks_rls, domain } = &config.central;
+    let Central { cluster, timeout, speaks_rls, domain, .. } = &config.central;
     let limiter = config.needs_limiter().then(|| {
         let server = match speaks_rls {
             true => format!("a rate-limit server, whose own limits for the domain {domain} count,"),
@@ -260,7 +260,17 @@ fn describe_plans(config: &Config) -> impl Iterator<Item = String> {
         };
         format!("Proxies ask {server} through the cluster {cluster}, and wait up to {timeout}.")
     });
-    [source, anonymous, overrides, limiter].into_iter().flatten()
+    let reports = (config.has_limiter() && !config.needs_limiter()).then(|| {
+        format!("Proxies report their traffic to `levee serve` through the cluster {cluster}.")
+    });
+    let usage = config
+        .usage_path
+        .as_ref()
+        .map(|path| format!("Callers can read their own usage at {path}."));
+    let log = config
+        .logs_refusals
+        .then(|| "Refusals are logged, up to 10 a second on each worker.".into());
+    [source, anonymous, overrides, limiter, reports, usage, log].into_iter().flatten()
 }
 
 fn members(list: &CallerList) -> Vec<String> {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use levee_central::rls::entries;
 
 use crate::endpoint::{Endpoint, listen_address};
-use crate::envoy::config::{self, Bootstrap, Filter, LimiterCluster};
+use crate::envoy::config::{self, Bootstrap, Environment, Filter, LimiterCluster, Speaks};
 use crate::envoy::ratelimit;
 use crate::input_file::PolicyFile;
 
@@ -28,6 +28,14 @@ enum What {
     Module,
     /// A whole Envoy config, with the policy file inline
     Envoy(Box<EnvoyArguments>),
+    /// A Markdown table of each plan's limits, for API docs
+    Limits {
+        /// The policy file
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+    },
+    /// A script that completes `levee` in a shell
+    Completions { shell: clap_complete::Shell },
     /// A JSON Schema, for editors
     Schema {
         #[arg(default_value = "policy")]
@@ -76,6 +84,19 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         }
         What::Module => levee_host_test::MODULE.into(),
         What::Envoy(envoy) => envoy_config(envoy)?.into(),
+        What::Limits { config } => {
+            crate::limits_table::to_markdown(&PolicyFile::load(config)?.config).into()
+        }
+        What::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(
+                *shell,
+                &mut <crate::Command as clap::CommandFactory>::command(),
+                "levee",
+                &mut script,
+            );
+            script
+        }
         What::Schema { of: Described::Policy } => {
             include_str!("../schema/policy.schema.json").into()
         }
@@ -99,8 +120,13 @@ pub fn write_to(path: Option<&Path>, bytes: &[u8]) -> Result<()> {
 fn envoy_config(arguments: &EnvoyArguments) -> Result<String> {
     let file = PolicyFile::load(&arguments.config)?;
     let (config, rls) = (&file.config, Some(&arguments.rls).filter(|servers| !servers.is_empty()));
-    let inline =
-        |filter: Filter| filter.inline(&arguments.module, &file.text, config.needs_limiter());
+    let inline = |filter: Filter| {
+        filter.inline(
+            &arguments.module,
+            &file.text,
+            if config.has_limiter() { Environment::Token } else { Environment::None },
+        )
+    };
     if rls.is_some() {
         ensure!(
             arguments.upstream.is_some(),
@@ -112,12 +138,12 @@ fn envoy_config(arguments: &EnvoyArguments) -> Result<String> {
             "RLS can carry none of the policies"
         );
     }
-    let limiter = config.needs_limiter().then(|| LimiterCluster {
+    let limiter = config.has_limiter().then(|| LimiterCluster {
         name: &config.central.cluster,
         is_checked: true,
         replicas: rls.unwrap_or(&arguments.limiter),
         authority_file: arguments.limiter_ca.as_deref(),
-        is_grpc: rls.is_some() || config.central.speaks_rls,
+        speaks: if rls.is_some() { Speaks::LeveesRls } else { Speaks::of(config) },
     });
     let bootstrap = Bootstrap {
         listen: arguments.listen.into(),

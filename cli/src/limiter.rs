@@ -1,9 +1,10 @@
 //! The central limiter inside this process, kept in step with its keys file.
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, ensure};
 use levee::Config;
 use levee::policy::Share;
 use levee_central::Limiter;
@@ -15,7 +16,7 @@ use crate::input_file::load_keys;
 use crate::watch::Watch;
 
 /// What `levee serve` and `levee run` share.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[group(skip)]
 pub struct Options {
     /// The key directory: a keys file, or the URL of your endpoint
@@ -23,7 +24,10 @@ pub struct Options {
     pub keys: Option<String>,
     /// The folder that usage is kept in, `memory` to keep nothing, or a Redis or Valkey that replicas share
     #[arg(long, value_name = "DIR|memory|URL", default_value = "levee-data")]
-    store: String,
+    pub store: String,
+    /// Where the dashboard, /metrics and commands are served [default: 127.0.0.1:7451, or else a free port]
+    #[arg(long, value_name = "ADDR", value_parser = crate::endpoint::listen_address)]
+    pub admin: Option<SocketAddr>,
 }
 
 pub struct Running {
@@ -34,13 +38,21 @@ pub struct Running {
     serves_rls: bool,
 }
 
+/// `None` if the variable is empty or not set.
+pub fn token_in(variable: &str) -> Result<Option<String>> {
+    let token = std::env::var_os(variable).unwrap_or_default().to_string_lossy().trim().to_owned();
+    ensure!(
+        token.bytes().all(|byte| byte.is_ascii_graphic()),
+        "{variable} may hold only printable ASCII, with no spaces"
+    );
+    Ok(Some(token).filter(|token| !token.is_empty()))
+}
+
 pub fn token_from_environment() -> Result<String> {
-    const HOW: &str = "Make one with `export LEVEE_TOKEN=$(openssl rand -hex 32)`, and give the limiter and every proxy the same";
-    match std::env::var("LEVEE_TOKEN").unwrap_or_default().trim() {
-        "" => bail!("LEVEE_TOKEN is not set, and the limiter answers nobody without it. {HOW}"),
-        token if token.bytes().all(|byte| byte.is_ascii_graphic()) => Ok(token.into()),
-        _ => bail!("LEVEE_TOKEN may hold only printable ASCII, with no spaces. {HOW}"),
-    }
+    token_in("LEVEE_TOKEN")?.context(
+        "LEVEE_TOKEN is not set, and the limiter answers nobody without it. Make one with \
+         `export LEVEE_TOKEN=$(openssl rand -hex 32)`, and give the limiter and every proxy the same",
+    )
 }
 
 pub fn random_token() -> Result<String> {
@@ -73,7 +85,7 @@ impl Running {
             None => Directory::File(Arc::default()),
         };
         let has_directory = options.keys.is_some();
-        let serves_rls = ports.iter().any(|port| port.protocol != Protocol::Levee);
+        let serves_rls = ports.iter().any(|port| matches!(port.protocol, Protocol::Rls { .. }));
         warn_of_gaps(&config, has_directory, serves_rls);
         let place = crate::store::place("--store", &options.store)?;
         let folder = if let Place::Folder(folder) = &place {
@@ -100,8 +112,15 @@ impl Running {
         {
             let applied =
                 keys_directory(path).map(|directory| self.server.service.set_directory(directory));
-            crate::watch::report(path, applied);
+            let path = path.clone();
+            self.report(&path, applied);
         }
+    }
+
+    /// Says what came of a save, in the log and on the admin port.
+    pub fn report(&self, path: &Path, applied: Result<()>) {
+        self.server.service.note_reload(path.display().to_string(), applied.is_ok());
+        crate::watch::report(path, applied);
     }
 
     pub fn stop(self) -> Result<()> {

@@ -1,14 +1,15 @@
 //! The `levee` command.
 
+mod admin;
 mod check;
 mod endpoint;
 mod envoy;
 mod export;
 mod input_file;
 mod limiter;
+mod limits_table;
 mod logging;
 mod logs;
-mod markup;
 mod peaks;
 mod policy_json;
 mod replay;
@@ -26,6 +27,11 @@ use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use clap::Parser;
+use clap::error::{ContextKind, ContextValue};
+
+/// The limiter and replay make many small allocations, a fifth of their time with the system's.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// A rate limiter that runs inside the proxy.
 #[derive(Parser)]
@@ -37,9 +43,15 @@ enum Command {
     Run(run::Arguments),
     /// Run the central limiter, which holds plan limits for a fleet of proxies
     Serve(serve::Arguments),
+    /// Show who is being limited, from a running limiter
+    Top(admin::Options),
+    /// Show what is left of each limit for an account or an address
+    Usage(admin::About),
+    /// Clear an account's usage, and lift its blocks
+    Reset(admin::About),
     /// Copy usage from one store to another
     Copy(store::Arguments),
-    /// Write the module, an Envoy config or a JSON Schema
+    /// Write the module, a proxy's config, a table of limits or a JSON Schema
     Export(export::Arguments),
     /// Run logged traffic through the filter
     Replay(replay::Arguments),
@@ -53,10 +65,13 @@ const EXIT_STATUS: &str = "Exit status: 0 for success, 1 for a failed check or t
 
 fn main() -> ExitCode {
     logging::start();
-    let result = match Command::parse() {
+    let result = match Command::try_parse().unwrap_or_else(|error| exit_without_secrets(error)) {
         Command::Check(arguments) => check::run(&arguments),
         Command::Run(arguments) => run::run(&arguments),
         Command::Serve(arguments) => serve::run(&arguments),
+        Command::Top(options) => admin::top(&options),
+        Command::Usage(about) => admin::usage(&about),
+        Command::Reset(about) => admin::reset(&about),
         Command::Copy(arguments) => store::copy(&arguments),
         Command::Export(arguments) => export::run(&arguments),
         Command::Tune(arguments) => tune::run(&arguments),
@@ -74,4 +89,16 @@ fn main() -> ExitCode {
         eprintln!("levee: {error:#}");
         ExitCode::from(2)
     })
+}
+
+/// clap quotes an argument that it did not expect, and a URL may hold a password.
+fn exit_without_secrets(mut error: clap::Error) -> ! {
+    for kind in [ContextKind::InvalidArg, ContextKind::InvalidValue, ContextKind::InvalidSubcommand]
+    {
+        if error.get(kind).is_some_and(|quoted| quoted.to_string().contains('@')) {
+            error.insert(kind, ContextValue::String("...".into()));
+            error.remove(ContextKind::Suggested);
+        }
+    }
+    error.exit()
 }

@@ -8,15 +8,16 @@ use anyhow::{Result, anyhow};
 use levee::policy::Share;
 use levee_central::server::{Port, Protocol, Tls};
 
+use crate::admin::port::AdminPort;
 use crate::endpoint::{bind, listen_address};
 use crate::input_file::PolicyFile;
 use crate::limiter::{self, Running};
-use crate::watch::{self, POLL_INTERVAL, Watch};
+use crate::watch::{POLL_INTERVAL, Watch};
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7450";
 
 #[derive(clap::Args)]
-#[command(after_help = format!("LEVEE_TOKEN must hold the secret that the proxies have too. {}", crate::store::PASSWORD_HELP))]
+#[command(after_help = format!("LEVEE_TOKEN must hold the secret that the proxies have too, and LEVEE_ADMIN_TOKEN opens the dashboard. {}", crate::store::PASSWORD_HELP))]
 pub struct Arguments {
     /// The policy file
     #[arg(long, value_name = "FILE")]
@@ -107,13 +108,15 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         .rls
         .map(|address| arguments.port(address, protocol, arguments.rls_client_ca.as_deref()));
     let (rls_port, rls_url) = rls.transpose()?.unzip();
-    let ports = [port].into_iter().chain(rls_port).collect();
+    let admin = AdminPort::bind(arguments.limiter.admin, &token)?;
+    let ports = [port, admin.port()?].into_iter().chain(rls_port).collect();
     let mut running = Running::start(&arguments.limiter, config, ports, &token, arguments.share)?;
+    admin.announce();
     rls_url.inspect(|url| log::info!("RLS is served on {url}"));
     log::info!("the limiter is listening on {url}");
     while !should_stop() {
         if watch.was_saved() {
-            watch::report(
+            running.report(
                 &arguments.config,
                 PolicyFile::load(&arguments.config).map(|file| running.reload(file.config)),
             );

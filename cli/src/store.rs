@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use levee_central::redis::{Address, Passwords};
 use levee_central::server::{self, Copied, Place};
 
@@ -16,7 +16,7 @@ pub struct Arguments {
     /// The store to read. A folder must not be in use by a limiter
     #[arg(long, value_name = "DIR|URL")]
     from: String,
-    /// The store to write. Where it has a counter already, the greater use stands
+    /// The store to write. Where it has a counter already, the one that lasts longer stands, or else the greater
     #[arg(long, value_name = "DIR|URL")]
     to: String,
 }
@@ -29,7 +29,7 @@ pub fn copy(arguments: &Arguments) -> Result<ExitCode> {
     );
     let Copied { found, written } = server::copy(from, to)?;
     println!(
-        "Copied {} of {found}; the other store had as much of the rest.",
+        "Copied {} of {found}; the other store had newer or greater ones for the rest.",
         counted(written as u64, "live counter")
     );
     Ok(ExitCode::SUCCESS)
@@ -51,6 +51,11 @@ pub fn place(option: &str, text: &str) -> Result<Place> {
             Place::Redis(Box::new(
                 Address::parse(url, passwords).map_err(|problem| anyhow!("{option}: {problem}"))?,
             ))
+        }
+        text if text.contains([':', '@']) && !std::path::Path::new(text).is_dir() => {
+            bail!(
+                "{option} is neither a folder nor a URL such as redis://HOST:PORT. If a new folder is meant, make it first"
+            )
         }
         folder => Place::Folder(folder.into()),
     })

@@ -2,6 +2,7 @@
 //! Whatever goes wrong here panics with its cause.
 
 mod client;
+pub mod live;
 mod origin;
 mod process;
 mod valkey;

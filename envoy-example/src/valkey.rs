@@ -126,7 +126,7 @@ impl Valkey {
     pub fn counters(&self) -> Vec<String> {
         self.ask::<Vec<String>>("KEYS *")
             .into_iter()
-            .filter(|name| !name.contains(":probe:"))
+            .filter(|name| !name.contains(":probe:") && !name.ends_with(":board"))
             .collect()
     }
 }

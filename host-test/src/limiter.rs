@@ -3,9 +3,14 @@
 use std::path::PathBuf;
 use std::time::SystemTime;
 
+use levee::account::AccountId;
+use levee::report::{REPORT_PATH, Reset, USAGE_PATH};
+use levee::wire::{Decision, Failure, Purpose};
 use levee::{Config, Time, rls};
+use levee_central::board::overview::Overview;
 use levee_central::directory::KeyFile;
 use levee_central::rls::messages::RateLimitRequest;
+use levee_central::usage::{Survey, Who};
 use levee_central::{Limiter, Rejection, Store};
 use prost::Message;
 
@@ -24,6 +29,7 @@ pub struct Central {
     limiter: Option<Limiter>,
     pub is_running: bool,
     pub calls: u64,
+    pub reports: u64,
 }
 
 impl Central {
@@ -35,6 +41,7 @@ impl Central {
             limiter: None,
             is_running: false,
             calls: 0,
+            reports: 0,
         }
     }
 
@@ -79,28 +86,72 @@ impl Central {
         (self.is_running, self.limiter) = (false, None);
     }
 
+    /// Panics if the limiter is not running, like the next.
+    pub fn overview(&self, now: SystemTime) -> Overview {
+        let limiter = self.limiter.as_ref().expect("the limiter should be running");
+        limiter.board(time(now)).overview(
+            limiter.digest(),
+            &|id| Some(self.keys.holder(id)?.0.into()),
+            time(now),
+        )
+    }
+
+    pub fn reset(&self, name: &str, number: u64, now: SystemTime) {
+        let (limiter, account) = (
+            self.limiter.as_ref().expect("the limiter should be running"),
+            AccountId::of(name.as_bytes()),
+        );
+        self.carry_out(
+            limiter,
+            &limiter.survey(Who::Account(account, None), Purpose::Reset),
+            time(now),
+        );
+        limiter.announce(Reset { number, account }, time(now));
+    }
+
+    fn carry_out(
+        &self,
+        limiter: &Limiter,
+        survey: &Survey,
+        now: Time,
+    ) -> Vec<Result<Decision, Failure>> {
+        limiter.decide(&survey.rules, &survey.items, &self.keys.resolve(&survey.items), now)
+    }
+
     /// The status and body of the answer, or `None` if the limiter is not running.
     pub fn answer(&mut self, call: &Call, now: SystemTime) -> Option<(u16, Vec<u8>)> {
         let limiter = self.limiter.as_ref().filter(|_| self.is_running)?;
-        let now =
-            Time(now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64);
-        self.calls += 1;
-        if self.calls.is_multiple_of(CALLS_BETWEEN_UPKEEP) {
+        let now = time(now);
+        self.reports += u64::from(call.path == REPORT_PATH);
+        self.calls += u64::from(call.path != REPORT_PATH);
+        if (self.calls + self.reports).is_multiple_of(CALLS_BETWEEN_UPKEEP) {
             limiter.keep_up(now);
+            limiter.trim_board(now);
         }
         let answer = || -> Result<Vec<u8>, Rejection> {
             limiter.authorize(call.authorization.as_bytes())?;
-            if call.is_grpc {
-                return answer_rls(limiter, &call.body, now).ok_or(Rejection::Malformed);
+            match &*call.path {
+                rls::PATH => answer_rls(limiter, &call.body, now).ok_or(Rejection::Malformed),
+                REPORT_PATH => limiter.take_report(&call.body, now),
+                USAGE_PATH => {
+                    let (_, survey) = limiter.read_question(&call.body)?;
+                    Ok(survey.page(&self.carry_out(limiter, &survey, now), now))
+                }
+                _ => {
+                    let call = Limiter::read(&call.body)?;
+                    limiter.answer(&call, &self.keys.resolve(&call.items), now)
+                }
             }
-            let call = Limiter::read(&call.body)?;
-            limiter.answer(&call, &self.keys.resolve(&call.items), now)
         };
         Some(answer().map_or_else(
             |rejection| (rejection.status(), rejection.to_string().into()),
             |body| (200, body),
         ))
     }
+}
+
+fn time(wall: SystemTime) -> Time {
+    Time(wall.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64)
 }
 
 /// The filter's descriptors name no key, and it asks about one counter at a time.

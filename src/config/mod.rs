@@ -4,6 +4,7 @@ mod abuse;
 mod callers;
 pub mod duration;
 mod fault;
+mod hosts;
 pub mod json;
 mod key;
 mod matching;
@@ -47,6 +48,8 @@ const FILE_FIELDS: &[&str] = &[
     "overrides",
     "central",
     "connections",
+    "log_refusals",
+    "usage_path",
 ];
 const RESPONSE_FIELDS: &[&str] = &["headers", "body", "content_type"];
 const TABLE_FIELDS: &[&str] = &["slots", "name"];
@@ -77,6 +80,9 @@ pub struct Config {
     pub connections: ConnectionLimits,
     /// Whether the whole file is in shadow mode.
     pub is_shadow: bool,
+    pub logs_refusals: bool,
+    /// Where callers can ask for their own usage.
+    pub usage_path: Option<String>,
     pub response: Template,
     pub slots: u32,
     /// `None` means the plugin's name.
@@ -89,13 +95,18 @@ pub struct Config {
 
 impl Config {
     pub fn parse(file: &[u8]) -> Result<Config, Faults> {
+        Config::parse_for_host(file, "")
+    }
+
+    /// `lacks` names what the host cannot do, as in `hosts.rs`. A field that needs any of it is a fault.
+    pub fn parse_for_host(file: &[u8], lacks: &str) -> Result<Config, Faults> {
         let (config, notes) =
-            json::read(file, MAX_FILE_BYTES, |root| read(&root.object(FILE_FIELDS)?))?;
+            json::read(file, MAX_FILE_BYTES, |root| read(&root.object(FILE_FIELDS)?, lacks))?;
         Ok(Config { notes: notes.listed, ..config })
     }
 }
 
-fn read(file: &Object) -> Option<Config> {
+fn read(file: &Object, lacks: &str) -> Option<Config> {
     let policies = match file.get("deny").or(file.get("connections")) {
         Some(_) => file.optional("policies", vec![], policy::policies),
         None => file.require("policies").and_then(policy::policies),
@@ -106,6 +117,8 @@ fn read(file: &Object) -> Option<Config> {
     let api_key =
         file.optional("api_key", ApiKeySource::Header("x-api-key".into()), key::api_key_source);
     let response = file.optional("response", Template::default(), response);
+    let logs_refusals = file.optional("log_refusals", false, Node::boolean);
+    let usage_path = file.optional("usage_path", None, |node| node.parsed(usage_path).map(Some));
     let table = file.optional("table", (DEFAULT_SLOTS, None), table);
 
     let plans = plans::plans(file, policies.as_deref());
@@ -127,6 +140,8 @@ fn read(file: &Object) -> Option<Config> {
         central: central?,
         connections: connections?,
         is_shadow: is_shadow?,
+        logs_refusals: logs_refusals?,
+        usage_path: usage_path?,
         response: response?,
         slots,
         table_name,
@@ -134,6 +149,9 @@ fn read(file: &Object) -> Option<Config> {
         notes: vec![],
     };
     reject_unused_fields(file, &config);
+    if !lacks.is_empty() {
+        hosts::reject_unsupported_fields(file, &config, lacks);
+    }
     if config.central.speaks_rls {
         rls::reject_unhonoured_fields(file, &config);
     }
@@ -149,9 +167,20 @@ fn reject_unused_fields(file: &Object, config: &Config) {
     if !config.needs_callers() {
         file.useless("identity", "nothing has a tier or names an account");
     }
-    if !config.needs_limiter() {
-        file.useless("central", "no policy is central, and no key is looked up");
+    if config.central.speaks_rls && !config.needs_limiter() {
+        file.useless("central", "no policy is central, and RLS carries no reports");
     }
+    if !config.policies.iter().any(|policy| policy.central.is_some() && policy.is_callers_own()) {
+        file.useless("usage_path", "no central policy counts by account or valid key");
+    }
+}
+
+fn usage_path(text: &str) -> Result<String, &'static str> {
+    let is_plain =
+        text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-~".contains(&byte));
+    (is_plain && text.starts_with('/'))
+        .then(|| text.into())
+        .ok_or("must be one plain path, such as \"/usage\"")
 }
 
 fn table(node: Node) -> Option<(u32, Option<String>)> {

@@ -165,6 +165,7 @@ pub fn central(file: &Object) -> Option<Central> {
         timeout: Span(50),
         speaks_rls: false,
         domain: "levee".into(),
+        is_written: false,
     };
     let Some(node) = file.get("central") else { return Some(default) };
     let fields = node.object(CENTRAL_FIELDS)?;
@@ -182,5 +183,11 @@ pub fn central(file: &Object) -> Option<Central> {
         fields.optional("timeout", default.timeout, |node| duration::span(node, MAX_TIMEOUT));
     let speaks_rls =
         fields.optional("protocol", false, |node| node.choice(&[("levee", false), ("rls", true)]));
-    Some(Central { cluster: cluster?, timeout: timeout?, speaks_rls: speaks_rls?, domain: domain? })
+    Some(Central {
+        cluster: cluster?,
+        timeout: timeout?,
+        speaks_rls: speaks_rls?,
+        domain: domain?,
+        is_written: true,
+    })
 }

@@ -12,6 +12,7 @@ pub fn reject_unhonoured_fields(file: &Object, config: &Config) {
     };
     let no_keys =
         config.needs_key_directory().then_some("which looks up no keys; use \"identity\"");
+    reject(file, "usage_path", "which cannot list a caller's limits");
     reject(file, "overrides", "where the server has the limits");
     for (field, list) in [("exempt", &config.exempt), ("deny", &config.deny)] {
         no_keys

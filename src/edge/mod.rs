@@ -3,6 +3,7 @@
 mod blocks;
 mod commit;
 mod refusals;
+mod resets;
 
 use alloc::rc::Rc;
 

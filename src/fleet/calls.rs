@@ -132,10 +132,9 @@ impl Fleet {
 
     fn add_wishes(&mut self, item: &mut Item, now: Time) {
         let account = match (item.purpose, item.payer.credential) {
-            (Purpose::Charge(_) | Purpose::Refund(_) | Purpose::Hold, _)
-            | (_, Credential::Key(_)) => return,
-            (_, Credential::Account(account)) => Some(account),
-            (_, Credential::None) => None,
+            (Purpose::Decide | Purpose::Renew, Credential::Account(account)) => Some(account),
+            (Purpose::Decide | Purpose::Renew, Credential::None) => None,
+            _ => return,
         };
         for claim in &mut item.claims {
             if let Some(policy) =

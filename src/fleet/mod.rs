@@ -193,6 +193,10 @@ impl Fleet {
         }
     }
 
+    pub fn is_healthy(&self) -> bool {
+        self.link.is_healthy()
+    }
+
     pub fn is_settled(&self) -> bool {
         !self.has_requests_or_leases()
             && self.open_calls.is_empty()

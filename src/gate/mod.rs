@@ -1,6 +1,7 @@
 //! Everything that one worker does about one policy file. Events go in and actions come out.
 
 mod asks;
+mod reports;
 mod visits;
 
 use alloc::rc::Rc;
@@ -22,9 +23,11 @@ use crate::key::{self, Caller, Repeated};
 use crate::policy::{Action, Share};
 use crate::prelude::*;
 use crate::queue::Queue;
+use crate::report::Reset;
 use crate::route::{Match, Matcher};
 use crate::table::{SharedData, Shelf, Table};
 use crate::tally::{Event, Tally};
+use crate::watch::{REPORT_INTERVAL, RefusalLog, Watch};
 use crate::wire::{Credential, Payer};
 use crate::{Config, Outcome, Policy, Request, Span, Time, Verdict};
 
@@ -37,6 +40,15 @@ pub struct Gate {
     /// `None` if every policy is plain, so that such a file pays nothing for the rest.
     fleet: Option<Box<Fleet>>,
     matcher: Matcher,
+    /// `None` unless it reports to a limiter.
+    watch: Option<Box<Watch>>,
+    /// The requests to skip before the next that `watch` is shown.
+    until_sample: u32,
+    refusal_log: RefusalLog,
+    /// When the table was last measured, and the percentage in use.
+    table_use: (Time, u32),
+    /// Those that the limiter last told of.
+    resets: Vec<Reset>,
     visits: HashMap<u32, Visit, BuildHasherDefault<FxHasher>>,
     queue: Queue,
     /// Whether any policy has something left to do once it has admitted a request.
@@ -82,6 +94,11 @@ impl Gate {
         Gate {
             visits: HashMap::default(),
             queue: Queue::default(),
+            watch: None,
+            until_sample: u32::MAX,
+            refusal_log: RefusalLog::default(),
+            table_use: Default::default(),
+            resets: Vec::new(),
             has_sequels: policies.iter().any(|policy| policy.has_sequel),
             has_tags: policies.iter().any(|policy| policy.action == Action::Tag),
             cost_headers,
@@ -152,15 +169,10 @@ impl Gate {
         if verdict.outcome == Outcome::Denied {
             return Some(verdict.account.map_or_else(
                 || key::address_label(caller.address().map(Into::into)),
-                key::account_label,
+                |account| caller.account_label(account),
             ));
         }
-        let lenient = || {
-            [Action::Shadow, Action::Tag]
-                .into_iter()
-                .find_map(|action| verdict.exceeded(action).next())
-        };
-        let index = verdict.refusing_policy().or_else(lenient)?;
+        let index = verdict.named_policy()?;
         Some(caller.label(&self.config().policies.get(index)?.key, verdict.account))
     }
 
@@ -202,7 +214,9 @@ impl Gate {
         let report = (!self.edge.tally.is_empty()).then_some(Gate::TICK);
         let calls = self.fleet.as_ref().and_then(|fleet| fleet.next_tick(now));
         let renewal = self.renewal_interval.filter(|_| !self.visits.is_empty());
-        [report, calls, renewal, self.next_turn(now)].into_iter().flatten().min()
+        let later = (self.edge.tally.has_totals() || self.refusal_log.has_left_out())
+            .then_some(REPORT_INTERVAL);
+        [report, later, calls, renewal, self.next_turn(now)].into_iter().flatten().min()
     }
 
     /// The part of [`next_tick`](Gate::next_tick) that must not be late, as requests are paced by it.

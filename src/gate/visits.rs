@@ -9,7 +9,7 @@ use crate::policy::Action;
 use crate::prelude::*;
 use crate::request::Response;
 use crate::table::SharedData;
-use crate::tally::Event;
+use crate::tally::{Column, Event};
 use crate::verdict::{Charge, Ledger};
 use crate::{Outcome, Span, Standing, Time, Units, Verdict, response};
 
@@ -184,7 +184,7 @@ impl Gate {
             verdict.outcome = Outcome::Limited;
             for standing in &mut verdict.standings {
                 if standing.action == Action::Refuse && standing.delay > Span::ZERO {
-                    *standing = standing.blocked(Some(standing.delay));
+                    *standing = standing.turned_away(standing.delay);
                 }
             }
         }
@@ -219,16 +219,21 @@ impl Gate {
                 .cost_headers
                 .iter()
                 .position(|name| Some(name) == policy.cost.response_header.as_ref());
+            // Without the limiter a central policy has two charges for one request.
+            let is_second = matches!(charge.ledger, Ledger::Central { receipt: None, .. });
             let actual = match &policy.count {
                 Some(count) if !count.covers(*status.get_or_insert_with(|| answer.status())) => 0,
                 _ => named.and_then(|index| *costs.get(index)?).unwrap_or(charge.price),
             };
+            self.edge.tally.add_for_policy(
+                charge.policy,
+                Column::Counted,
+                (policy.count.is_some() && actual > 0 && !is_second).into(),
+            );
             if actual != charge.cost {
                 self.correct(id, charge, actual, shared, *now.get_or_insert_with(clock));
             }
-            if policy.count.is_some()
-                && !matches!(charge.ledger, Ledger::Central { receipt: None, .. })
-            {
+            if policy.count.is_some() && !is_second {
                 for standing in
                     standings.iter_mut().filter(|standing| standing.policy == charge.policy)
                 {
@@ -309,7 +314,7 @@ impl Gate {
 
 /// A fraction is rounded up.
 fn units(value: &[u8]) -> Option<Units> {
-    let number: f64 = str::from_utf8(value).ok()?.trim().parse().ok()?;
+    let number = crate::decimal::parse(str::from_utf8(value).ok()?.trim())?;
     let whole = number as Units;
     (number >= 0.0).then(|| whole.saturating_add((f64::from(whole) < number).into()))
 }

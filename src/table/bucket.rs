@@ -113,6 +113,10 @@ impl Bucket {
         self.0.as_chunks().0.iter().find(|bytes| holds(bytes, fingerprint)).map(Slot::unpack)
     }
 
+    pub fn live(&self, now: Time) -> usize {
+        self.0.as_chunks().0.iter().filter(|bytes| Slot::unpack(bytes).expiry() > now).count()
+    }
+
     /// Stores `slot`, and tells whether a live counter had to make room.
     #[inline]
     pub fn put(&mut self, slot: Slot, now: Time) -> bool {

@@ -22,6 +22,8 @@ use crate::{Meter, Rule, Span, Time, Usage};
 /// worker got through, so only extreme contention comes near this.
 pub const ATTEMPTS: usize = 32;
 
+const SAMPLED_BUCKETS: u64 = 8;
+
 /// The version of the keys and values in shared data. Modules of different versions that meet in
 /// one proxy keep apart.
 const FORMAT: &str = "lv1";
@@ -145,6 +147,25 @@ impl Table {
         }
         let (Slot { usage, rank, .. }, fingerprint) = (slot, id.fingerprint);
         Entry { usage, rank, expiry: slot.expiry(), fingerprint, key, bucket, version }
+    }
+
+    /// Tells this table from any other, and gives nothing of its secret away.
+    pub fn id(&self) -> u64 {
+        self.counter(Shelf::Keys, 0, b"id").place
+    }
+
+    /// An estimate for the fuller shelf of counters, from a few buckets. The hash fills all alike.
+    pub fn percent_used(&self, shared: &dyn SharedData, now: Time) -> u32 {
+        let sampled = self.header.buckets.min(SAMPLED_BUCKETS);
+        let live = |shelf| {
+            let key =
+                |place| self.key(CounterId { place, fingerprint: 0, shelf }, self.header.buckets);
+            (0..sampled)
+                .map(|place| Bucket::new(shared.get(&key(place)).0).live(now))
+                .sum::<usize>()
+        };
+        (100 * live(Shelf::Anyone).max(live(Shelf::Accounts))
+            / (bucket::SLOTS * sampled.max(1) as usize)) as u32
     }
 
     /// True for only the first worker to ask about `topic` with this `token`.

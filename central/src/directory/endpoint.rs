@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
-use levee::account::{Account, KeyHash};
+use levee::account::{Account, AccountId, KeyHash};
 use levee::address::Prefixes;
 use levee::recent::Recent;
 use levee::wire::Item;
@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use ureq::http::Uri;
 use ureq::tls::{RootCerts, TlsConfig};
 
-use super::Resolution;
+use super::{Holder, Resolution};
 
 /// An answer is used without asking again for this long.
 const FRESH: Duration = Duration::from_secs(5);
@@ -55,6 +55,8 @@ struct Misses {
 
 struct Cache {
     valid: Recent<KeyHash, Known>,
+    holders: Recent<AccountId, Holder>,
+    failures: u64,
     /// Apart, so that invented keys cannot push valid ones out.
     unknown: Recent<KeyHash, Instant>,
     misses: Recent<Option<IpAddr>, Misses>,
@@ -86,6 +88,8 @@ impl Endpoint {
             .max_idle_connections_per_host(MAX_OPEN_LOOKUPS);
         let cache = Cache {
             valid: Recent::new(1_800_000),
+            holders: Recent::new(1_800_000),
+            failures: 0,
             unknown: Recent::new(50_000),
             misses: Recent::new(50_000),
             unknown_from_the_start: Some(0),
@@ -93,6 +97,17 @@ impl Endpoint {
             is_failing: false,
         };
         Ok(Endpoint { url, token, agent: agent.build().new_agent(), cache: Mutex::new(cache) })
+    }
+
+    /// Only for an account whose key has been looked up.
+    pub fn holder(&self, account: AccountId) -> Option<Holder> {
+        self.cache().holders.get(&account).cloned()
+    }
+
+    /// Whether the last lookup failed, and how many have.
+    pub fn failures(&self) -> (bool, u64) {
+        let cache = self.cache();
+        (cache.is_failing, cache.failures)
     }
 
     /// One for each item, by the deadline. A lookup that takes longer goes on, and serves the next request.
@@ -188,7 +203,7 @@ impl Endpoint {
     }
 
     /// `Ok(None)` is an unknown key.
-    fn ask(&self, key: &KeyHash) -> Result<Option<Account>, String> {
+    fn ask(&self, key: &KeyHash) -> Result<Option<(Account, Box<str>)>, String> {
         let mut request = self.agent.post(&self.url).content_type("application/json");
         if let Some(token) = &self.token {
             request = request.header("authorization", format!("Bearer {token}"));
@@ -238,11 +253,12 @@ impl Cache {
     fn learn(
         &mut self,
         key: KeyHash,
-        answer: Result<Option<Account>, String>,
+        answer: Result<Option<(Account, Box<str>)>, String>,
         charged: Option<Option<IpAddr>>,
         now: Instant,
     ) {
         self.open.remove(&key);
+        self.failures += u64::from(answer.is_err());
         match (&answer, std::mem::replace(&mut self.is_failing, answer.is_err())) {
             (Err(why), false) => log::warn!(
                 "the key directory fails: {why}. Keys that it knew keep their plans meanwhile"
@@ -252,7 +268,8 @@ impl Cache {
         }
         let misses = charged.and_then(|network| self.misses.get_mut(&network));
         match answer {
-            Ok(Some(account)) => {
+            Ok(Some((account, name))) => {
+                self.holders.insert(account.id, (name, Some(account.tier)));
                 self.valid.insert(key, Known { account, answered_at: now, failed_at: None });
                 self.unknown_from_the_start = None;
                 misses.into_iter().for_each(|misses| misses.count = misses.count.saturating_sub(1));

@@ -3,20 +3,23 @@
 use std::borrow::Cow;
 
 use hashbrown::HashMap;
-use levee::account::{Account, KeyHash, key_hash};
+use levee::account::{Account, AccountId, KeyHash, key_hash};
 use levee::config::{Faults, suggestion};
 use levee::wire::Item;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::Resolution;
+use super::{Holder, Resolution};
 
 pub const MAX_KEY_FILE_BYTES: usize = 1 << 30;
 const FIELDS: [&str; 4] = ["key", "sha256", "account", "tier"];
 
 #[derive(Default)]
-pub struct KeyFile(HashMap<KeyHash, Account>);
+pub struct KeyFile {
+    keys: HashMap<KeyHash, Account>,
+    holders: HashMap<AccountId, Holder>,
+}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -46,26 +49,41 @@ impl KeyFile {
             Vec::new()
         });
         keys.reserve(entries.len());
+        let mut holders: HashMap<AccountId, Holder> = HashMap::new();
         for raw in entries {
-            let stored =
-                read_entry(raw).and_then(|(key, account)| match keys.insert(key, account) {
+            let stored = read_entry(raw).and_then(|(key, (account, name))| {
+                match keys.insert(key, account) {
                     Some(earlier) if earlier != account => {
                         Err("has the key of an earlier entry, with another account or tier".into())
                     }
-                    _ => Ok(()),
-                });
+                    _ => {
+                        let (_, tier) =
+                            holders.entry(account.id).or_insert((name, Some(account.tier)));
+                        tier.take_if(|tier| *tier != account.tier);
+                        Ok(())
+                    }
+                }
+            });
             if let Err(problem) = stored {
                 faults.add(raw.get().as_ptr().addr() - bytes.as_ptr().addr(), || {
                     format!("this entry {problem}")
                 });
             }
         }
-        if faults.count() == 0 { Ok(KeyFile(keys)) } else { Err(faults.with_lines(bytes)) }
+        if faults.count() == 0 {
+            Ok(KeyFile { keys, holders })
+        } else {
+            Err(faults.with_lines(bytes))
+        }
+    }
+
+    pub fn holder(&self, account: AccountId) -> Option<Holder> {
+        self.holders.get(&account).cloned()
     }
 
     /// One for each item.
     pub fn resolve(&self, items: &[Item]) -> Vec<Resolution> {
-        super::resolve_each(items, |key, _| Resolution::of(self.0.get(key).copied()))
+        super::resolve_each(items, |key, _| Resolution::of(self.keys.get(key).copied()))
     }
 }
 
@@ -90,7 +108,7 @@ fn entries(bytes: &[u8]) -> Result<Vec<&RawValue>, (usize, &'static str)> {
     })
 }
 
-fn read_entry(raw: &RawValue) -> Result<(KeyHash, Account), String> {
+fn read_entry(raw: &RawValue) -> Result<(KeyHash, (Account, Box<str>)), String> {
     let entry =
         serde_json::from_str::<Entry>(raw.get()).ok().filter(|_| raw.get().starts_with('{'));
     let entry = entry.ok_or_else(|| misshapen(raw))?;

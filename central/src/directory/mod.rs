@@ -10,6 +10,9 @@ pub use file::{KeyFile, MAX_KEY_FILE_BYTES};
 use levee::account::{Account, AccountId, KeyHash, TierId};
 use levee::wire::{Credential, Item};
 
+/// An account's name, and its tier unless its keys have several.
+pub type Holder = (Box<str>, Option<TierId>);
+
 /// Who an item's payer is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Resolution {
@@ -50,17 +53,18 @@ fn resolve_each(
 }
 
 /// An account's name may be a whole number, as ids often are.
-fn account(name: &serde_json::Value, tier: &serde_json::Value) -> Result<Account, &'static str> {
-    let name = match name {
-        serde_json::Value::String(name) if !name.trim().is_empty() => {
-            AccountId::of(name.trim().as_bytes())
-        }
-        serde_json::Value::Number(id) if !id.is_f64() => AccountId::of(id.to_string().as_bytes()),
+fn account(
+    name: &serde_json::Value,
+    tier: &serde_json::Value,
+) -> Result<(Account, Box<str>), &'static str> {
+    let name: Box<str> = match name {
+        serde_json::Value::String(name) if !name.trim().is_empty() => name.trim().into(),
+        serde_json::Value::Number(id) if !id.is_f64() => id.to_string().into(),
         _ => return Err("needs \"account\", a name that is not empty"),
     };
     let tier = tier
         .as_str()
         .filter(|tier| !tier.trim().is_empty())
         .ok_or("needs \"tier\", the name of a plan")?;
-    Ok(Account { id: name, tier: TierId::of(tier.as_bytes()) })
+    Ok((Account { id: AccountId::of(name.as_bytes()), tier: TierId::of(tier.as_bytes()) }, name))
 }

@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 use levee::wire::Failure;
 use levee::{Span, Time};
 use redis::{RedisError, Script, cmd};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::topology::{Reply, Topology};
@@ -36,8 +37,7 @@ pub struct Bytes(Vec<u8>);
 
 pub enum Swapped {
     Yes(Time),
-    /// With what is there instead.
-    Conflict(Time, Bytes),
+    Conflict,
     Failed(Failure, RedisError),
 }
 
@@ -52,18 +52,27 @@ impl Cell {
     }
 
     pub fn encode(&self) -> Bytes {
-        let head = [&[FORMAT], &rand::random::<u64>().to_le_bytes()[..]].concat();
-        Bytes(postcard::to_extend(self, head).expect("a cell can always be encoded"))
+        Bytes::stamped(self)
     }
 }
 
 impl Bytes {
+    pub fn stamped(content: &impl Serialize) -> Bytes {
+        Bytes(levee::wire::encode(
+            &[&[FORMAT], &rand::random::<u64>().to_le_bytes()[..]].concat(),
+            content,
+        ))
+    }
+
+    pub fn content<T: DeserializeOwned>(&self) -> Option<T> {
+        levee::wire::decode(self.0.get(HEAD_BYTES..).filter(|_| self.0[0] == FORMAT)?)
+    }
+
     /// `None` for a value that Levee did not write, which is then left as it is.
     pub fn decode(&self) -> Option<Cell> {
-        match self.0.first() {
-            None => Some(Cell { lineage: rand::random(), record: None, leases: Vec::new() }),
-            Some(&FORMAT) => levee::wire::decode(self.0.get(HEAD_BYTES..)?),
-            Some(_) => None,
+        match self.is_empty() {
+            true => Some(Cell { lineage: rand::random(), record: None, leases: Vec::new() }),
+            false => self.content(),
         }
     }
 
@@ -121,10 +130,8 @@ impl Topology {
             (*name, command)
         });
         let swapped = |reply: Reply| match reply.map(redis::from_redis_value) {
-            Ok(Ok((seconds, micros, None))) => Swapped::Yes(time((seconds, micros))),
-            Ok(Ok((seconds, micros, Some(current)))) => {
-                Swapped::Conflict(time((seconds, micros)), Bytes(current))
-            }
+            Ok(Ok(Some(now))) => Swapped::Yes(time(now)),
+            Ok(Ok(None)) => Swapped::Conflict,
             Ok(Err(error)) => Swapped::Failed(Failure::Unconfirmed, error.into()),
             Err((failure, error)) => Swapped::Failed(failure, error),
         };

@@ -65,7 +65,7 @@ impl Address {
                 for ((name, record, ..), swapped) in changes.into_iter().zip(results) {
                     match swapped {
                         Swapped::Yes(_) => written += 1,
-                        Swapped::Conflict(..) => left.push((name, record)),
+                        Swapped::Conflict => left.push((name, record)),
                         Swapped::Failed(_, error) => return Err(error.into()),
                     }
                 }

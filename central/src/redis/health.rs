@@ -36,6 +36,9 @@ impl Shared {
             let is_failing = locked(&self.health).is_failing;
             tokio::time::sleep(if is_failing { WHILE_FAILING } else { WHILE_WELL }).await;
             let result = self.examine().await;
+            if result.is_err() {
+                self.topology.doubt();
+            }
             self.report(&result);
         }
     }
@@ -67,12 +70,12 @@ impl Shared {
         let results = join_all(primaries.iter().map(|node| self.probe(node))).await;
         locked(&self.health).writable = (results.iter().flatten().count(), primaries.len());
         match primaries.is_empty() {
-            true => refreshed.and(Err(std::io::Error::other("the cluster has no slots").into())),
+            true => refreshed,
             false => results.into_iter().collect(),
         }
     }
 
-    /// Swaps a key of that node's, as a decision would.
+    /// Reads and swaps a key of that node's, as a decision would.
     async fn probe(&self, node: &Node) -> RedisResult<()> {
         node.connect().await?;
         let namespace = self.topology.namespace();
@@ -85,12 +88,12 @@ impl Shared {
             .into_iter()
             .find(is_own)
             .ok_or(std::io::Error::other("a primary has lost its slots"))?;
+        self.topology.read(&[&name]).await?;
         let nothing = Bytes::default();
         let swap = Swap { name: &name, old: &nothing, new: &nothing, lifetime: Span::ZERO };
         match self.topology.swap(&[swap]).await.remove(0) {
-            Swapped::Yes(time) | Swapped::Conflict(time, _) => {
-                locked(&self.health).clock = Some((time, Instant::now()))
-            }
+            Swapped::Conflict => {}
+            Swapped::Yes(time) => locked(&self.health).clock = Some((time, Instant::now())),
             Swapped::Failed(_, error) => return Err(error),
         }
         if !locked(&self.health).inspected.contains(&node.host) {

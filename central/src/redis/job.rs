@@ -91,6 +91,7 @@ pub struct Job {
     keys: Vec<(Key, Option<Key>)>,
     /// The claims that earlier rounds carried out.
     done: Vec<(Claim, Ruling)>,
+    pub has_met_conflict: bool,
 }
 
 impl Job {
@@ -125,6 +126,7 @@ impl Job {
             resolution,
             keys,
             done: Vec::new(),
+            has_met_conflict: false,
         })
     }
 
@@ -177,7 +179,7 @@ impl Job {
                 Fate::Conflict => {
                     self.item.claims.push(claim);
                     self.keys.push(keys);
-                    let standing = ruling.standing.blocked(Some(CONTENDED));
+                    let standing = ruling.standing.turned_away(CONTENDED);
                     decision.rulings.push(Ruling {
                         standing,
                         amount: None,
@@ -202,7 +204,8 @@ impl Job {
         }
     }
 
-    fn go_again(self, next: &mut Vec<Job>) {
+    fn go_again(mut self, next: &mut Vec<Job>) {
+        self.has_met_conflict = true;
         if self.batch.record(self.index, Err(self.at_least(Failure::NotApplied)), false) {
             next.push(self);
         }

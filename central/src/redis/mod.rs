@@ -3,6 +3,7 @@
 //! The server only keeps bytes and swaps them. The engine decides, on the server's time.
 
 mod address;
+mod board;
 mod cells;
 mod copy;
 mod dispatch;

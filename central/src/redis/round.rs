@@ -1,5 +1,7 @@
 //! Reads some counters, runs the engine on a copy of them, and swaps those that changed.
 
+use std::time::Duration;
+
 use hashbrown::HashMap;
 use levee::Time;
 use levee::wire::Failure;
@@ -12,6 +14,7 @@ use crate::store::{Key, Store};
 
 /// Keeps a round short beside a call's timeout.
 const MAX_JOBS: usize = 2_048;
+const LONGEST_BACKOFF: Duration = Duration::from_micros(1_500);
 
 /// Jobs that go together. No other round has any of their keys.
 #[derive(Default)]
@@ -104,10 +107,7 @@ impl Round {
         for ((key, _, _, new, _), swapped) in changes.into_iter().zip(results) {
             match swapped {
                 Swapped::Yes(time) => drop(ended.fresh.0.insert(key, (new, time))),
-                Swapped::Conflict(time, current) => {
-                    ended.fresh.0.insert(key, (current, time));
-                    fates.insert(key, Fate::Conflict);
-                }
+                Swapped::Conflict => drop(fates.insert(key, Fate::Conflict)),
                 Swapped::Failed(failure, error) => {
                     shared.note_failure(&error);
                     fates.insert(key, Fate::Failed(failure));
@@ -123,6 +123,11 @@ impl Round {
                 ),
                 Err(failure) => job.fail(failure),
             }
+        }
+        // Replicas that retry at once stay in step, and all but one of them waste each attempt.
+        if ended.next.iter().any(|job| job.has_met_conflict) {
+            tokio::time::sleep(rand::random_range(Duration::ZERO..LONGEST_BACKOFF)).await;
+            ended.fresh = Fresh::default();
         }
         ended
     }

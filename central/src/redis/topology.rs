@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use futures_util::future::join_all;
 use hashbrown::HashMap;
 use levee::wire::Failure;
-use redis::{Cmd, RedisError, RedisResult, Value, cmd};
+use redis::{Cmd, ErrorKind, RedisError, RedisResult, Value, cmd};
 
 use super::address::{Address, Host};
 use super::node::Node;
@@ -100,6 +100,11 @@ impl Topology {
         result
     }
 
+    /// Asks another guide first, as the last one may be cut off from the rest and name a dead primary.
+    pub fn doubt(&self) {
+        locked(&self.guides).rotate_left(1);
+    }
+
     /// Sends each command to its key's primary, in one round trip unless the key has moved.
     pub async fn run(&self, commands: &[(&str, Cmd)], script: &str) -> Vec<Reply> {
         let unknown =
@@ -153,6 +158,14 @@ impl Topology {
         }
         let slots: Vec<Vec<Value>> = match guide.query(cmd("CLUSTER").arg("SLOTS").take()).await {
             Err(error) if matches!(error.code(), Some("ERR" | "NOPERM")) => {
+                // Limiters would each take the first to answer, and split their usage between them.
+                if self.address.seeds.len() > 1 {
+                    return Err((
+                        ErrorKind::InvalidClientConfig,
+                        "the URL names several hosts, and they are not a cluster",
+                    )
+                        .into());
+                }
                 self.is_single.store(true, Ordering::Relaxed);
                 return Ok(vec![(SLOTS, Arc::clone(guide))]);
             }
@@ -171,7 +184,12 @@ impl Topology {
             }
         }
         ranges.sort_by_key(|(last, _)| *last);
-        Ok(ranges)
+        // A node that was taken out of the cluster goes on answering, with no slots.
+        if ranges.is_empty() {
+            Err(std::io::Error::other("the cluster has no slots").into())
+        } else {
+            Ok(ranges)
+        }
     }
 
     /// A server that gives no name for a node means its own.

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use levee::client::ClientIp;
+use levee::client::{ClientIp, FORWARDED_FOR};
 use levee::key::{ApiKeySource, Part};
 use levee::policy::{Action, OnFailure};
 use levee::{Config, Policy};
@@ -106,7 +106,21 @@ pub fn shortfalls(config: &Config) -> Vec<String> {
     });
     let fails_closed = carried(config)
         .any(|policy| policy.central.is_some_and(|scope| scope.on_failure == OnFailure::Closed));
+    let reads_list =
+        matches!(&config.client_ip, ClientIp::Forwarded { header, .. } if header != FORWARDED_FOR);
     let others = [
+        (
+            reads_list,
+            "over RLS, only the first line of client_ip.header is read, so your load balancer must replace a client's own",
+        ),
+        (
+            config.connections.rate.or(config.connections.concurrent).is_some(),
+            "connections is not enforced over RLS, because only Levee's own filter sees connections",
+        ),
+        (
+            config.usage_path.is_some(),
+            "usage_path is not answered over RLS, because only Levee's own filter does that",
+        ),
         (
             fails_closed,
             "over RLS, on_failure closed holds only while Envoy reaches the limiter; otherwise its failure_mode_deny decides",

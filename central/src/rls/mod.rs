@@ -5,6 +5,7 @@
 mod answer;
 pub mod entries;
 pub mod messages;
+mod sightings;
 
 use std::collections::HashSet;
 use std::sync::Mutex;
@@ -38,6 +39,8 @@ struct Question {
     item: Result<usize, Outcome>,
     /// Whether the caller is Levee's filter, which names the counter and acts on the answer itself.
     is_direct: bool,
+    /// The entry `remote_address`, or nothing.
+    address: Vec<u8>,
 }
 
 /// A call that waits for its items' decisions.
@@ -110,7 +113,11 @@ impl Limiter {
                 items.push(item);
                 items.len() - 1
             });
-            questions.push(Question { item, is_direct: request.value(POLICY).is_some() });
+            questions.push(Question {
+                item,
+                is_direct: request.value(POLICY).is_some(),
+                address: request.value(entries::ADDRESS).unwrap_or_default().into(),
+            });
         }
         Ok(Inquiry { rules, items, questions, places })
     }
@@ -139,8 +146,14 @@ impl Limiter {
                 .entries
                 .iter()
                 .flat_map(|old| descriptor.entries.iter().map(move |new| (old, new)));
+            let is_read = |key: &[u8]| {
+                entries::is_known(key)
+                    || [POLICY, TIER, CLIENT].iter().any(|own| own.as_bytes() == key)
+            };
             request.hits == hits
-                && pairs.all(|(old, new)| old.key != new.key || old.value == new.value)
+                && pairs.all(|(old, new)| {
+                    old.key != new.key || old.value == new.value || !is_read(&old.key)
+                })
         };
         let place = requests.iter().position(agrees).unwrap_or_else(|| {
             requests.push(Described { entries: Vec::new(), hits, config });
@@ -167,6 +180,9 @@ impl Limiter {
         if rules.own.reads_path && request.value("path").is_none() {
             self.complaints
                 .log("a call has no entry \"path\", so policies with a route do not apply to it");
+        }
+        if request.value(entries::ADDRESS).is_none() {
+            self.complaints.log("a call has no entry \"remote_address\", so it shares one counter with all such calls wherever addresses are counted");
         }
         let is_carried = |policy: &levee::Policy| entries::obstacle(policy).is_none();
         Ok(levee::item_for_request(

@@ -13,7 +13,7 @@ use tonic::body::Body;
 use tonic::server::{Grpc, UnaryService};
 use tonic_prost::ProstCodec;
 
-use super::Service;
+use super::{Service, routes};
 use crate::rls::CallError;
 use crate::rls::messages::{RateLimitRequest, RateLimitResponse};
 
@@ -33,6 +33,9 @@ pub async fn answer(
     is_trusted: bool,
 ) -> Response<Body> {
     let header = |name| request.headers().get(name).map_or(&[][..], HeaderValue::as_bytes);
+    if request.uri().path() == routes::HEALTH_PATH {
+        return routes::health(&service).map(Body::new);
+    }
     if request.uri().path() != levee::rls::PATH {
         return Status::unimplemented("only RateLimitService/ShouldRateLimit of RLS v3 is served")
             .into_http();
@@ -81,7 +84,9 @@ async fn decide(
     let (began, inquiry) = (Instant::now(), service.limiter.inquire(call)?);
     let timeout = timeout.unwrap_or(Duration::from_millis(inquiry.rules.file.central.timeout.0));
     let decisions = service.decide(&inquiry.rules, &inquiry.items, began, timeout).await;
-    let (answer, reversals) = inquiry.answer(&decisions, service.now())?;
+    let now = service.now();
+    service.limiter.watch_rls(&inquiry, &decisions, now);
+    let (answer, reversals) = inquiry.answer(&decisions, now)?;
     if !reversals.is_empty() {
         service.decide(&inquiry.rules, &reversals, began, timeout).await;
     }

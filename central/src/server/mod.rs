@@ -1,6 +1,8 @@
 //! The limiter as a running server.
 
+mod admin;
 mod grpc;
+mod metrics;
 mod place;
 mod port;
 mod routes;
@@ -8,10 +10,11 @@ mod service;
 mod threads;
 mod tls;
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, RwLock};
 use std::time::{Duration, SystemTime};
 
+pub use admin::{Guard, Lookup};
 use levee::Time;
 pub use place::{Copied, Place, copy};
 pub use port::{Port, Protocol};
@@ -24,6 +27,7 @@ use tokio::task::JoinSet;
 use crate::redis::Redis;
 use crate::{Limiter, Store, StoreError};
 
+const SHARING_INTERVAL: Duration = Duration::from_secs(1);
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(500);
 /// For a TLS handshake or a call's body, and for the calls that are open at a stop.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -54,8 +58,7 @@ impl Server {
                 (Store::in_memory(0), Some(runtime.block_on(Redis::start(*address))?))
             }
         };
-        let service =
-            Arc::new(Service { limiter: limiter(store), directory: RwLock::new(directory), redis });
+        let service = Arc::new(Service::new(limiter(store), directory, redis));
         let (stop_accepting, mut accepting) = (watch::Sender::new(()), JoinSet::new());
         for port in ports {
             let _inside = runtime.enter();
@@ -66,6 +69,13 @@ impl Server {
             )?);
         }
 
+        let sharing = Arc::clone(&service);
+        runtime.spawn(async move {
+            loop {
+                sharing.share_board().await;
+                tokio::time::sleep(SHARING_INTERVAL).await;
+            }
+        });
         let (stop_upkeep, stopped) = mpsc::channel();
         let kept = Arc::clone(&service);
         let upkeep = std::thread::spawn(move || {

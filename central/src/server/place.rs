@@ -18,7 +18,7 @@ pub struct Copied {
     pub written: usize,
 }
 
-/// Where both have a counter the greater use stands, so a copy can be repeated.
+/// Where both have a counter only one of them stands, so a copy can be repeated.
 #[tokio::main(flavor = "current_thread")]
 pub async fn copy(from: Place, to: Place) -> Result<Copied, StoreError> {
     let now = super::now();

@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
-use super::{PATIENCE, Service, Threads, Tls, grpc, routes};
+use super::{Guard, PATIENCE, Service, Threads, Tls, admin, grpc, routes};
 
 /// Longer than the hour after which Envoy closes an idle connection by default, so that
 /// no call meets a connection that is just being closed from here.
@@ -25,6 +25,7 @@ pub enum Protocol {
     Rls {
         is_open: bool,
     },
+    Admin(Guard),
 }
 
 pub struct Port {
@@ -87,7 +88,7 @@ async fn greet(
     if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, tls.acceptor.accept(stream)).await {
         // The handshake has verified any certificate that is there.
         let is_certified = stream.get_ref().1.peer_certificates().is_some();
-        let protocol = if is_certified && protocol != Protocol::Levee {
+        let protocol = if is_certified && matches!(protocol, Protocol::Rls { .. }) {
             Protocol::Rls { is_open: true }
         } else {
             protocol
@@ -112,6 +113,9 @@ async fn serve(
                     routes::answer(service, request).await.map(tonic::body::Body::new)
                 }
                 Protocol::Rls { is_open } => grpc::answer(service, request, is_open).await,
+                Protocol::Admin(guard) => {
+                    admin::answer(service, request, guard).await.map(tonic::body::Body::new)
+                }
             })
         }
     });

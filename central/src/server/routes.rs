@@ -1,4 +1,4 @@
-//! What each path answers.
+//! What each path answers to proxies.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,52 +7,75 @@ use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::{Body, Bytes, Incoming};
 use hyper::header::{AUTHORIZATION, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
+use levee::report::{REPORT_PATH, USAGE_PATH};
 use levee::wire::{MAX_CALL_BYTES, PATH};
 use tokio::time::Instant;
 
 use super::{PATIENCE, Service};
 use crate::{Limiter, Rejection};
 
+pub const HEALTH_PATH: &str = "/healthz";
+
 pub async fn answer(service: Arc<Service>, request: Request<Incoming>) -> Response<Full<Bytes>> {
-    let (status, body) = match (request.method(), request.uri().path()) {
-        (&Method::POST, PATH) => match decide(&service, request).await {
-            Ok(answer) => (200, answer),
-            Err(rejection) => (rejection.status(), format!("{rejection}\n").into()),
-        },
-        (&Method::GET | &Method::HEAD, "/healthz") => {
-            let (status, line) = service.health();
-            (status, line.into())
-        }
-        (_, PATH | "/healthz") => (405, Vec::new()),
-        _ => (404, Vec::new()),
+    let answer = match (request.method(), request.uri().path()) {
+        (&Method::POST, PATH) => decide(&service, request).await,
+        (&Method::POST, REPORT_PATH) => body_of(&service, request)
+            .await
+            .and_then(|body| service.limiter.take_report(&body, service.now())),
+        (&Method::POST, USAGE_PATH) => show_usage(&service, request).await,
+        (&Method::GET | &Method::HEAD, HEALTH_PATH) => return health(&service),
+        (_, PATH | REPORT_PATH | USAGE_PATH | HEALTH_PATH) => return response(405, ""),
+        _ => return response(404, ""),
     };
-    let mut response = Response::new(Full::from(body));
+    answer.map_or_else(
+        |rejection| response(rejection.status(), format!("{rejection}\n")),
+        |body| response(200, body),
+    )
+}
+
+pub fn health(service: &Service) -> Response<Full<Bytes>> {
+    let (status, line) = service.health();
+    response(status, line)
+}
+
+pub fn response(status: u16, body: impl Into<Bytes>) -> Response<Full<Bytes>> {
+    let mut response = Response::new(Full::new(body.into()));
     *response.status_mut() = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_REQUEST);
     response
 }
 
-async fn decide(service: &Service, request: Request<Incoming>) -> Result<Vec<u8>, Rejection> {
+async fn body_of(service: &Service, request: Request<Incoming>) -> Result<Bytes, Rejection> {
     service
         .limiter
         .authorize(request.headers().get(AUTHORIZATION).map_or(&[], HeaderValue::as_bytes))?;
     if request.body().size_hint().lower() > MAX_CALL_BYTES as u64 {
         return Err(Rejection::TooLarge);
     }
-    let body = match tokio::time::timeout(
+    match tokio::time::timeout(
         PATIENCE,
         Limited::new(request.into_body(), MAX_CALL_BYTES).collect(),
     )
     .await
     {
-        Ok(Ok(body)) => body.to_bytes(),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => return Err(Rejection::TooLarge),
-        _ => return Err(Rejection::Malformed),
-    };
-    let (call, began) = (Limiter::read(&body)?, Instant::now());
+        Ok(Ok(body)) => Ok(body.to_bytes()),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(Rejection::TooLarge),
+        _ => Err(Rejection::Malformed),
+    }
+}
+
+async fn decide(service: &Service, request: Request<Incoming>) -> Result<Vec<u8>, Rejection> {
+    let (call, began) = (Limiter::read(&body_of(service, request).await?)?, Instant::now());
     let timeout = Duration::from_millis(call.timeout.0);
     let decisions = match service.limiter.rules(&call)? {
         Some(rules) => Some(service.decide(&rules, &call.items, began, timeout).await),
         None => None,
     };
     Ok(service.limiter.encode(&call, decisions, super::now()))
+}
+
+async fn show_usage(service: &Service, request: Request<Incoming>) -> Result<Vec<u8>, Rejection> {
+    let (question, survey) = service.limiter.read_question(&body_of(service, request).await?)?;
+    let timeout = Duration::from_millis(question.timeout.0);
+    let results = service.decide(&survey.rules, &survey.items, Instant::now(), timeout).await;
+    Ok(survey.page(&results, service.now()))
 }

@@ -1,15 +1,19 @@
 //! What the front ends share: the limiter, its key directory and its store.
 
-use std::sync::{Arc, PoisonError, RwLock};
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use std::time::Duration;
 
 use levee::Time;
+use levee::account::AccountId;
 use levee::wire::{Decision, Failure, Item};
 use tokio::time::Instant;
 
-use crate::directory::{Endpoint, KeyFile};
+use super::metrics::Metrics;
+use crate::board::Member;
+use crate::directory::{Endpoint, Holder, KeyFile, Resolution};
 use crate::redis::Redis;
-use crate::{Limiter, Rules};
+use crate::{Limiter, Rules, locked};
 
 /// The longest `central.timeout`.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
@@ -20,20 +24,65 @@ pub enum Directory {
     Endpoint(Arc<Endpoint>),
 }
 
+impl Directory {
+    pub(super) fn holder(&self, account: AccountId) -> Option<Holder> {
+        match self {
+            Directory::File(keys) => keys.holder(account),
+            Directory::Endpoint(endpoint) => endpoint.holder(account),
+        }
+    }
+
+    pub(super) fn failures(&self) -> (bool, u64) {
+        match self {
+            Directory::File(_) => (false, 0),
+            Directory::Endpoint(endpoint) => endpoint.failures(),
+        }
+    }
+}
+
 pub struct Service {
     pub limiter: Limiter,
-    pub(super) directory: RwLock<Directory>,
+    directory: RwLock<Directory>,
     /// In place of the limiter's own store.
-    pub(super) redis: Option<Redis>,
+    redis: Option<Redis>,
+    pub(super) metrics: Metrics,
+    /// The files whose last save was turned down.
+    pub(super) rejected_files: Mutex<BTreeSet<String>>,
+    /// Tells it from other replicas.
+    id: u64,
 }
 
 impl Service {
+    pub(super) fn new(limiter: Limiter, directory: Directory, redis: Option<Redis>) -> Service {
+        let (directory, metrics) = (RwLock::new(directory), Metrics::new());
+        Service {
+            limiter,
+            directory,
+            redis,
+            metrics,
+            rejected_files: Mutex::default(),
+            id: rand::random(),
+        }
+    }
+
     pub fn set_directory(&self, directory: Directory) {
         // The old one is dropped after the lock, since freeing a large file takes a while.
         let _old = std::mem::replace(
             &mut *self.directory.write().unwrap_or_else(PoisonError::into_inner),
             directory,
         );
+    }
+
+    pub(super) fn directory(&self) -> Directory {
+        self.directory.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn note_reload(&self, file: String, is_applied: bool) {
+        self.metrics.failed_reloads.inc_by((!is_applied).into());
+        match is_applied {
+            true => locked(&self.rejected_files).remove(&file),
+            false => locked(&self.rejected_files).insert(file),
+        };
     }
 
     /// One result for each item, in time for a caller that waits `timeout` from when it `began`.
@@ -45,12 +94,12 @@ impl Service {
         timeout: Duration,
     ) -> Vec<Result<Decision, Failure>> {
         let deadline = |tenths| began + timeout.min(LONGEST_WAIT) * tenths / 10;
-        let directory = self.directory.read().unwrap_or_else(PoisonError::into_inner).clone();
-        let resolutions = match directory {
+        let resolutions = match self.directory() {
             Directory::File(keys) => keys.resolve(items),
             Directory::Endpoint(endpoint) => Box::pin(endpoint.resolve(items, deadline(6))).await,
         };
-        match &self.redis {
+        let resolved = Instant::now();
+        let results = match &self.redis {
             Some(redis) => {
                 Box::pin(redis.decide(rules, items.to_vec(), &resolutions, deadline(8))).await
             }
@@ -61,6 +110,40 @@ impl Service {
                 }
                 self.limiter.confirm(unwritten)
             }
+        };
+
+        let (metrics, ended) = (&self.metrics, Instant::now());
+        metrics.call_seconds.observe((ended - began).as_secs_f64());
+        metrics.store_seconds.observe((ended - resolved).as_secs_f64());
+        let is_store_s = |(result, resolution): &(&Result<_, _>, &Resolution)| {
+            result.is_err() && matches!(resolution, Resolution::Account(_) | Resolution::Anonymous)
+        };
+        metrics
+            .store_errors
+            .inc_by(results.iter().zip(&resolutions).filter(is_store_s).count() as u64);
+        metrics.count(rules, items, &results);
+        self.limiter.watch_quotas(rules, &results, || self.now());
+        results
+    }
+
+    /// Keeps the board in bounds, and in step with other replicas'. Call it every second or so.
+    pub(super) async fn share_board(&self) {
+        let (now, boards) = (self.now(), || locked(&self.limiter.boards));
+        let name = std::env::var("HOSTNAME").unwrap_or_else(|_| "limiter".into());
+        let member = Member { name, digest: self.limiter.digest(), table_percent: None };
+        boards().own.add_member(self.id, member, now);
+        self.limiter.trim_board(now);
+        if let Some(redis) = &self.redis {
+            let news = {
+                let mut boards = boards();
+                let news = std::mem::take(&mut boards.own);
+                boards.shared.merge(news.clone().without_counts());
+                news
+            };
+            match redis.publish(news).await {
+                Ok(shared) => boards().shared = shared,
+                Err(unpublished) => boards().own.merge(*unpublished),
+            }
         }
     }
 
@@ -69,15 +152,19 @@ impl Service {
         self.redis.as_ref().and_then(Redis::now).unwrap_or_else(super::now)
     }
 
-    /// A status and a line. Every replica sees the same cluster, so one that has lost only some of
-    /// its primaries stays in service: no other could do better.
-    pub(super) fn health(&self) -> (u16, String) {
+    pub(super) fn store_problem(&self) -> Option<String> {
         match self.redis.as_ref().map(Redis::writable) {
-            Some((0, _)) => (503, "the store takes no writes\n".into()),
-            Some((writable, all)) if writable < all => {
-                (200, format!("{writable} of the store's {all} primaries take writes\n"))
-            }
-            _ => (200, "ok\n".into()),
+            Some((0, _)) => Some("the store takes no writes".into()),
+            Some((writable, all)) => (writable < all)
+                .then(|| format!("{writable} of the store's {all} primaries take writes")),
+            None => (!self.limiter.can_write()).then(|| "the store's disk takes no writes".into()),
         }
+    }
+
+    /// A status and a line. A limiter that can still decide anything stays in service: every replica
+    /// sees the same cluster, so no other could do better.
+    pub(super) fn health(&self) -> (u16, String) {
+        let is_useless = self.redis.as_ref().is_some_and(|redis| redis.writable().0 == 0);
+        (if is_useless { 503 } else { 200 }, self.store_problem().unwrap_or("ok".into()) + "\n")
     }
 }

@@ -130,6 +130,15 @@ impl Store {
         self.record(Record::meter(key, stored), is_durable);
     }
 
+    /// Empties a meter or a log, if there is one.
+    pub(crate) fn clear(&mut self, key: Key, is_durable: bool, now: Time) {
+        if self.get(key).is_some() {
+            self.put(key, Stored { usage: Usage { at: now, amount: 0 }, expiry: now }, is_durable);
+        } else if self.shard(key).logs.contains_key(&key) {
+            self.record(Record::log(key, &SlidingLog::default(), now), is_durable);
+        }
+    }
+
     pub(crate) fn aged_log(
         &mut self,
         key: Key,

@@ -31,12 +31,45 @@ pub struct LimiterCluster<'a> {
     pub is_checked: bool,
     /// With one, the limiter is reached over TLS, and its certificate must come from this authority.
     pub authority_file: Option<&'a Path>,
-    pub is_grpc: bool,
+    pub speaks: Speaks,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Speaks {
+    Levee,
+    /// To `levee serve --rls`.
+    LeveesRls,
+    /// To a server that may have no `/healthz`.
+    AnyRls,
+}
+
+impl Speaks {
+    /// For Levee's own filter.
+    pub fn of(config: &levee::Config) -> Speaks {
+        if config.central.speaks_rls { Speaks::AnyRls } else { Speaks::Levee }
+    }
+}
+
+/// What the module is given besides the policy file.
+#[derive(Clone, Copy)]
+pub enum Environment {
+    None,
+    Token,
+    /// It then reports its traffic whatever the file is.
+    TokenAndReports,
 }
 
 const ENVIRONMENT: &str = "\
 # The secret for the limiter. Envoy must have it in its own environment.
 environment_variables: { host_env_keys: [LEVEE_TOKEN] }";
+
+const REPORTING_ENVIRONMENT: &str =
+    r#"environment_variables: { host_env_keys: [LEVEE_TOKEN], key_values: { LEVEE_REPORT: "1" } }"#;
+
+const RLS_OPTIONS: &str = "
+  # Each request is a call, and one that finds no room is admitted.
+  circuit_breakers:
+    thresholds: [{ max_requests: 100000, max_pending_requests: 100000 }]";
 
 const CONNECTION_FILTER: &str = "\
 # Closes blocked and excess connections before any TLS handshake. Keep it first.
@@ -113,13 +146,21 @@ impl Bootstrap<'_> {
 
 impl LimiterCluster<'_> {
     fn to_yaml(&self) -> String {
-        let (protocol, options, check) = match self.is_grpc {
-            true => ("h2", HTTP2, "tcp_health_check: {}"),
-            false => ("http/1.1", "", "http_health_check: { host: levee, path: /healthz }"),
+        let check = match self.speaks {
+            Speaks::Levee => "http_health_check: { host: levee, path: /healthz }",
+            Speaks::LeveesRls => {
+                "http_health_check: { host: levee, path: /healthz, codec_client_type: HTTP2 }"
+            }
+            Speaks::AnyRls => "tcp_health_check: {}",
+        };
+        let (protocol, options) = match self.speaks {
+            Speaks::Levee => ("http/1.1", String::new()),
+            // Envoy would open more streams than a server takes before it has heard the server's limit.
+            _ => ("h2", HTTP2.replace("{}", "{ max_concurrent_streams: 100 }") + RLS_OPTIONS),
         };
         let checks =
             if self.is_checked { format!("{HEALTH_CHECKS}{check}") } else { String::new() };
-        let cluster = cluster(&string(self.name), self.replicas, &checks) + options;
+        let cluster = cluster(&string(self.name), self.replicas, &checks) + &options;
         let Some(authority) = self.authority_file else { return cluster };
         let is_name = |host: &str| host.parse::<std::net::IpAddr>().is_err();
         let name = Some(&*self.replicas[0].host).filter(|host| is_name(host)).unwrap_or_default();
@@ -157,12 +198,16 @@ impl Filter {
     }
 
     /// The filter with `policy` inline, line for line, so that Envoy's errors name the file's lines.
-    pub fn inline(self, module: &Path, policy: &str, needs_token: bool) -> String {
+    pub fn inline(self, module: &Path, policy: &str, environment: Environment) -> String {
         // YAML takes a block's indentation from its first line, and a lone CR for a line break.
         let policy = policy.replace('\r', "");
         let (blank, rest) = policy.split_at(policy.len() - policy.trim_start().len());
         let policy = blank.replace([' ', '\t'], "") + rest;
-        let environment = if needs_token { ENVIRONMENT } else { "" };
+        let environment = match environment {
+            Environment::None => "",
+            Environment::Token => ENVIRONMENT,
+            Environment::TokenAndReports => REPORTING_ENVIRONMENT,
+        };
         let module_and_file = fill(
             include_str!("module.yaml"),
             &[("$ENVIRONMENT", environment), ("$MODULE", &string(module)), ("$POLICY", &policy)],

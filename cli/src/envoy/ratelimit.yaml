@@ -1,6 +1,7 @@
 typed_config:
   "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
   domain: $DOMAIN
+  # A call that times out is admitted, so this must outlast a burst.
   timeout: $TIMEOUT
   # Without the limiter, requests are admitted. Set this to answer them 500 instead.
   failure_mode_deny: false

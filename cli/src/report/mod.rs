@@ -9,9 +9,9 @@ use anyhow::{Context, Result};
 use levee::{Algorithm, Config};
 
 use crate::logs::{Traffic, moment};
-use crate::markup::escaped;
 use crate::peaks::Peak;
 use crate::summary::Summary;
+use levee_central::markup::{escaped, table};
 
 const CLIENTS_SHOWN: usize = 10;
 const POLICIES_DRAWN: usize = 20;
@@ -92,21 +92,4 @@ pub fn write(
     }
     std::fs::write(path, page + "</html>\n")
         .with_context(|| format!("cannot write {}", path.display()))
-}
-
-/// Nothing, if there are no rows.
-fn table<const N: usize>(columns: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let rows: String = rows
-        .map(|row| {
-            format!("<tr>{}</tr>", row.map(|cell| format!("<td>{}</td>", escaped(&cell))).concat())
-        })
-        .collect();
-    if rows.is_empty() {
-        rows
-    } else {
-        format!(
-            "<table><tr>{}</tr>{rows}</table>",
-            columns.map(|name| format!("<th>{name}</th>")).concat()
-        )
-    }
 }

@@ -11,7 +11,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use crate::markup::escaped;
+use levee_central::markup::escaped;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -1,8 +1,10 @@
 //! The `levee` binary, and what it writes, in real Envoy.
 
 mod abuse;
+mod admin;
 mod agreement;
 mod commands;
+mod dashboard;
 mod directory;
 mod docs;
 mod envoy;

@@ -57,7 +57,8 @@ fn relay(server: SocketAddr, is_armed: Arc<AtomicBool>) -> SocketAddr {
         let mut bytes = [0; 4_096];
         while let Ok(length @ 1..) = client.read(&mut bytes) {
             let text = String::from_utf8_lossy(&bytes[..length]);
-            if text.matches("EVALSHA").count() > text.matches(":probe:").count()
+            if text.matches("EVALSHA").count()
+                > text.matches(":probe:").count() + text.matches(":board").count()
                 && is_armed.swap(false, Ordering::Relaxed)
             {
                 client.shutdown(Shutdown::Both).unwrap();
@@ -195,7 +196,7 @@ fn an_acl_user_logs_in_from_the_url_or_the_environment_and_no_password_is_shown(
             Replicas::of(vec![with_environment(&url, &[("LEVEE_REDIS_PASSWORD", password)])]);
         assert_eq!(replicas.rule(&request("a", &["fixed"])).standing.remaining, 49, "{url}");
         let output = replicas.limiters[0].process.output();
-        assert!(!output.contains("cret") && output.lines().count() == 2, "{output}");
+        assert!(!output.contains("cret") && output.lines().count() == 3, "{output}");
     }
     let folder = Folder::with(&[("levee.json", POLICIES)]);
     for (url, cause) in [
@@ -252,4 +253,34 @@ fn an_eviction_policy_gets_a_warning_at_start() {
             is_warned
         );
     }
+}
+
+#[test]
+fn a_mistyped_store_is_refused_and_not_quoted() {
+    let (folder, servers) =
+        (Folder::with(&[("levee.json", POLICIES)]), [(); 2].map(|()| Valkey::start("")));
+    let several = format!(
+        "serve --config levee.json --listen 0 --store redis://{},{}",
+        servers[0].address, servers[1].address
+    );
+    for (arguments, cause) in [
+        ("copy --from a --to valkey.internal:6379", "neither a folder nor a URL"),
+        ("copy --from a --to rediss:/:secret@host", "neither a folder nor a URL"),
+        ("copy --from a redis://:secret@host", "unexpected argument"),
+        (&several, "not a cluster"),
+    ] {
+        let ran = Ran::of(folder.command(arguments).env("LEVEE_TOKEN", TOKEN));
+        ran.failed(2, cause);
+        assert!(!ran.err.contains("secret"), "{}", ran.err);
+    }
+}
+
+#[test]
+fn a_seed_that_has_left_the_cluster_is_passed_over() {
+    let (nodes, left) = (
+        Valkey::cluster(),
+        Valkey::start(&format!("cluster-enabled yes\ncluster-port {}", free_address().port())),
+    );
+    let replicas = on(&format!("redis://{},{}", left.address, nodes[0].address));
+    assert_eq!(failure(&replicas, request("a", &["fixed"])), None);
 }

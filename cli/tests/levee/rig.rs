@@ -47,6 +47,7 @@ impl Folder {
         command
             .env("ENVOY", envoy_program())
             .env_remove("LEVEE_TOKEN")
+            .env_remove("LEVEE_ADMIN_TOKEN")
             .env_remove("LEVEE_REDIS_PASSWORD");
         command
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use axum::body::Bytes;
 use levee_central::rls::messages::*;
-use levee_envoy_example::{Origin, Process, TOKEN, admitted, free_address, wait_until};
+use levee_envoy_example::{Connection, Origin, Process, TOKEN, admitted, free_address, wait_until};
 use levee_host_test::Request;
 use nix::sys::signal::Signal;
 use prost::Message;
@@ -44,7 +44,7 @@ fn call(server: SocketAddr, token: &str, call: RateLimitRequest) -> Result<RateL
     let request = Request::new("POST", levee::rls::PATH)
         .header("content-type", "application/grpc")
         .header("authorization", format!("Bearer {token}"));
-    let (answer, body) = levee_envoy_example::Connection::open(server, None)
+    let (answer, body) = Connection::open(server, None)
         .exchange(&request, &levee::rls::frame(&call.encode_to_vec()));
     levee::rls::unframe(&body)
         .map(|message| RateLimitResponse::decode(message).unwrap())
@@ -324,4 +324,21 @@ fn levee_run_speaks_rls_to_its_own_limiter() {
     let mut running = Process::start(&mut folder.command(&arguments));
     running.wait_for("levee: save", 1);
     assert_eq!(admitted(address, 5, &Request::get("/login")), 2);
+}
+
+#[test]
+fn a_burst_under_the_stock_filter_skips_no_limit() {
+    const POLICY: &str = r#"{"policies": [{"name": "all", "scope": "central", "key": "global", "limit": 10, "window": "month"}]}"#;
+    let (_limiter, rls) = serve(POLICY, "");
+    // The wait is not what is tested, and a loaded machine could use it up.
+    let site = Site::exported_with(&format!("--rls {rls}"), POLICY, 1, |yaml, _| {
+        yaml.replacen("timeout: 1s", "timeout: 10s", 1)
+    });
+    let mut connections: Vec<Connection> =
+        (0..600).map(|_| Connection::open(site.address, None)).collect();
+    connections.iter_mut().for_each(|connection| connection.write(&Request::get("/")));
+    assert_eq!(
+        connections.iter_mut().map(Connection::read).filter(|answer| answer.forwarded).count(),
+        10
+    );
 }

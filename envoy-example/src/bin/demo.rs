@@ -1,10 +1,11 @@
 //! `make demo`: a flood and plan limits, in real Envoy. Takes the path of the `levee` binary.
 
 use std::net::SocketAddr;
-use std::process::Command;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use levee_envoy_example::{Connection, Origin, Process, TOKEN, envoy_program, free_address, send};
+use levee_envoy_example::live::{ADMIN_TOKEN, LONGEST_RUN, Live, start_levee as start};
+use levee_envoy_example::{Connection, Origin, send};
 use levee_host_test::{Request, Response};
 use nix::sys::signal::Signal;
 
@@ -14,24 +15,32 @@ const FLOOD: usize = 5_000;
 const PAGES: usize = 20;
 
 fn main() {
-    let levee = std::env::args().nth(1).expect("usage: demo PATH_OF_LEVEE");
+    let levee = PathBuf::from(std::env::args().nth(1).expect("usage: demo PATH_OF_LEVEE [--live]"));
+    if std::env::args().any(|argument| argument == "--live") {
+        return stay_up(&levee);
+    }
     println!("\n1. A flood stops at the edge\n");
     flood(&levee);
     println!("\n2. Plan limits hold across a fleet\n");
     plans(&levee);
+    println!("`make demo LIVE=1` stays up under traffic, and shows the dashboard.");
 }
 
-/// Starts `levee` with these arguments and a free address to listen on.
-fn start(levee: &str, arguments: &str) -> (Process, SocketAddr) {
-    let (mut command, address) = (Command::new(levee), free_address());
-    command.args(format!("{arguments} --listen {address}").split(' '));
-    let mut process =
-        Process::start(command.env("ENVOY", envoy_program()).env("LEVEE_TOKEN", TOKEN));
-    process.wait_for("listening on", 1);
-    (process, address)
+fn stay_up(levee: &Path) {
+    let live = Live::start(levee);
+    let (admin, proxy) = (live.admin, live.proxies[0].1);
+    println!("\nTwo Envoys and a limiter run envoy-example/live.json, under made-up traffic.\n");
+    println!("  The dashboard:     http://{admin}/#token={ADMIN_TOKEN}");
+    println!(
+        "  In a terminal:     LEVEE_ADMIN_TOKEN={ADMIN_TOKEN} {} top --admin {admin}",
+        levee.display()
+    );
+    println!("  A customer's view: curl -H 'x-api-key: demo-pro-key' http://{proxy}/usage");
+    println!("\nPress Ctrl-C to stop. It stops by itself after half an hour.");
+    live.under_traffic(|| std::thread::sleep(LONGEST_RUN));
 }
 
-fn plans(levee: &str) {
+fn plans(levee: &Path) {
     let origin = Origin::start();
     let (mut limiter, central) = start(
         levee,
@@ -71,7 +80,7 @@ fn plans(levee: &str) {
     println!();
 }
 
-fn flood(levee: &str) {
+fn flood(levee: &Path) {
     let origin = Origin::start();
     let (_envoy, proxy) =
         start(levee, &format!("run --config {POLICY_FILE} --upstream {}", origin.address));

@@ -19,13 +19,19 @@ const CALL_RESPONSE_TRAILERS: u32 = 7;
 const CALL_RESPONSE_BODY: u32 = 4;
 const HTTP_REQUEST: u32 = 0;
 const DOWNSTREAM: u32 = 2;
-const COUNTER: u32 = 0;
 
 #[derive(Clone, Copy)]
 pub enum Level {
     Warn = 3,
     Error = 4,
     Critical = 5,
+}
+
+#[derive(Clone, Copy)]
+pub enum Metric {
+    Counter = 0,
+    Gauge = 1,
+    Histogram = 2,
 }
 
 #[link(wasm_import_module = "env")]
@@ -41,6 +47,7 @@ unsafe extern "C" {
     ) -> u32;
     fn proxy_define_metric(kind: u32, name: *const u8, len: usize, id: *mut u32) -> u32;
     fn proxy_increment_metric(id: u32, by: i64) -> u32;
+    fn proxy_record_metric(id: u32, value: u64) -> u32;
     fn proxy_get_current_time_nanoseconds(time: *mut u64) -> u32;
     fn proxy_get_property(
         path: *const u8,
@@ -146,14 +153,20 @@ pub fn set_tick_period(period: Span) {
     unsafe { proxy_set_tick_period_milliseconds(period.0 as u32) };
 }
 
-pub fn define_counter(name: &str) -> Option<u32> {
+pub fn define_metric(kind: Metric, name: &str) -> Option<u32> {
     let mut id = 0;
-    (unsafe { proxy_define_metric(COUNTER, name.as_ptr(), name.len(), &mut id) } == OK)
+    (unsafe { proxy_define_metric(kind as u32, name.as_ptr(), name.len(), &mut id) } == OK)
         .then_some(id)
 }
 
 pub fn increment_counter(id: u32, by: u64) {
     unsafe { proxy_increment_metric(id, by.cast_signed()) };
+}
+
+pub fn record_metric(id: Option<u32>, value: u64) {
+    if let Some(id) = id {
+        unsafe { proxy_record_metric(id, value) };
+    }
 }
 
 pub fn now() -> Time {

@@ -12,6 +12,7 @@ mod claims;
 mod exports;
 mod host;
 mod limiter;
+mod meters;
 mod pairs;
 mod plugins;
 mod request;

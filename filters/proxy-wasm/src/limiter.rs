@@ -1,40 +1,58 @@
 //! Carries the core's calls to the central limiter, and their answers back.
 
 use levee::fleet::{CallFailure, CallId};
-use levee::{Config, Gate, Time, rls, wire};
+use levee::report::{REPORT_PATH, USAGE_PATH, UsageQuestion};
+use levee::response::Reply;
+use levee::{Config, Gate, Span, Time, rls, wire};
 
 use crate::host::{self, Shared};
+use crate::meters::Meters;
 use crate::pairs;
 
+/// No request waits for a report, so it can have longer than a decision.
+const REPORT_TIMEOUT: Span = Span(2_000);
+/// Each takes a connection from the limiter's cluster, and must leave room for decisions.
+const MAX_OPEN_QUESTIONS: usize = 16;
+
+enum Errand {
+    Decide(CallId, Time),
+    Report,
+    /// For this stream, which wants a page for a browser or else JSON.
+    Usage(u32, bool),
+}
+
 pub struct Limiter {
-    /// The same for every call, so encoded once.
+    authorization: Option<String>,
+    /// The same for every call for decisions, so encoded once.
     headers: Vec<u8>,
-    /// The host's token for each open call.
-    open: Vec<(u32, CallId)>,
+    /// By the host's token.
+    open: Vec<(u32, Errand)>,
 }
 
 impl Limiter {
-    pub fn new(config: &Config) -> Limiter {
-        let token = config.needs_limiter().then(|| host::variable("LEVEE_TOKEN")).flatten();
+    pub fn new(config: &Config, is_called: bool) -> Limiter {
+        let token = is_called.then(|| host::variable("LEVEE_TOKEN")).flatten();
         // One that cannot go in a header is as good as none, and gets the same advice.
         let token = token
             .as_deref()
             .map(str::trim)
             .filter(|token| token.bytes().all(|byte| byte.is_ascii_graphic()));
-        let authorization = format!("Bearer {}", token.unwrap_or_default());
-        let mut headers = vec![
-            (":method", "POST"),
-            (":path", if config.central.speaks_rls { rls::PATH } else { wire::PATH }),
-            (":authority", "levee"),
-        ];
-        headers.extend(token.and(Some(("authorization", authorization.as_str()))));
-        if config.central.speaks_rls {
-            headers.extend([("content-type", "application/grpc"), ("te", "trailers")]);
+        let limiter = Limiter {
+            authorization: token.map(|token| format!("Bearer {token}")),
+            headers: Vec::new(),
+            open: Vec::new(),
+        };
+        Limiter {
+            headers: limiter.headers_for(if config.central.speaks_rls {
+                rls::PATH
+            } else {
+                wire::PATH
+            }),
+            ..limiter
         }
-        Limiter { headers: pairs::encode(&headers), open: Vec::new() }
     }
 
-    /// Makes every call that is due.
+    /// Makes every call for decisions that is due.
     #[inline]
     pub fn send(&mut self, gate: &mut Gate, is_tick: bool, now: Time) {
         if is_tick || gate.may_have_call() {
@@ -47,32 +65,93 @@ impl Limiter {
         while let Some((call, body)) = gate.next_call(std::mem::take(&mut is_tick), &Shared, now) {
             let central = &gate.config().central;
             match host::call(&central.cluster, &self.headers, &body, central.timeout) {
-                Ok(token) => self.open.push((token, call)),
+                Ok(token) => self.open.push((token, Errand::Decide(call, now))),
                 Err(failure) => gate.end_call(call, Err(failure), &Shared, now),
             }
         }
+    }
+
+    /// A report that fails is dropped without a word, and does not count against the limiter.
+    pub fn send_report(&mut self, gate: &mut Gate, now: Time) {
+        if let Some(body) = gate.next_report(now) {
+            self.start(gate, REPORT_PATH, &body, REPORT_TIMEOUT, Errand::Report);
+        }
+    }
+
+    /// Returns whether the question is on its way.
+    #[cold]
+    pub fn ask_usage(&mut self, gate: &Gate, stream: u32, question: &UsageQuestion) -> bool {
+        let open =
+            self.open.iter().filter(|(_, errand)| matches!(errand, Errand::Usage(..))).count();
+        let errand = Errand::Usage(stream, question.wants_html);
+        open < MAX_OPEN_QUESTIONS
+            && self.start(gate, USAGE_PATH, &wire::encode(&[], question), question.timeout, errand)
     }
 
     /// A call that was cut off ends with no headers.
     pub fn receive(
         &mut self,
         gate: &mut Gate,
+        meters: &Meters,
         token: u32,
         has_headers: bool,
         body_size: usize,
         now: Time,
     ) {
-        let Some((_, call)) = self.open.extract_if(.., |(open, _)| *open == token).next() else {
+        let Some((_, errand)) = self.open.extract_if(.., |(open, _)| *open == token).next() else {
             return;
         };
         let body = if body_size > 0 { host::call_body(body_size) } else { Vec::new() };
         let speaks_rls = gate.config().central.speaks_rls;
-        let failure = || match (has_headers && speaks_rls).then(host::call_grpc_status).flatten() {
-            Some(status) => CallFailure::of_grpc(status),
-            None => CallFailure::of(has_headers.then(host::call_status).flatten(), &body),
-        };
         let answer =
             if speaks_rls { rls::unframe(&body) } else { body.strip_prefix(wire::ANSWER_MARK) };
-        gate.end_call(call, answer.ok_or_else(failure), &Shared, now);
+        match errand {
+            Errand::Decide(call, sent_at) => {
+                let failure = || match (has_headers && speaks_rls)
+                    .then(host::call_grpc_status)
+                    .flatten()
+                {
+                    Some(status) => CallFailure::of_grpc(status),
+                    None => CallFailure::of(has_headers.then(host::call_status).flatten(), &body),
+                };
+                let was_healthy = gate.is_limiter_healthy();
+                gate.end_call(call, answer.ok_or_else(failure), &Shared, now);
+                meters.time_call(now - sent_at);
+                if gate.is_limiter_healthy() != was_healthy {
+                    meters.report_breaker(!was_healthy);
+                }
+            }
+            Errand::Report => {
+                answer.into_iter().for_each(|answer| gate.take_resets(answer, &Shared, now))
+            }
+            Errand::Usage(stream, is_html) if gate.follows(stream) && host::act_on(stream) => {
+                host::send(&Reply::usage(answer, is_html))
+            }
+            Errand::Usage(..) => {}
+        }
+    }
+
+    #[inline(never)]
+    fn start(
+        &mut self,
+        gate: &Gate,
+        path: &str,
+        body: &[u8],
+        timeout: Span,
+        errand: Errand,
+    ) -> bool {
+        let token =
+            host::call(&gate.config().central.cluster, &self.headers_for(path), body, timeout);
+        token.map(|token| self.open.push((token, errand))).is_ok()
+    }
+
+    #[inline(never)]
+    fn headers_for(&self, path: &str) -> Vec<u8> {
+        let mut headers = vec![(":method", "POST"), (":path", path), (":authority", "levee")];
+        headers.extend(self.authorization.as_deref().map(|value| ("authorization", value)));
+        if path == rls::PATH {
+            headers.extend([("content-type", "application/grpc"), ("te", "trailers")]);
+        }
+        pairs::encode(&headers)
     }
 }

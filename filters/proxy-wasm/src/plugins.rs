@@ -1,5 +1,6 @@
 //! The policy files and requests that are alive in this VM, by the host's ids for them.
 
+use levee::response::Reply;
 use levee::{Config, Request, Time};
 
 use crate::host::{self, Answer, Level, Shared};
@@ -21,13 +22,15 @@ impl Plugins {
 
     /// Returns whether the policy file was accepted.
     pub fn configure(&mut self, root: u32, file: &[u8]) -> bool {
-        let config = Config::parse(file).map_err(|faults| {
-            faults
-                .to_string()
-                .lines()
-                .map(|fault| format!("policy file rejected: {fault}"))
-                .collect()
-        });
+        let lacks = host::property(b"levee\0host_lacks").unwrap_or_default();
+        let config =
+            Config::parse_for_host(file, &String::from_utf8_lossy(&lacks)).map_err(|faults| {
+                faults
+                    .to_string()
+                    .lines()
+                    .map(|fault| format!("policy file rejected: {fault}"))
+                    .collect()
+            });
         let lacking = |what| vec![format!("cannot start, because this host has no {what}")];
         match config.and_then(|config| Worker::start(root, config, file).map_err(lacking)) {
             Ok(worker) => {
@@ -53,6 +56,8 @@ impl Plugins {
         let now = host::now();
         worker.limiter.send(&mut worker.gate, true, now);
         release_decided(worker, now);
+        worker.meters.report_table(&mut worker.gate, now);
+        worker.limiter.send_report(&mut worker.gate, now);
         worker.report_and_plan(now);
         if worker.may_end(now) {
             self.workers.retain(|worker| worker.root != root);
@@ -63,7 +68,14 @@ impl Plugins {
     pub fn on_call_end(&mut self, root: u32, token: u32, has_headers: bool, body_size: usize) {
         let Some(worker) = find(&mut self.workers, root) else { return };
         let now = host::now();
-        worker.limiter.receive(&mut worker.gate, token, has_headers, body_size, now);
+        worker.limiter.receive(
+            &mut worker.gate,
+            &worker.meters,
+            token,
+            has_headers,
+            body_size,
+            now,
+        );
         worker.limiter.send(&mut worker.gate, false, now);
         release_decided(worker, now);
         worker.wake(now);
@@ -80,6 +92,10 @@ impl Plugins {
             return true;
         };
         let (request, now) = (HostRequest::default(), host::now());
+        if worker.gate.is_for_usage(&request) {
+            show_usage(id, &request, worker, now);
+            return false;
+        }
         if worker.gate.has_tags() {
             stream::remove_forged_tags(&request);
         }
@@ -152,6 +168,16 @@ impl Plugins {
     }
 }
 
+#[cold]
+fn show_usage(id: u32, request: &HostRequest, worker: &mut Worker, now: Time) {
+    match worker.gate.ask_usage(id, request, &Shared, now) {
+        Ok(question) if worker.limiter.ask_usage(&worker.gate, id, &question) => {}
+        Ok(_) => host::send(&Reply::usage(None, false)),
+        Err(verdict) => _ = stream::carry_out_apart(id, verdict, request, &mut worker.gate, now),
+    }
+    worker.wake(now);
+}
+
 /// Answers or resumes each request that has its verdict. Only a callback of the root may.
 fn release_decided(worker: &mut Worker, now: Time) {
     let mut has_left_root = false;
@@ -160,7 +186,13 @@ fn release_decided(worker: &mut Worker, now: Time) {
         if !host::act_on(id) {
             worker.gate.forward(id, verdict, now);
             worker.gate.end(id, &Shared, now);
-        } else if stream::carry_out(id, verdict, &HostRequest::default(), &mut worker.gate, now) {
+        } else if stream::carry_out_apart(
+            id,
+            verdict,
+            &HostRequest::default(),
+            &mut worker.gate,
+            now,
+        ) {
             host::resume_request();
         }
     }

@@ -4,7 +4,7 @@ use levee::policy::Action;
 use levee::response::{Reply, TAG_HEADER, TAG_SPELLINGS};
 use levee::{Gate, Outcome, Request, Time, Verdict};
 
-use crate::host;
+use crate::host::{self, Level};
 use crate::request::HostRequest;
 
 /// Acts in the current context, short of resuming the request. Returns whether it goes on.
@@ -16,8 +16,9 @@ pub fn carry_out(
     gate: &mut Gate,
     now: Time,
 ) -> bool {
+    gate.observe(&verdict, request);
     if !verdict.is_clean() {
-        report_excess(&verdict, request, gate);
+        report_excess(&verdict, request, gate, now);
     }
     if let Some(reply) = Reply::to(&verdict, gate.config(), now) {
         host::send(&reply);
@@ -27,6 +28,18 @@ pub fn carry_out(
     true
 }
 
+/// One copy for all that are not decided as they arrive.
+#[inline(never)]
+pub fn carry_out_apart(
+    id: u32,
+    verdict: Verdict,
+    request: &HostRequest,
+    gate: &mut Gate,
+    now: Time,
+) -> bool {
+    carry_out(id, verdict, request, gate, now)
+}
+
 /// Changing a header makes Envoy find the route again, so it is done only where one was sent.
 #[inline(never)]
 pub fn remove_forged_tags(request: &HostRequest) {
@@ -34,17 +47,20 @@ pub fn remove_forged_tags(request: &HostRequest) {
     sent.for_each(host::remove_request_header);
 }
 
-/// Tells the access log, and with a tag the origin.
+/// Tells the logs and the next report, and with a tag the origin.
 #[inline(never)]
-fn report_excess(verdict: &Verdict, request: &HostRequest, gate: &Gate) {
+fn report_excess(verdict: &Verdict, request: &HostRequest, gate: &mut Gate, now: Time) {
+    if let Some(client) = gate.client_label(verdict, request) {
+        host::set_filter_state("levee.client", &client);
+        if let Some(line) = gate.note_excess(verdict, &client, request, now) {
+            host::log(Level::Warn, &line);
+        }
+    }
     let name = |policy: usize| Some(gate.config().policies.get(policy)?.name.as_str());
     let names = |action| {
         let names: Vec<&str> = verdict.exceeded(action).filter_map(name).collect();
         (!names.is_empty()).then(|| names.join(","))
     };
-    if let Some(client) = gate.client_label(verdict, request) {
-        host::set_filter_state("levee.client", &client);
-    }
     if let Some(policy) = verdict.refusing_policy().and_then(name) {
         host::set_filter_state("levee.policy", policy);
     }

@@ -1,11 +1,11 @@
-//! What one thread keeps for one policy file, and how it reports to the host.
+//! What one thread keeps for one policy file, and when it is ticked.
 
 use levee::table::Table;
-use levee::tally::{Event, Tally};
 use levee::{Config, Gate, Span, Time};
 
 use crate::host::{self, Level, Shared};
 use crate::limiter::Limiter;
+use crate::meters::Meters;
 
 /// How long a replaced policy file waits for a failed limiter, to hand over what it owes.
 const LINGER: Span = Span::MINUTE.times(10);
@@ -14,9 +14,7 @@ pub struct Worker {
     pub root: u32,
     pub gate: Gate,
     pub limiter: Limiter,
-    /// The host's id for each position in the tally.
-    metrics: Vec<Option<u32>>,
-    advised: Vec<Event>,
+    pub meters: Meters,
     tick_period: Option<Span>,
     next_tick_at: Time,
     /// When the host asked this root to end.
@@ -36,14 +34,22 @@ impl Worker {
         if !config.notes.is_empty() && table.claim(&Shared, "notes", config.digest) {
             config.notes.iter().for_each(|note| host::log(Level::Warn, &note.to_string()));
         }
+        // `levee run` asks for reports this way, whatever the file is.
+        let is_called = config.has_limiter() || host::variable("LEVEE_REPORT").is_some();
+        let (limiter, meters, id) =
+            (Limiter::new(&config, is_called), Meters::define(&config), u64::from_le_bytes(id));
+        let mut gate = Gate::new(config, file, table, id);
+        if is_called && !gate.config().central.speaks_rls {
+            gate.start_reports(
+                String::from_utf8_lossy(&host::property(b"node\0id").unwrap_or_default()).into(),
+                id,
+            );
+        }
         Ok(Worker {
             root,
-            limiter: Limiter::new(&config),
-            metrics: Tally::names(&config.policies)
-                .map(|name| host::define_counter(&name))
-                .collect(),
-            gate: Gate::new(config, file, table, u64::from_le_bytes(id)),
-            advised: Vec::new(),
+            gate,
+            limiter,
+            meters,
             tick_period: None,
             next_tick_at: Time::default(),
             retired_at: None,
@@ -72,22 +78,7 @@ impl Worker {
             host::set_tick_period(period.unwrap_or_default());
         }
         self.next_tick_at = now + period.unwrap_or_default();
-        let digest = self.gate.config().digest;
-        let (tally, table) = self.gate.tally_and_table();
-        tally.drain(|position, count, event| {
-            if let Some(&Some(metric)) = self.metrics.get(position) {
-                host::increment_counter(metric, count);
-            }
-            // Once for each proxy and policy file, so that a flood cannot fill the log.
-            if let Some(event) = event.filter(|event| !self.advised.contains(event)) {
-                self.advised.push(event);
-                if let Some(advice) =
-                    event.advice().filter(|_| table.claim(&Shared, event.name(), digest))
-                {
-                    host::log(Level::Warn, advice);
-                }
-            }
-        });
+        self.meters.report(&mut self.gate, now);
     }
 
     pub fn may_end(&self, now: Time) -> bool {

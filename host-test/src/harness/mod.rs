@@ -180,6 +180,11 @@ impl Harness {
         self.central.set_keys(keys.as_ref())
     }
 
+    /// As `levee reset` does.
+    pub fn reset(&mut self, account: &str) {
+        self.central.reset(account, self.random.random(), self.clock.wall());
+    }
+
     fn new_proxy(&mut self) -> Proxy {
         Proxy::new(self.program.clone(), Rc::clone(&self.clock), &self.setup, self.random.random())
     }

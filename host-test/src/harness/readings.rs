@@ -47,7 +47,17 @@ impl Harness {
         self.proxies.iter().map(|proxy| proxy.process.borrow().host_calls).sum()
     }
 
-    /// How many calls the limiter has answered.
+    /// What `levee top` would show.
+    pub fn top(&self) -> crate::Overview {
+        self.central.overview(self.now())
+    }
+
+    /// How many reports of traffic the limiter has taken.
+    pub fn limiter_reports(&self) -> u64 {
+        self.central.reports
+    }
+
+    /// How many other calls the limiter has answered.
     pub fn limiter_calls(&self) -> u64 {
         self.central.calls
     }

@@ -38,6 +38,7 @@ pub enum Effect {
 pub struct Call {
     pub root: u32,
     pub token: u32,
+    pub path: String,
     pub authorization: String,
     pub is_grpc: bool,
     pub body: Vec<u8>,

@@ -13,6 +13,7 @@ mod penalties;
 mod plans;
 mod queues;
 mod refusal;
+mod reports;
 mod rls;
 mod robustness;
 mod slots;

@@ -36,6 +36,7 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
             state.effects.push_back(Effect::Call(host::Call {
                 root: state.root_id(),
                 token: state.last_token,
+                path: header(":path").unwrap_or_default(),
                 authorization: header("authorization").unwrap_or_default(),
                 is_grpc: header("content-type").is_some_and(|kind| kind == "application/grpc"),
                 body: guest.bytes(body, body_length).into(),

@@ -59,5 +59,12 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
         }
         OK
     })?;
+    linker.func_wrap("env", "proxy_record_metric", |mut call: Call, id: u32, value: u64| {
+        let (_, state) = enter(&mut call);
+        state.process.borrow_mut().metrics.get_mut(id as usize).map_or(NOT_FOUND, |metric| {
+            *metric = value;
+            OK
+        })
+    })?;
     Ok(())
 }

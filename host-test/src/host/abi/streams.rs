@@ -11,7 +11,7 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
         |mut call: Call, path: u32, path_length: u32, start_at: u32, length_at: u32| {
             let (guest, state) = enter(&mut call);
             let found = match (guest.bytes(path, path_length), state.streams.get(&state.context)) {
-                (b"plugin_name", _) => {
+                (b"plugin_name" | b"node\0id", _) => {
                     state.outgoing.extend(b"levee");
                     Some(())
                 }

@@ -1,19 +1,19 @@
-//! `levee run`: Envoy with the filter, and the limiter if needed, kept in step with the policy file.
+//! `levee run`: Envoy with the filter, and a limiter, kept in step with the policy file.
+
+mod central;
 
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use levee::Config;
-use levee::policy::Share;
-use levee_central::server::{Port, Protocol};
+use central::Central;
 use tempfile::TempDir;
 
 use crate::endpoint::{Endpoint, bind, listen_address};
-use crate::envoy::config::{Bootstrap, Filter, LimiterCluster};
+use crate::envoy::config::{Bootstrap, Environment, Filter, LimiterCluster, Speaks};
 use crate::envoy::{Admin, Envoy};
 use crate::input_file::PolicyFile;
 use crate::limiter::{self, Running};
@@ -37,7 +37,7 @@ pub struct Arguments {
     #[command(flatten)]
     own_limiter: limiter::Options,
     /// Use a running `levee serve`, with LEVEE_TOKEN, instead of starting a limiter
-    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["keys", "store"])]
+    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["keys", "store", "admin"])]
     limiter: Option<Endpoint>,
     /// Serve Envoy's admin interface and counters here
     #[arg(long, value_name = "ADDR", value_parser = listen_address)]
@@ -62,8 +62,9 @@ impl Files {
         let filters =
             [(Filter::Http, true), (Filter::Connections, policy.config.uses_connection_filter())];
         for (filter, is_used) in filters {
-            let inline =
-                is_used.then(|| filter.inline(&self.path("levee.wasm"), &policy.text, true));
+            let inline = is_used.then(|| {
+                filter.inline(&self.path("levee.wasm"), &policy.text, Environment::TokenAndReports)
+            });
             fs::write(self.path("next.yaml"), filter.discovery_file(inline))?;
             fs::rename(self.path("next.yaml"), self.of(filter))?;
         }
@@ -75,68 +76,14 @@ impl Files {
     }
 }
 
-/// The limiter that Envoy is pointed at. If it is this process's, it starts when a file first needs it.
-struct Central<'a> {
-    options: &'a limiter::Options,
-    address: Endpoint,
-    token: String,
-    speaks_rls: bool,
-    /// `None` if the limiter is someone else's.
-    listener: Option<TcpListener>,
-    running: Option<Running>,
-}
-
-impl Central<'_> {
-    fn new(arguments: &Arguments, speaks_rls: bool) -> Result<Central<'_>> {
-        let (address, token, listener) = match &arguments.limiter {
-            // Such a server may have no use for a token.
-            Some(address) if speaks_rls && std::env::var_os("LEVEE_TOKEN").is_none() => {
-                (address.clone(), limiter::random_token()?, None)
-            }
-            Some(address) => (address.clone(), limiter::token_from_environment()?, None),
-            None => {
-                let listener = bind((Ipv4Addr::LOCALHOST, 0).into())?;
-                (listener.local_addr()?.into(), limiter::random_token()?, Some(listener))
-            }
-        };
-        Ok(Central {
-            options: &arguments.own_limiter,
-            address,
-            token,
-            speaks_rls,
-            listener,
-            running: None,
-        })
-    }
-
-    fn apply(&mut self, config: &Config) -> Result<()> {
-        match (&self.running, &self.listener) {
-            (Some(running), _) => running.reload(config.clone()),
-            (None, Some(listener)) if config.needs_limiter() => {
-                let protocol = if self.speaks_rls {
-                    Protocol::Rls { is_open: false }
-                } else {
-                    Protocol::Levee
-                };
-                let ports = vec![Port { listener: listener.try_clone()?, tls: None, protocol }];
-                self.running = Some(Running::start(
-                    self.options,
-                    config.clone(),
-                    ports,
-                    &self.token,
-                    Share::ALL,
-                )?);
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-}
-
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let watch = Watch::new(&arguments.config);
     let policy = PolicyFile::load(&arguments.config)?;
-    let mut central = Central::new(arguments, policy.config.central.speaks_rls)?;
+    let mut central = Central::new(
+        &arguments.own_limiter,
+        arguments.limiter.as_ref(),
+        policy.config.central.speaks_rls,
+    )?;
     let result = run_envoy(arguments, &policy, watch, &mut central);
     // After Envoy, whose last calls it still answers.
     let stopped = central.running.map_or(Ok(()), Running::stop);
@@ -152,10 +99,9 @@ fn run_envoy(
     let program = Envoy::locate()?;
     let listen = vacant(arguments.listen)?;
     let should_stop = crate::signals::catch_stop()?;
-    central.apply(&policy.config)?;
-
     let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
     let files = Files(tempfile::Builder::new().prefix("levee-").permissions(private).tempdir()?);
+    central.start(&policy.config, &files.path(""))?;
     let admin = match arguments.envoy_admin {
         Some(address) => Admin::Tcp(vacant(address)?),
         None => Admin::Socket(files.path("admin")),
@@ -170,7 +116,7 @@ fn run_envoy(
             replicas: std::slice::from_ref(&central.address),
             is_checked: arguments.limiter.is_some(),
             authority_file: None,
-            is_grpc: central.speaks_rls,
+            speaks: Speaks::of(&policy.config),
         }),
         filter: Filter::Http.in_file(&files.of(Filter::Http)),
         connection_filter: Some(Filter::Connections.in_file(&files.of(Filter::Connections))),
@@ -203,7 +149,10 @@ fn run_envoy(
                 central.apply(&policy.config)?;
                 reload(&policy, &files, &admin)
             });
-            watch::report(&arguments.config, applied);
+            match &central.running {
+                Some(running) => running.report(&arguments.config, applied),
+                None => watch::report(&arguments.config, applied),
+            }
         }
         central.running.iter_mut().for_each(Running::follow_keys);
         std::thread::sleep(POLL_INTERVAL);

@@ -1,0 +1,90 @@
+//! What goes onto the board: proxies' reports, and what the limiter sees itself.
+
+use levee::account::Account;
+use levee::key::Part;
+use levee::policy::Action;
+use levee::report::{Report, Reset, Sighting};
+use levee::tally::Event;
+use levee::{Config, Span, Standing, Time};
+
+use super::*;
+
+/// An account is near its quota with a fifth of it left, or less.
+const NEAR_PARTS: Units = 5;
+/// Far above what the filter writes.
+const MAX_NAME_BYTES: usize = 512;
+
+impl Board {
+    pub fn take_report(&mut self, report: Report, now: Time) {
+        for (policy, tiers, counts) in report.policies {
+            self.add_counts((shortened(policy), shortened(tiers)), counts, now);
+        }
+        report.sightings.into_iter().for_each(|sighting| self.add_sighting(sighting, now));
+        for (name, _) in report.events {
+            if Event::ALL.iter().any(|event| event.name() == name && event.advice().is_some()) {
+                self.troubles.insert((report.proxy, name), (now, ()));
+            }
+        }
+        let (name, table_percent) = (shortened(report.name), Some(report.table_percent));
+        self.add_member(report.proxy, Member { name, digest: report.digest, table_percent }, now);
+    }
+
+    pub fn add_member(&mut self, id: u64, member: Member, now: Time) {
+        self.members.insert(id, (now, member));
+    }
+
+    pub fn add_reset(&mut self, reset: Reset, now: Time) {
+        self.resets.insert(reset.account, (now, reset.number));
+    }
+
+    pub fn add_counts(&mut self, series: Series, counts: Counts, now: Time) {
+        self.count(start_of(STEP, now), series, counts);
+    }
+
+    pub fn add_sighting(&mut self, sighting: Sighting, now: Time) {
+        let Sighting { kind, account, requests: count, is_exact, blocked_for, .. } = sighting;
+        let client = Client {
+            policy: shortened(sighting.policy),
+            label: shortened(sighting.client),
+            account,
+        };
+        if let Some(left) = blocked_for {
+            self.blocks.insert(client.clone(), (now, now + left));
+        }
+        let ranking = self.rankings.entry((start_of(Span::MINUTE, now), kind)).or_default();
+        ranking.add(client, Requests { count, is_estimate: !is_exact });
+        if ranking.clients.len() > 4 * MAX_CLIENTS || self.blocks.len() > 4 * MAX_LISTED {
+            self.trim(now);
+        }
+    }
+
+    /// Whether [`add_quota`](Board::add_quota) has any use for this standing.
+    pub fn is_near_quota(standing: &Standing) -> bool {
+        standing.remaining <= standing.limit / NEAR_PARTS
+            && standing.window.length() >= Span::HOUR
+            && standing.action != Action::Shadow
+            && !standing.is_blocked
+    }
+
+    pub fn add_quota(&mut self, file: &Config, account: Account, standing: &Standing, now: Time) {
+        let policy = &file.policies[standing.policy];
+        if policy.key.parts == [Part::Account] && !policy.holds_slots() {
+            let tier = file.plans.tier_name(Some(account)).unwrap_or_default().into();
+            let quota = Quota {
+                tier,
+                limit: standing.limit,
+                remaining: standing.remaining,
+                ends: now + standing.reset,
+            };
+            self.quotas.insert((policy.name.clone(), account.id), (now, quota));
+            if self.quotas.len() > 4 * MAX_LISTED {
+                self.trim(now);
+            }
+        }
+    }
+}
+
+fn shortened(mut text: String) -> String {
+    text.truncate(text.floor_char_boundary(MAX_NAME_BYTES));
+    text
+}

@@ -1,0 +1,105 @@
+//! An operator's look at one account or address, and the reset of an account.
+
+use std::time::Duration;
+
+use levee::account::AccountId;
+use levee::address;
+use levee::key::address_label;
+use levee::report::Reset;
+use levee::wire::Purpose;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use crate::server::{Directory, Service};
+use crate::usage::{Statement, Who};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Serialize, Deserialize)]
+pub struct Lookup {
+    /// One of these two is what was asked about.
+    pub account: Option<String>,
+    pub address: Option<String>,
+    #[serde(flatten)]
+    pub statement: Statement,
+}
+
+impl Service {
+    /// The error is a status and its reason. That never quotes `name`, which may be a key typed by mistake.
+    pub(super) async fn look_up(
+        &self,
+        name: &str,
+        purpose: Purpose,
+    ) -> Result<Lookup, (u16, String)> {
+        let (name, who) = (
+            name.trim(),
+            self.find(name.trim(), purpose).map_err(|(status, why)| (status, why.into()))?,
+        );
+        let (account, address) = match who {
+            Who::Account(id, _) => (Some(id), None),
+            Who::Address(address) => (None, Some(address)),
+            Who::Caller(_) => (None, None),
+        };
+        if let (Some(account), Purpose::Reset) = (account, purpose) {
+            self.survey(who, purpose).await?;
+            self.limiter.announce(Reset { number: rand::random(), account }, self.now());
+            let is_listed = self.directory().holder(account).is_some();
+            let shown = if is_listed {
+                format!("the account {name:?}")
+            } else {
+                levee::key::account_label(account)
+            };
+            log::info!("the usage and blocks of {shown} were reset");
+        }
+
+        let mut statement = self.survey(who, Purpose::Look).await?;
+        let (now, rules) = (self.now(), self.limiter.own_rules());
+        let board = self.limiter.board(now);
+        for line in &mut statement.limits {
+            let policy = rules
+                .file
+                .policies
+                .iter()
+                .find(|policy| policy.name == line.policy && policy.central.is_none());
+            let label = policy.map(|policy| {
+                address_label(address.map(|address| policy.key.prefixes.group(address)))
+            });
+            let reported =
+                label.and_then(|label| board.block_of(&line.policy, account, &label, now));
+            line.blocked_seconds =
+                line.blocked_seconds.or(reported.map(|left| left.whole_seconds()));
+        }
+        Ok(Lookup {
+            account: account.map(|_| name.into()),
+            address: address.map(|address| address.to_string()),
+            statement,
+        })
+    }
+
+    fn find(&self, name: &str, purpose: Purpose) -> Result<Who, (u16, &'static str)> {
+        let (id, directory) = (AccountId::of(name.as_bytes()), self.directory());
+        let is_complete = matches!(directory, Directory::File(_))
+            && self.limiter.own_rules().file.plans.identity.is_none();
+        // The dashboard shows a network with its prefix.
+        let address = address::parse(name.split('/').next().unwrap_or_default().as_bytes());
+        match (directory.holder(id), address) {
+            (Some((_, tier)), _) => Ok(Who::Account(id, tier)),
+            (None, Some(_)) if purpose == Purpose::Reset => {
+                Err((400, "only an account can be reset; to free an address, add it to exempt"))
+            }
+            (None, Some((address, _))) => Ok(Who::Address(address)),
+            (None, None) if is_complete || name.is_empty() => {
+                Err((404, "that is neither an address nor an account in the keys file"))
+            }
+            (None, None) => Ok(Who::Account(id, None)),
+        }
+    }
+
+    async fn survey(&self, who: Who, purpose: Purpose) -> Result<Statement, (u16, String)> {
+        let survey = self.limiter.survey(who, purpose);
+        let results = self.decide(&survey.rules, &survey.items, Instant::now(), PATIENCE).await;
+        survey
+            .statement(&results, self.now())
+            .ok_or((503, "the store did not answer; try again".into()))
+    }
+}

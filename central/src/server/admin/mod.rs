@@ -1,0 +1,172 @@
+//! The admin port: health, metrics, the dashboard and what the commands ask.
+//!
+//! The token is a header and never a cookie, so a browser sends it for no other page.
+
+mod charts;
+mod lookups;
+
+use std::net::IpAddr;
+use std::sync::{Arc, LazyLock};
+
+use http_body_util::Full;
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{self, HeaderValue};
+use hyper::http::uri::Authority;
+use hyper::{Method, Request, Response};
+use levee::account::{KeyHash, key_hash};
+use levee::wire::Purpose;
+pub use lookups::Lookup;
+use serde::Serialize;
+use serde_json::json;
+use subtle::ConstantTimeEq;
+
+use super::Service;
+use super::routes::{HEALTH_PATH, health, response};
+use crate::board::Board;
+use crate::board::overview::Overview;
+use crate::locked;
+
+const CHARTS_DRAWN: usize = 12;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Guard {
+    /// Of the whole header. `None` lets nobody in.
+    authorization: Option<KeyHash>,
+    is_on_loopback: bool,
+}
+
+impl Guard {
+    pub fn new(token: Option<&str>, is_on_loopback: bool) -> Guard {
+        Guard {
+            authorization: token.map(|token| key_hash(format!("Bearer {token}").as_bytes())),
+            is_on_loopback,
+        }
+    }
+}
+
+type Answer = Response<Full<Bytes>>;
+
+pub async fn answer(service: Arc<Service>, request: Request<Incoming>, guard: Guard) -> Answer {
+    let header = |name| request.headers().get(name).map_or(&[][..], HeaderValue::as_bytes);
+    let is_allowed = guard
+        .authorization
+        .is_some_and(|own| own.ct_eq(&key_hash(header(header::AUTHORIZATION))).into());
+    let query = request.uri().query().unwrap_or_default().as_bytes();
+    let parameter = |name: &str| {
+        form_urlencoded::parse(query)
+            .find(|(key, _)| key == name)
+            .map(|(_, value)| value.into_owned())
+    };
+    let look_up = async |purpose| {
+        let lookup = service.look_up(&parameter("name").unwrap_or_default(), purpose).await;
+        lookup.map_or_else(
+            |(status, problem)| failure(status, &problem),
+            |lookup| in_json(200, &lookup),
+        )
+    };
+    let mut answer = match (request.method(), request.uri().path()) {
+        (&Method::GET | &Method::HEAD, HEALTH_PATH) => health(&service),
+        (&Method::GET, "/metrics")
+            if guard.is_on_loopback && is_borrowed_name(header(header::HOST)) =>
+        {
+            failure(403, "on loopback, ask by address or as localhost")
+        }
+        (&Method::GET, "/metrics") => typed(
+            200,
+            "application/openmetrics-text; version=1.0.0; charset=utf-8",
+            service.metrics_text(),
+        ),
+        // It holds no data, and asks for the token.
+        (&Method::GET, "/") => page(if is_allowed { 200 } else { 401 }),
+        _ if guard.authorization.is_none() => {
+            failure(401, "the limiter was started without LEVEE_ADMIN_TOKEN")
+        }
+        _ if !is_allowed => failure(401, "the token is not the limiter's LEVEE_ADMIN_TOKEN"),
+        (&Method::GET, "/api/top") => {
+            off_thread(service, |service| in_json(200, &service.overview().1)).await
+        }
+        (&Method::GET, "/api/dashboard") => off_thread(service, dashboard).await,
+        (&Method::GET, "/api/usage") => look_up(Purpose::Look).await,
+        (&Method::POST, "/api/reset") => look_up(Purpose::Reset).await,
+        _ => failure(404, "there is no such path for that method"),
+    };
+    if answer.status() == 401 {
+        answer.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
+    answer.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    answer
+        .headers_mut()
+        .insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    answer
+}
+
+/// Any site can point a name of its own at loopback, and its pages could then read what needs no token.
+fn is_borrowed_name(host: &[u8]) -> bool {
+    Authority::try_from(host).is_ok_and(|authority| {
+        let host = authority.host().trim_matches(['[', ']']);
+        host != "localhost" && host.parse::<IpAddr>().is_err()
+    })
+}
+
+/// The connection's thread also decides requests.
+async fn off_thread(service: Arc<Service>, make: fn(&Service) -> Answer) -> Answer {
+    let made = tokio::task::spawn_blocking(move || make(&service)).await;
+    made.unwrap_or_else(|_| failure(500, "the answer could not be made"))
+}
+
+impl Service {
+    fn overview(&self) -> (Board, Overview) {
+        let (now, directory) = (self.now(), self.directory());
+        let board = self.limiter.board(now);
+        let overview =
+            board.overview(self.limiter.digest(), &|id| Some(directory.holder(id)?.0.into()), now);
+        let rejected = locked(&self.rejected_files).clone();
+        let problems = (self.store_problem().into_iter())
+            .chain(directory.failures().0.then(|| "the key directory does not answer".into()))
+            .chain(rejected.iter().map(|file| {
+                format!("the last save of {file} was turned down; the limiter's log says why")
+            }));
+        (board, Overview { problems: problems.collect(), ..overview })
+    }
+}
+
+fn dashboard(service: &Service) -> Answer {
+    let (board, overview) = service.overview();
+    let drawn = overview.policies.iter().take(CHARTS_DRAWN);
+    let charts: Vec<String> = drawn
+        .map(|row| charts::history(&board.history(row, service.now())).unwrap_or_default())
+        .collect();
+    in_json(200, &json!({ "overview": overview, "charts": charts }))
+}
+
+fn page(status: u16) -> Answer {
+    static PAGE: LazyLock<String> = LazyLock::new(|| {
+        include_str!("page.html")
+            .replace("/* style */", include_str!("page.css"))
+            .replace("/* script */", include_str!("page.js"))
+    });
+    let nonce = format!("{:032x}", rand::random::<u128>());
+    let policy = format!(
+        "default-src 'none'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'; connect-src 'self'; img-src data:; \
+         base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    );
+    let mut answer = typed(status, "text/html; charset=utf-8", PAGE.replace("NONCE", &nonce));
+    answer.headers_mut().extend(
+        HeaderValue::try_from(policy).map(|value| (header::CONTENT_SECURITY_POLICY, value)),
+    );
+    answer
+}
+
+fn failure(status: u16, problem: &str) -> Answer {
+    in_json(status, &json!({ "error": problem }))
+}
+
+fn in_json(status: u16, value: &impl Serialize) -> Answer {
+    typed(status, "application/json", serde_json::to_string(value).unwrap_or_default())
+}
+
+fn typed(status: u16, content_type: &'static str, body: String) -> Answer {
+    let mut answer = response(status, body);
+    answer.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+    answer
+}

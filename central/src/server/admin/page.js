@@ -1,0 +1,270 @@
+// The dashboard. Whatever the limiter sends goes into the page as text nodes, and never as markup.
+
+/** @typedef {string | Node} Cell */
+/** @typedef {{client: string, policy: string, requests: number, is_estimate: boolean}} Client */
+/** @typedef {{policy: string, tier: string, allowed: number, refused: number, shadow_refused: number, tagged: number}} Policy */
+/** @typedef {{name: string, silent_seconds: number, has_same_file: boolean, table_percent: number | null, problems: string[]}} Member */
+/**
+ * @typedef {object} Overview
+ * @property {Policy[]} policies
+ * @property {Client[]} refused
+ * @property {Client[]} shadow_refused
+ * @property {Client[]} tagged
+ * @property {Client[]} busiest
+ * @property {{client: string, policy: string, seconds_left: number}[]} blocks
+ * @property {{client: string, policy: string, limit: number, remaining: number, reset_seconds: number}[]} near_quota
+ * @property {Member[]} proxies
+ * @property {Member[]} limiters
+ * @property {string[]} problems
+ */
+/**
+ * @typedef {object} Lookup
+ * @property {string | null} account
+ * @property {string | null} address
+ * @property {string | null} tier
+ * @property {string} access
+ * @property {{policy: string, tier: string, routes: string[], limit: number | null, burst: number, window: string | null,
+ *   used: number | null, remaining: number | null, reset_seconds: number | null, blocked_seconds: number | null,
+ *   note: string | null}[]} limits
+ */
+
+const REFRESH_MS = 2000;
+const PATIENCE_MS = 8000;
+
+let shownAccount = "";
+let refreshedAt = "";
+/** @type {ReturnType<typeof setTimeout> | undefined} */
+let timer;
+
+/** @param {string} id */
+const part = (id) => /** @type {HTMLInputElement} */ (document.getElementById(id));
+/** @param {number | null} number */
+const figure = (number) => number?.toLocaleString("en") ?? "–";
+
+/** @param {number | null} seconds */
+function duration(seconds) {
+  if (seconds === null) return "–";
+  if (seconds < 120) return `${seconds} s`;
+  if (seconds < 7200) return `${Math.round(seconds / 60)} min`;
+  return seconds < 172800 ? `${Math.round(seconds / 3600)} h` : `${Math.round(seconds / 86400)} days`;
+}
+
+/** @param {string} tag @param {Cell[]} children @param {object} [properties] */
+function element(tag, children, properties) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+/** @param {string} id @param {string} ifEmpty @param {string[]} columns @param {Cell[][]} rows */
+function showTable(id, ifEmpty, columns, rows) {
+  const row = (/** @type {Cell[]} */ cells, tag = "td") =>
+    element(
+      "tr",
+      cells.map((cell) => element(tag, [cell])),
+    );
+  const focused = part(id).contains(document.activeElement) ? document.activeElement?.textContent : null;
+  part(id).replaceChildren(
+    rows.length
+      ? element("table", [row(columns, "th"), ...rows.map((cells) => row(cells))])
+      : element("p", [ifEmpty], { className: "empty" }),
+  );
+  // A refresh must not take the keyboard's place away.
+  [...part(id).querySelectorAll("button")]
+    .find((button) => button.textContent === focused)
+    ?.focus({ preventScroll: true });
+}
+
+/** Hashes and keys of several parts cannot be looked up. @param {string} client */
+const link = (client) =>
+  /^(unverified|global)$|^[\w:.-]+(#[0-9a-f]{8}|=)|,/.test(client)
+    ? client
+    : element("button", [client], { onclick: () => lookUp(client) });
+
+/** @param {string} id @param {string} ifEmpty @param {Client[]} clients */
+function showClients(id, ifEmpty, clients) {
+  const hasPolicy = clients.some(({ policy }) => policy);
+  const rows = clients.map(({ client, policy, requests, is_estimate }) => [
+    link(client),
+    ...(hasPolicy ? [policy] : []),
+    (is_estimate ? "≈" : "") + figure(requests),
+  ]);
+  showTable(id, ifEmpty, ["Client", ...(hasPolicy ? ["Policy"] : []), "Requests"], rows);
+}
+
+/** @param {Policy} policy @param {string | undefined} svg */
+function chart({ policy, tier, allowed, refused, shadow_refused, tagged }, svg) {
+  const counts = Object.entries({ admitted: allowed, refused, "would be refused": shadow_refused, tagged });
+  const totals = counts
+    .filter(([, count], index) => count || !index)
+    .map(([name, count]) => `${figure(count)} ${name}`);
+  const caption = element("figcaption", [
+    element("b", [tier ? `${policy} · ${tier}` : policy]),
+    ` ${totals.join(", ")}`,
+  ]);
+  const picture =
+    svg &&
+    element("img", [], {
+      src: `data:image/svg+xml,${encodeURIComponent(svg)}`,
+      alt: `Requests a second under ${policy}`,
+    });
+  return element("figure", picture ? [caption, picture] : [caption]);
+}
+
+/** @param {string} kind @param {Member} member */
+const memberRow = (kind, { name, silent_seconds, has_same_file, table_percent, problems }) => [
+  name,
+  kind,
+  `${duration(silent_seconds)} ago`,
+  has_same_file ? "same" : element("b", ["differs"]),
+  table_percent === null ? "–" : `${table_percent}%`,
+  problems.join("\n") ||
+    (kind === "limiter" && silent_seconds > 10 ? "gone, or cut off from the store" : "none"),
+];
+
+/** @param {{overview: Overview, charts: string[]}} answer */
+function show({ overview, charts }) {
+  const problems = overview.problems.map((problem) => element("p", [problem]));
+  if (part("problems").textContent !== overview.problems.join(""))
+    part("problems").replaceChildren(...problems);
+  const noTraffic = element(
+    "p",
+    ["No traffic yet. Proxies report every few seconds once they serve requests."],
+    { className: "empty" },
+  );
+  part("charts").replaceChildren(
+    ...(charts.length ? overview.policies.map((policy, index) => chart(policy, charts[index])) : [noTraffic]),
+  );
+  showClients("refused", "Nobody was refused.", overview.refused);
+  showClients("busiest", "No requests.", overview.busiest);
+  showClients("shadow", "Nobody would have been refused.", overview.shadow_refused);
+  showClients("tagged", "Nobody was tagged.", overview.tagged);
+  const blocks = overview.blocks.map((block) => [
+    link(block.client),
+    block.policy,
+    duration(block.seconds_left),
+  ]);
+  showTable("blocks", "Nobody is blocked.", ["Client", "Policy", "Ends in"], blocks);
+  const quotas = overview.near_quota.map((quota) => [
+    link(quota.client),
+    quota.policy,
+    `${figure(quota.remaining)} of ${figure(quota.limit)}`,
+    duration(quota.reset_seconds),
+  ]);
+  showTable(
+    "quotas",
+    "No account has used four fifths of a quota.",
+    ["Account", "Policy", "Left", "Resets in"],
+    quotas,
+  );
+  const members = [
+    ...overview.limiters.map((one) => memberRow("limiter", one)),
+    ...overview.proxies.map((one) => memberRow("proxy", one)),
+  ];
+  showTable(
+    "members",
+    "Nothing has reported.",
+    ["Name", "Kind", "Last heard", "Policy file", "Table", "Problems"],
+    members,
+  );
+}
+
+/** @param {string} path @param {string} [method] */
+async function ask(path, method = "GET") {
+  const headers = { authorization: `Bearer ${sessionStorage.getItem("token")}` };
+  const answer = await fetch(`api/${path}`, { method, headers, signal: AbortSignal.timeout(PATIENCE_MS) });
+  return { status: answer.status, body: await answer.json() };
+}
+
+/** @param {string} text @param {{isOpen: boolean, isConnected?: boolean}} state */
+function showState(text, { isOpen, isConnected = true }) {
+  if (part("state").textContent !== text) part("state").textContent = text;
+  document.body.classList.toggle("disconnected", !isConnected);
+  part("login").hidden = isOpen;
+  part("board").hidden = part("lookup").hidden = !isOpen;
+  if (!isOpen) part("token").focus();
+}
+
+async function refresh() {
+  if (!sessionStorage.getItem("token")) return showState("Locked", { isOpen: false });
+  const answer = await ask("dashboard").catch(() => null);
+  if (answer?.status === 401) {
+    sessionStorage.clear();
+    return showState(`Locked: ${answer.body.error}`, { isOpen: false });
+  }
+  if (answer?.status === 200) {
+    refreshedAt = new Date().toLocaleTimeString();
+    show(answer.body);
+    showState(answer.body.overview.problems.length ? "Live, with problems" : "Live. The store is healthy.", {
+      isOpen: true,
+    });
+  } else {
+    const age = refreshedAt ? ` What is shown is from ${refreshedAt}.` : "";
+    showState(`Disconnected from the limiter, and trying again.${age}`, { isOpen: true, isConnected: false });
+  }
+  clearTimeout(timer);
+  timer = setTimeout(refresh, REFRESH_MS);
+}
+
+/** @param {string} name @param {boolean} [isReset] */
+async function lookUp(name, isReset = false) {
+  const query = new URLSearchParams({ name });
+  const answer = await (isReset ? ask(`reset?${query}`, "POST") : ask(`usage?${query}`)).catch(() => null);
+  /** @type {Lookup | null} */
+  const found = answer?.status === 200 ? answer.body : null;
+  const facts = found && [
+    found.account ?? found.address,
+    found.tier,
+    found.access !== "limited" && found.access,
+    isReset && "reset",
+  ];
+  part("whose").textContent = facts ? facts.filter(Boolean).join(" · ") : "No result";
+  const rows = (found?.limits ?? []).map((line) => [
+    line.tier ? `${line.policy} · ${line.tier}` : line.policy,
+    line.routes.join(" ") || "all",
+    line.limit === null
+      ? "unlimited"
+      : `${figure(line.limit)} ${line.window ? `per ${line.window}` : "at a time"}${line.burst ? `, burst ${line.burst}` : ""}`,
+    figure(line.used),
+    figure(line.remaining),
+    duration(line.reset_seconds),
+    [line.blocked_seconds && `blocked for ${duration(line.blocked_seconds)}`, line.note]
+      .filter(Boolean)
+      .join(", "),
+  ]);
+  const ifEmpty = found ? "No limit applies." : (answer?.body.error ?? "The limiter did not answer.");
+  showTable("limits", ifEmpty, ["Policy", "Routes", "Limit", "Used", "Left", "Resets in", "Note"], rows);
+  shownAccount = found?.account ?? "";
+  part("reset").hidden = !shownAccount;
+  part("result").hidden = false;
+  part("result").focus();
+}
+
+part("login").addEventListener("submit", (event) => {
+  event.preventDefault();
+  // What cannot go in a header is no token either.
+  sessionStorage.setItem(
+    "token",
+    part("token")
+      .value.trim()
+      .replace(/[^!-~]/g, "?"),
+  );
+  part("token").value = "";
+  refresh();
+});
+part("lookup").addEventListener("submit", (event) => {
+  event.preventDefault();
+  lookUp(part("name").value);
+});
+part("reset").addEventListener("click", () => {
+  if (confirm(`Clear all usage and blocks of ${shownAccount}? This cannot be undone.`))
+    lookUp(shownAccount, true);
+});
+
+// The page that `levee run` writes leads here with the token.
+const handed = new URLSearchParams(location.hash.slice(1)).get("token");
+if (handed) {
+  sessionStorage.setItem("token", handed);
+  history.replaceState(null, "", location.pathname);
+}
+refresh();

@@ -1,0 +1,134 @@
+//! The limiter's Prometheus metrics. Their labels come from policy files, and never from a client.
+
+use std::sync::atomic::Ordering;
+
+use levee::tally::{COLUMNS, Column};
+use levee::wire::{Decision, Failure, Item, Purpose};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Metric, Registry};
+
+use super::Service;
+use crate::Rules;
+
+pub struct Metrics {
+    registry: Registry,
+    decisions: Family<[(&'static str, String); 3], Counter>,
+    pub call_seconds: Histogram,
+    pub store_seconds: Histogram,
+    pub store_errors: Counter,
+    pub failed_reloads: Counter,
+    directory_errors: Counter,
+    store_up: Gauge,
+    directory_up: Gauge,
+    counters: Gauge,
+}
+
+impl Metrics {
+    pub fn new() -> Metrics {
+        fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+            registry.register(name, help, metric.clone());
+            metric
+        }
+        let (mut all, seconds) = (Registry::with_prefix("levee_limiter"), || {
+            Histogram::new(exponential_buckets(25e-6, 2.0, 16))
+        });
+        Metrics {
+            decisions: add(
+                &mut all,
+                "decisions",
+                "Requests decided here, and so not from a lease",
+                Family::default(),
+            ),
+            call_seconds: add(
+                &mut all,
+                "decision_seconds",
+                "Time to decide all requests of a call",
+                seconds(),
+            ),
+            store_seconds: add(
+                &mut all,
+                "store_seconds",
+                "The part of that time spent on counters",
+                seconds(),
+            ),
+            store_errors: add(
+                &mut all,
+                "store_errors",
+                "Items that the store failed",
+                Counter::default(),
+            ),
+            directory_errors: add(
+                &mut all,
+                "directory_errors",
+                "Lookups that the key directory failed",
+                Counter::default(),
+            ),
+            failed_reloads: add(
+                &mut all,
+                "failed_reloads",
+                "Saved files that were turned down",
+                Counter::default(),
+            ),
+            store_up: add(
+                &mut all,
+                "store_up",
+                "Whether all of the store takes writes",
+                Gauge::default(),
+            ),
+            directory_up: add(
+                &mut all,
+                "directory_up",
+                "Whether the last lookup had an answer",
+                Gauge::default(),
+            ),
+            counters: add(&mut all, "counters", "Counters held in this process", Gauge::default()),
+            registry: all,
+        }
+    }
+
+    /// A call's requests are much alike, so they are added up before any label is written.
+    pub fn count(&self, rules: &Rules, items: &[Item], results: &[Result<Decision, Failure>]) {
+        let mut sums = Vec::new();
+        for (_, result) in
+            items.iter().zip(results).filter(|(item, _)| item.purpose == Purpose::Decide)
+        {
+            let Ok(Decision { identity, rulings, .. }) = result else { continue };
+            let is_admitted = !rulings.iter().any(|ruling| ruling.standing.refuses());
+            for standing in rulings.iter().map(|ruling| &ruling.standing) {
+                let Some(column) = Column::of(standing, is_admitted) else { continue };
+                let policy = &rules.file.policies[standing.policy];
+                let tier = policy
+                    .needs_caller
+                    .then(|| rules.file.plans.tier_name(identity.account))
+                    .flatten();
+                let labels = [&*policy.name, tier.unwrap_or_default(), COLUMNS[column as usize]];
+                match sums.iter_mut().find(|(known, _)| *known == labels) {
+                    Some((_, sum)) => *sum += 1,
+                    None => sums.push((labels, 1)),
+                }
+            }
+        }
+        for ([policy, tier, outcome], sum) in sums {
+            let labels =
+                [("policy", policy.into()), ("tier", tier.into()), ("outcome", outcome.into())];
+            self.decisions.get_or_create(&labels).inc_by(sum);
+        }
+    }
+}
+
+impl Service {
+    /// In the OpenMetrics text format.
+    pub(super) fn metrics_text(&self) -> String {
+        let (metrics, mut text) = (&self.metrics, String::new());
+        let (is_directory_failing, failures) = self.directory().failures();
+        metrics.directory_errors.inner().store(failures, Ordering::Relaxed);
+        metrics.directory_up.set((!is_directory_failing).into());
+        metrics.store_up.set(self.store_problem().is_none().into());
+        metrics.counters.set(self.limiter.counters() as i64);
+        let _ = prometheus_client::encoding::text::encode(&mut text, &metrics.registry);
+        text
+    }
+}

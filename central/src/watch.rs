@@ -1,0 +1,74 @@
+//! The limiter's side of showing traffic: it takes reports, and keeps the board.
+
+use levee::Time;
+use levee::report::{Report, Reset, UsageQuestion};
+use levee::wire::{self, Decision, Failure, Purpose};
+
+use crate::board::Board;
+use crate::usage::{Survey, Who};
+use crate::{Limiter, Rejection, Rules, locked};
+
+#[derive(Default)]
+pub(crate) struct Boards {
+    /// What this limiter has gathered, and not yet put in a store that replicas share.
+    pub own: Board,
+    /// That store's board, as last seen.
+    pub shared: Board,
+}
+
+impl Limiter {
+    /// The body of the answer.
+    pub fn take_report(&self, body: &[u8], now: Time) -> Result<Vec<u8>, Rejection> {
+        let report: Report = wire::decode(body).ok_or(Rejection::Malformed)?;
+        let mut boards = locked(&self.boards);
+        boards.own.take_report(report, now);
+        let resets: Vec<Reset> = boards.shared.resets().chain(boards.own.resets()).collect();
+        Ok(wire::encode(wire::ANSWER_MARK, &resets))
+    }
+
+    /// Reads a caller's question about its own usage.
+    pub fn read_question(&self, body: &[u8]) -> Result<(UsageQuestion, Survey), Rejection> {
+        let question = wire::decode(body).ok_or(Rejection::Malformed)?;
+        Ok((question, self.survey(Who::Caller(question), Purpose::Look)))
+    }
+
+    pub fn survey(&self, who: Who, purpose: Purpose) -> Survey {
+        Survey::new(self.own_rules(), who, purpose)
+    }
+
+    /// Has each proxy clear what it holds of the account, after its next report.
+    pub fn announce(&self, reset: Reset, now: Time) {
+        locked(&self.boards).own.add_reset(reset, now);
+    }
+
+    pub fn trim_board(&self, now: Time) {
+        locked(&self.boards).own.trim(now);
+    }
+
+    /// For the whole fleet.
+    pub fn board(&self, now: Time) -> Board {
+        let (mut board, own) = {
+            let boards = locked(&self.boards);
+            (boards.shared.clone(), boards.own.clone())
+        };
+        board.merge(own);
+        board.trim(now);
+        board
+    }
+
+    /// Notes the accounts that these decisions leave near a quota.
+    pub fn watch_quotas(
+        &self,
+        rules: &Rules,
+        results: &[Result<Decision, Failure>],
+        clock: impl Fn() -> Time,
+    ) {
+        for decision in results.iter().flatten() {
+            let near =
+                decision.rulings.iter().filter(|ruling| Board::is_near_quota(&ruling.standing));
+            for (ruling, account) in near.zip(decision.identity.account.into_iter().cycle()) {
+                locked(&self.boards).own.add_quota(&rules.file, account, &ruling.standing, clock());
+            }
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! `levee top`, `levee usage` and `levee reset`, which ask a running limiter.
+
+pub mod port;
+mod table;
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use levee_central::board::overview::{ClientRow, MemberRow, Overview};
+use levee_central::server::Lookup;
+use levee_central::usage::Statement;
+use serde_json::Value;
+use table::{printable, table};
+
+use crate::endpoint::Endpoint;
+use crate::limiter::token_in;
+
+#[derive(clap::Args)]
+#[command(after_help = "LEVEE_ADMIN_TOKEN must hold the limiter's.")]
+pub struct Options {
+    /// The limiter's admin port
+    #[arg(long, value_name = "HOST:PORT", default_value = port::DEFAULT_ADDRESS)]
+    admin: Endpoint,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct About {
+    /// The account's name. `usage` takes an address too
+    account: String,
+    #[command(flatten)]
+    options: Options,
+}
+
+pub fn top(options: &Options) -> Result<ExitCode> {
+    options.print(options.ask("top", None)?, describe_overview)
+}
+
+pub fn usage(about: &About) -> Result<ExitCode> {
+    about.options.print(about.options.ask("usage", Some(&about.account))?, describe_lookup)
+}
+
+pub fn reset(about: &About) -> Result<ExitCode> {
+    let describe = |lookup| {
+        format!(
+            "Cleared its usage and blocks. Proxies follow within seconds.\n\n{}",
+            describe_lookup(lookup)
+        )
+    };
+    about.options.print(about.options.ask("reset", Some(&about.account))?, describe)
+}
+
+impl Options {
+    fn ask(&self, command: &str, name: Option<&str>) -> Result<String> {
+        let token = token_in(port::TOKEN_VARIABLE)?.context("LEVEE_ADMIN_TOKEN is not set. Give it the limiter's; `levee run` prints the file that holds it")?;
+        let config = ureq::Agent::config_builder().timeout_global(Some(Duration::from_secs(20)));
+        let agent =
+            config.http_status_as_error(false).max_redirects(0).proxy(None).build().new_agent();
+        let (url, authorization) =
+            (format!("http://{}/api/{command}", self.admin), format!("Bearer {token}"));
+        let query = name.map(|name| ("name", name));
+        let answer = match command {
+            "reset" => agent
+                .post(url)
+                .query_pairs(query)
+                .header("authorization", authorization)
+                .send_empty(),
+            _ => agent.get(url).query_pairs(query).header("authorization", authorization).call(),
+        };
+        let mut answer = answer
+            .with_context(|| format!("cannot reach a limiter's admin port at {}", self.admin))?;
+        let body = answer.body_mut().read_to_string()?;
+        let value: Option<Value> = serde_json::from_str(&body).ok();
+        match (answer.status().as_u16(), value.as_ref().map(|value| value["error"].as_str())) {
+            (200, Some(_)) => Ok(body),
+            (_, Some(Some(problem))) => bail!("{}", printable(problem)),
+            (status, _) => {
+                bail!("{} answered {status}, and is not a limiter's admin port", self.admin)
+            }
+        }
+    }
+
+    fn print<T: serde::de::DeserializeOwned>(
+        &self,
+        body: String,
+        describe: impl Fn(T) -> String,
+    ) -> Result<ExitCode> {
+        let text = match self.json {
+            true => table::printable_json(&body) + "\n",
+            false => {
+                describe(serde_json::from_str(&body).context("the limiter is of another release")?)
+            }
+        };
+        std::io::stdout().write_all(text.as_bytes())?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn describe_lookup(lookup: Lookup) -> String {
+    let Lookup { account, address, statement } = lookup;
+    let standing = match (&*statement.access, &statement.tier) {
+        ("limited", Some(tier)) => format!(" has the limits of the tier {tier}"),
+        ("limited", None) => String::new(),
+        (access, _) => format!(" is {access}"),
+    };
+    let headline = printable(&(account.or(address).unwrap_or_default() + &standing));
+    format!("{headline}\n{}", table("", Statement::COLUMNS, statement.rows()))
+}
+
+fn describe_overview(overview: Overview) -> String {
+    let clients = |title, rows: Vec<ClientRow>| {
+        let row = |row: ClientRow| {
+            [
+                format!("{}{}", if row.is_estimate { "~" } else { "" }, row.requests),
+                row.client,
+                row.policy,
+            ]
+        };
+        table(title, ["Requests", "Client", "Policy"], rows.into_iter().map(row))
+    };
+    let members = |title, rows: Vec<MemberRow>| {
+        let row = |row: MemberRow| {
+            let file = if row.has_same_file { "same" } else { "DIFFERS" };
+            let table = row.table_percent.map_or("-".into(), |percent| format!("{percent}%"));
+            [
+                row.name,
+                format!("{} s ago", row.silent_seconds),
+                file.into(),
+                table,
+                row.problems.join("; "),
+            ]
+        };
+        table(
+            title,
+            ["Name", "Last heard", "Policy file", "Table", "Problems"],
+            rows.into_iter().map(row),
+        )
+    };
+    let headline = match overview.policies.is_empty() {
+        true => "No traffic has been reported.\n",
+        false => "Counts cover up to five minutes, and ~ marks an estimate.\n",
+    };
+    let policies = overview.policies.into_iter().map(|row| {
+        let [allowed, refused, shadow, tagged] =
+            [row.allowed, row.refused, row.shadow_refused, row.tagged]
+                .map(|count| count.to_string());
+        [row.policy, row.tier, allowed, refused, shadow, tagged]
+    });
+    let blocks = overview
+        .blocks
+        .into_iter()
+        .map(|row| [row.client, row.policy, format!("{} s", row.seconds_left)]);
+    let quotas = overview
+        .near_quota
+        .into_iter()
+        .map(|row| [row.client, row.policy, format!("{} of {}", row.remaining, row.limit)]);
+    [
+        overview
+            .problems
+            .iter()
+            .map(|problem| format!("Problem: {}.\n", printable(problem)))
+            .collect(),
+        headline.into(),
+        table("Policies", ["Policy", "Tier", "Admitted", "Refused", "Shadow", "Tagged"], policies),
+        clients("Most refused", overview.refused),
+        clients("Shadow policies would refuse", overview.shadow_refused),
+        clients("Tagged", overview.tagged),
+        clients("Busiest", overview.busiest),
+        table("Running blocks", ["Client", "Policy", "Ends in"], blocks),
+        table("Near a quota", ["Account", "Policy", "Left"], quotas),
+        members("Proxies", overview.proxies),
+        members("Limiters", overview.limiters),
+    ]
+    .concat()
+}

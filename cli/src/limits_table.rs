@@ -1,0 +1,86 @@
+//! `levee export limits`: what an API's users are told.
+
+use std::collections::BTreeSet;
+
+use levee::key::Part;
+use levee::policy::{Action, Share};
+use levee::route::Pattern;
+use levee::{Config, Policy};
+use levee_central::usage::allowance;
+
+/// Shadows and tags refuse nobody, so they are left out.
+pub fn to_markdown(config: &Config) -> String {
+    let policies: Vec<&Policy> = config
+        .policies
+        .iter()
+        .filter(|policy| policy.enforced != Share::NONE && policy.action == Action::Refuse)
+        .collect();
+    let mut named = BTreeSet::new();
+    let plans = policies
+        .iter()
+        .flat_map(|policy| policy.tiers.named())
+        .filter(|(id, _)| named.insert(id.0));
+    let of_plans = plans.flat_map(|plan| {
+        let own = policies
+            .iter()
+            .filter(|policy| policy.tiers.named().iter().any(|(id, _)| *id == plan.0));
+        own.map(|policy| row(&plan.1, policy))
+    });
+    let of_all = policies
+        .iter()
+        .filter(|policy| policy.tiers.named().is_empty())
+        .map(|policy| row("All", policy));
+    let rows: String = of_plans.chain(of_all).collect();
+    format!("| Plan | Requests | Limit | Counted for each |\n|---|---|---|---|\n{rows}")
+}
+
+fn row(plan: &str, policy: &Policy) -> String {
+    let paths =
+        |routes: &[Pattern]| routes.iter().map(|route| &*route.text).collect::<Vec<_>>().join(", ");
+    let phrase = |before: &str, list: String| (!list.is_empty()).then(|| format!("{before}{list}"));
+    let requests = [
+        phrase("", policy.methods.join(", ")),
+        phrase("", paths(&policy.routes))
+            .or_else(|| policy.methods.is_empty().then(|| "All".into())),
+        phrase("on ", policy.hosts.join(", ")),
+        phrase("except ", paths(&policy.except_routes)),
+    ];
+    let rule = policy.rule();
+    let window = rule.filter(|rule| !rule.holds_slots()).map(|rule| rule.window.to_string());
+    let prices =
+        policy.cost.routes.iter().map(|(route, cost)| format!("{} costs {cost}", route.text));
+    let statuses = policy.count.iter().flat_map(|count| &count.statuses).map(u16::to_string);
+    let limit = [allowance(
+        rule.map(|rule| rule.limit),
+        rule.map_or(0, |rule| rule.burst),
+        window.as_deref(),
+    )]
+    .into_iter()
+    .chain((policy.cost.default != 1).then(|| format!("a request costs {}", policy.cost.default)))
+    .chain(prices)
+    .chain(policy.cost.response_header.as_ref().map(|_| "the cost depends on the answer".into()))
+    .chain(phrase("counts answers with status ", statuses.collect::<Vec<_>>().join(", ")));
+    let counted = policy.key.parts.iter().map(|part| match part {
+        Part::Ip if policy.key.prefixes.ipv4 < 32 => "network".into(),
+        Part::Ip => "address".into(),
+        Part::ApiKey => "API key".into(),
+        Part::Global => "shared by all".into(),
+        part => part.to_string(),
+    });
+    let cells = [
+        plan.into(),
+        requests.into_iter().flatten().collect::<Vec<_>>().join(" "),
+        limit.collect::<Vec<_>>().join("; "),
+        counted.collect::<Vec<String>>().join(" and "),
+    ];
+    format!("| {} |\n", cells.map(|cell| escaped(&cell)).join(" | "))
+}
+
+fn escaped(text: &str) -> String {
+    let characters = text.chars().filter(|character| !character.is_control());
+    characters
+        .flat_map(|character| {
+            r"\`*_[]<>|~&$".contains(character).then_some('\\').into_iter().chain([character])
+        })
+        .collect()
+}

@@ -1,0 +1,78 @@
+//! The limiter that `levee run` points Envoy at: its own, or one that runs elsewhere.
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::Path;
+
+use anyhow::Result;
+use levee::Config;
+use levee::policy::Share;
+use levee_central::server::{Port, Protocol};
+
+use crate::admin::port::AdminPort;
+use crate::endpoint::{Endpoint, bind};
+use crate::limiter::{self, Options, Running};
+
+pub struct Central<'a> {
+    options: &'a Options,
+    pub address: Endpoint,
+    pub token: String,
+    pub speaks_rls: bool,
+    /// `None` if the limiter is someone else's.
+    ports: Option<(TcpListener, AdminPort)>,
+    pub running: Option<Running>,
+    /// Until a file needs the store, the limiter only takes reports, and makes no folder.
+    has_store: bool,
+}
+
+impl<'a> Central<'a> {
+    pub fn new(
+        options: &'a Options,
+        elsewhere: Option<&Endpoint>,
+        speaks_rls: bool,
+    ) -> Result<Central<'a>> {
+        let (address, token, ports) = match elsewhere {
+            // Such a server may have no use for a token.
+            Some(address) if speaks_rls && std::env::var_os("LEVEE_TOKEN").is_none() => {
+                (address.clone(), limiter::random_token()?, None)
+            }
+            Some(address) => (address.clone(), limiter::token_from_environment()?, None),
+            None => {
+                let (listener, token) =
+                    (bind((Ipv4Addr::LOCALHOST, 0).into())?, limiter::random_token()?);
+                let admin = AdminPort::bind(options.admin, &token)?;
+                (listener.local_addr()?.into(), token, Some((listener, admin)))
+            }
+        };
+        Ok(Central { options, address, token, speaks_rls, ports, running: None, has_store: false })
+    }
+
+    /// `folder` is private.
+    pub fn start(&mut self, config: &Config, folder: &Path) -> Result<()> {
+        if let Some((_, admin)) = &mut self.ports {
+            admin.ensure_token(folder)?;
+            admin.announce();
+        }
+        self.apply(config)
+    }
+
+    pub fn apply(&mut self, config: &Config) -> Result<()> {
+        let Some((listener, admin)) = &self.ports else { return Ok(()) };
+        if let Some(running) =
+            self.running.as_ref().filter(|_| self.has_store || !config.needs_limiter())
+        {
+            running.reload(config.clone());
+            return Ok(());
+        }
+        let options = match config.needs_limiter() {
+            true => self.options.clone(),
+            false => Options { keys: None, store: "memory".into(), admin: None },
+        };
+        let protocol =
+            if self.speaks_rls { Protocol::Rls { is_open: false } } else { Protocol::Levee };
+        let ports =
+            vec![Port { listener: listener.try_clone()?, tls: None, protocol }, admin.port()?];
+        let started = Running::start(&options, config.clone(), ports, &self.token, Share::ALL)?;
+        self.has_store = config.needs_limiter();
+        self.running.replace(started).map_or(Ok(()), Running::stop)
+    }
+}

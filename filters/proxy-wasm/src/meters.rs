@@ -1,0 +1,73 @@
+//! Hands a worker's counts and readings to the host.
+
+use levee::tally::{Event, Tally};
+use levee::{Config, Gate, Span, Time};
+
+use crate::host::{self, Level, Metric, Shared};
+
+pub struct Meters {
+    /// The host's id for each position in the tally.
+    counters: Vec<Option<u32>>,
+    table_use: Option<u32>,
+    breaker: Option<u32>,
+    latency: Option<u32>,
+    advised: Vec<Event>,
+}
+
+impl Meters {
+    pub fn define(config: &Config) -> Meters {
+        Meters {
+            counters: Tally::names(&config.policies)
+                .map(|name| host::define_metric(Metric::Counter, &name))
+                .collect(),
+            table_use: host::define_metric(Metric::Gauge, "levee.table.used_percent"),
+            breaker: host::define_metric(Metric::Gauge, "levee.central.breaker_open"),
+            latency: host::define_metric(Metric::Histogram, "levee.central.call_milliseconds"),
+            advised: Vec::new(),
+        }
+    }
+
+    pub fn time_call(&self, took: Span) {
+        host::record_metric(self.latency, took.0);
+    }
+
+    pub fn report(&mut self, gate: &mut Gate, now: Time) {
+        let (digest, is_healthy) = (gate.config().digest, gate.is_limiter_healthy());
+        let (tally, table) = gate.tally_and_table();
+        let mut has_news_of_limiter = false;
+        tally.drain(|position, count, event| {
+            if let Some(&Some(metric)) = self.counters.get(position) {
+                host::increment_counter(metric, count);
+            }
+            has_news_of_limiter |=
+                matches!(event, Some(Event::Call | Event::CallFailed | Event::DecidedAlone));
+            // Once for each proxy and policy file, so that a flood cannot fill the log.
+            if let Some(event) = event.filter(|event| !self.advised.contains(event)) {
+                self.advised.push(event);
+                if let Some(advice) =
+                    event.advice().filter(|_| table.claim(&Shared, event.name(), digest))
+                {
+                    host::log(Level::Warn, advice);
+                }
+            }
+        });
+        // Workers share the gauge, so it shows what the last of them to try has found.
+        if has_news_of_limiter {
+            self.report_breaker(is_healthy);
+        }
+        if let Some(line) = gate.closing_log_line(now) {
+            host::log(Level::Warn, &line);
+        }
+    }
+
+    pub fn report_breaker(&self, is_healthy: bool) {
+        host::record_metric(self.breaker, (!is_healthy).into());
+    }
+
+    /// On ticks only, so that no request waits for it.
+    pub fn report_table(&self, gate: &mut Gate, now: Time) {
+        if let Some(percent) = gate.measure_table(&Shared, now) {
+            host::record_metric(self.table_use, percent.into());
+        }
+    }
+}

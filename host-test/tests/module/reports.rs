@@ -1,0 +1,201 @@
+//! What proxies tell the limiter about their traffic, the refusal log, resets and the usage path.
+
+use levee_host_test::{Outage, Setup};
+use serde_json::{Value, json};
+
+use super::*;
+
+const REPORTING: &str = r#""central": {},"#;
+
+#[test]
+fn without_a_limiter_nothing_is_sent_or_logged() {
+    let mut proxy = Harness::new(policy(ONE_A_MINUTE));
+    proxy.admitted(50, &Request::get("/"));
+    proxy.advance(seconds(60));
+    assert_eq!((proxy.limiter_reports(), proxy.limiter_calls(), proxy.logs()), (0, 0, vec![]));
+}
+
+#[test]
+fn a_flood_at_the_edge_stands_out_from_a_spray_of_refused_addresses() {
+    let mut proxy = fleet(file(REPORTING, r#""name": "none", "limit": 0, "window": "1m""#));
+    let spray = |proxy: &mut Harness, numbers: std::ops::Range<u32>| {
+        for number in numbers {
+            proxy.send(if number % 10 == 0 { from("203.0.113.7") } else { stranger(number) });
+            proxy.advance(millis(1));
+        }
+    };
+    spray(&mut proxy, 0..20_000);
+    let memory = proxy.module_memory();
+    spray(&mut proxy, 20_000..60_000);
+    proxy.advance(seconds(4));
+
+    let top = proxy.top();
+    assert_eq!(
+        (top.policies[0].refused, top.proxies.len(), proxy.module_memory()),
+        (60_000, 2, memory)
+    );
+    assert_eq!([&top.refused[0].client, &top.busiest[0].client], ["203.0.113.7"; 2]);
+    assert!((5_900..=6_000).contains(&top.refused[0].requests) && top.refused[1].requests == 1);
+    assert!(top.busiest[0].is_estimate && top.busiest[0].requests.abs_diff(6_000) < 2_000);
+    assert!(proxy.limiter_reports() <= 4 * 23 && proxy.limiter_calls() == 0);
+}
+
+#[test]
+fn what_is_shown_ages_out() {
+    let mut proxy = fleet(file(REPORTING, &format!(r#"{ONE_A_MINUTE}, "penalty": "10m""#)));
+    proxy.admitted(5, &from("2001:db8::1").on_proxy(0));
+    proxy.advance(seconds(4));
+    let top = proxy.top();
+    assert_eq!(
+        (&*top.blocks[0].client, top.refused[0].requests, top.refused[0].is_estimate),
+        ("2001:db8::/64", 4, false)
+    );
+    proxy.advance(seconds(360));
+    assert_eq!((proxy.top().refused.len(), proxy.top().blocks.len()), (0, 1));
+    proxy.advance(seconds(600));
+    assert!(proxy.top().blocks.is_empty() && proxy.top().proxies.is_empty());
+}
+
+#[test]
+fn a_failing_report_troubles_no_request() {
+    for outage in Outage::ALL {
+        let mut proxy = Harness::new(file(REPORTING, ONE_A_MINUTE));
+        proxy.set_outage(Some(outage));
+        for number in 0..10 {
+            assert_eq!(proxy.send(stranger(number)).delay, seconds(0));
+            proxy.advance(seconds(2));
+        }
+        assert_eq!(proxy.logs(), [""; 0], "{outage:?}");
+    }
+}
+
+#[test]
+fn no_key_reaches_the_limiter_s_view_or_the_log() {
+    let mut proxy = Harness::new(file(
+        r#""central": {}, "log_refusals": true,"#,
+        &format!(r#"{ONE_A_MINUTE}, "key": "api_key""#),
+    ));
+    proxy.admitted(2, &Request::get("/a\"b\n?token=s3cret").key("s3cret"));
+    proxy.advance(seconds(4));
+    let line: Value =
+        serde_json::from_str(proxy.logs()[0].strip_prefix("levee: ").unwrap()).unwrap();
+    let client = proxy.top().refused.remove(0).client;
+    assert_eq!(
+        line,
+        json!({"time": 1798761600.0, "policy": "one", "client": client, "route": "/a%22b%0A", "wait": 120, "left_out": 0})
+    );
+    assert!(client.starts_with("api_key#") && !client.contains("s3cret"));
+}
+
+#[test]
+fn the_refusal_log_is_bounded_and_accounts_for_every_refusal() {
+    let mut proxy = Harness::new(file(r#""log_refusals": true,"#, ONE_A_MINUTE));
+    for _ in 0..3 {
+        proxy.admitted(1_000, &Request::get("/"));
+        proxy.advance(seconds(1));
+    }
+    proxy.advance(seconds(5));
+    let lines: Vec<Value> =
+        proxy.logs().iter().map(|line| serde_json::from_str(&line[7..]).unwrap()).collect();
+    let left_out: u64 = lines.iter().map(|line| line["left_out"].as_u64().unwrap()).sum();
+    assert_eq!((lines.len(), left_out), (31, 2_999 - 30));
+}
+
+#[test]
+fn a_reset_clears_every_algorithm_and_block_in_both_scopes_and_only_once() {
+    let shapes = [MONTHLY, r#""window": "1h""#, r#""window": "1h", "burst": 0"#];
+    let both = SCOPES.into_iter().flat_map(|scope| shapes.map(|shape| format!("{shape}, {scope}")));
+    for fields in both.chain([r#""window": "1h", "algorithm": "sliding_log""#.into()]) {
+        let mut proxy = fleet(two_plans("", 3, 3, &format!(r#"{fields}, "penalty": "1d""#)));
+        let [ann, acme] = ["free-1", "pro"].map(|key| with_key(key).on_proxy(0));
+        assert_eq!([proxy.admitted(5, &ann), proxy.admitted(5, &acme)], [3, 3]);
+        proxy.reset("ann");
+        proxy.advance(seconds(4));
+        assert_eq!([proxy.admitted(2, &ann), proxy.admitted(2, &acme)], [2, 0], "{fields}");
+        proxy.advance(seconds(4));
+        assert_eq!(
+            proxy.top().blocks.iter().map(|block| &block.client).collect::<Vec<_>>(),
+            ["acme"]
+        );
+        proxy.crash_worker(0, 0);
+        proxy.send(acme.clone().on_worker(0));
+        proxy.advance(seconds(4));
+        assert_eq!(proxy.admitted(5, &ann), 1, "{fields}");
+    }
+}
+
+#[test]
+fn the_gauges_show_the_table_and_the_breaker() {
+    let mut proxy = Setup::new(file(
+        r#""table": {"slots": 248},"#,
+        r#""limit": 9, "window": "1h", "scope": "central""#,
+    ))
+    .start()
+    .unwrap();
+    let mut gauges_after = |outage, clients| {
+        proxy.set_outage(outage);
+        proxy.advance(seconds(4));
+        statuses(&mut proxy, (0..clients).map(stranger));
+        proxy.advance(seconds(2));
+        ["levee.table.used_percent", "levee.central.breaker_open"]
+            .map(|name| proxy.counter(name).unwrap())
+    };
+    assert_eq!(gauges_after(None, 124), [50, 0]);
+    assert_eq!(gauges_after(Some(Outage::Refused), 1_000), [100, 1]);
+    assert_eq!(gauges_after(None, 1)[1], 0);
+}
+
+const WITH_USAGE: &str = r#"{"usage_path": "/usage", "policies": [
+    {"name": "flood", "limit": 20, "window": "1h"},
+    {"name": "quota", "tier": "free", "limit": 5, "window": "month"},
+    {"name": "quota", "tier": "pro", "limit": "unlimited"},
+    {"name": "per-key", "tier": "free", "key": "api_key", "route": "/<b>", "limit": 4, "window": "1h", "burst": 2},
+    {"name": "trial", "tier": "*", "limit": 1, "window": "1h", "mode": "shadow"},
+    {"name": "by-user", "tier": "*", "key": "header:x-user", "limit": 50, "window": "1h"}]}"#;
+
+#[test]
+fn a_caller_sees_its_own_usage_and_spends_no_plan_units_on_it() {
+    let mut proxy = fleet(WITH_USAGE);
+    assert_eq!(proxy.admitted(2, &Request::get("/<b>").key("free-1")), 2);
+    let mut limits = |key| {
+        let answer = proxy.send(Request::get("/usage?account=acme").key(key));
+        assert_eq!((answer.forwarded, answer.header("cache-control")), (false, Some("no-store")));
+        let statement: Value = serde_json::from_str(&answer.body).unwrap();
+        let lines = statement["limits"].as_array().unwrap().iter();
+        Value::from_iter(lines.map(|line| {
+            json!([line["policy"], line["used"], line["remaining"], line["resets_at"]])
+        }))
+    };
+    let quota = json!(["quota", 2, 3, "2027-02-01T00:00:00Z"]);
+    assert_eq!(limits("free-1"), json!([quota, ["per-key", 2, 4, "2027-01-01T00:30:00Z"]]));
+    assert_eq!(limits("free-2"), json!([quota, ["per-key", 0, 6, "2027-01-01T00:00:00Z"]]));
+    assert_eq!(limits("pro"), json!([["quota", null, null, null]]));
+
+    let page =
+        proxy.send(Request::get("/usage").key("free-1").header("accept", "text/html,*/*")).body;
+    assert!(
+        page.contains("<td>5 per month</td>")
+            && page.contains("/&lt;b&gt;")
+            && !page.contains("free-1"),
+        "{page}"
+    );
+}
+
+#[test]
+fn the_usage_path_is_under_the_edge_limits_and_tells_strangers_nothing() {
+    let mut proxy = Setup::new(WITH_USAGE).keys(KEYS).start().unwrap();
+    let ask = || Request::get("/usage");
+    assert_eq!(
+        statuses(&mut proxy, [ask(), ask().key("invented"), ask().key("pro").key("free-1")]),
+        [401, 401, 400]
+    );
+    for outage in Outage::ALL {
+        proxy.set_outage(Some(outage));
+        assert_eq!(proxy.send(ask().key("pro").from("203.0.113.7")).status, 503);
+    }
+    proxy.set_outage(None);
+    proxy.set_delay(millis(5)..=millis(5));
+    assert_eq!(proxy.send(ask().key("pro").from("203.0.113.7").leaves_after(millis(1))).status, 0);
+    let answers = statuses(&mut proxy, vec![ask().key("pro"); 30]);
+    assert_eq!(answers.iter().filter(|status| **status == 429).count(), 12);
+}

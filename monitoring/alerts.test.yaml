@@ -1,0 +1,76 @@
+# For `promtool test rules`.
+rule_files: [alerts.yaml]
+evaluation_interval: 30s
+tests:
+  - name: a spike fires and steady refusals do not
+    interval: 30s
+    input_series:
+      - { series: 'levee_policy_refused{policy="flood"}', values: 0+3x180 540+3000x20 }
+      - { series: 'levee_policy_refused{policy="steady"}', values: 0+300x200 }
+    alert_rule_test:
+      - { alertname: LeveeRefusalSpike, eval_time: 89m, exp_alerts: [] }
+      - alertname: LeveeRefusalSpike
+        eval_time: 95m
+        exp_alerts:
+          - exp_labels: { severity: warning, policy: flood }
+            exp_annotations: { summary: "flood refuses far more than usual. `levee top` shows whom." }
+  - name: failed logins under a policy that had none
+    interval: 30s
+    input_series:
+      - { series: 'levee_policy_counted{policy="login"}', values: 0x180 0+60x20 }
+    alert_rule_test:
+      - { alertname: LeveeFailedLoginSpike, eval_time: 89m, exp_alerts: [] }
+      - alertname: LeveeFailedLoginSpike
+        eval_time: 96m
+        exp_alerts:
+          - exp_labels: { severity: warning, policy: login }
+            exp_annotations: { summary: "login counts far more failures than usual." }
+  - name: an outage fires and a blip does not
+    interval: 30s
+    input_series:
+      - { series: 'levee_central_decided_alone{instance="a"}', values: 0x10 5x20 5+100x20 }
+    alert_rule_test:
+      - { alertname: LeveeLimiterDown, eval_time: 7m, exp_alerts: [] }
+      - alertname: LeveeLimiterDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations: { summary: "Proxies decide without the limiter. Their logs name the cause." }
+  - name: only a limiter that is gone
+    interval: 30s
+    input_series:
+      - { series: 'up{job="levee",instance="a"}', values: 1x10 0x20 }
+      - { series: 'up{job="other",instance="b"}', values: 0x30 }
+      - { series: 'levee_limiter_store_up{job="levee",instance="a"}', values: 1x10 stale }
+    alert_rule_test:
+      - { alertname: LeveeLimiterNotScraped, eval_time: 4m, exp_alerts: [] }
+      - alertname: LeveeLimiterNotScraped
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: levee, instance: a }
+            exp_annotations: { summary: "The limiter a does not answer." }
+  - name: the store
+    interval: 30s
+    input_series:
+      - { series: 'levee_limiter_store_up{instance="a"}', values: 1x10 0x10 }
+    alert_rule_test:
+      - { alertname: LeveeStoreDown, eval_time: 5m, exp_alerts: [] }
+      - alertname: LeveeStoreDown
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a }
+            exp_annotations: { summary: "The store of a takes no writes." }
+  - name: lasting evictions fire and a spray does not
+    interval: 30s
+    input_series:
+      - { series: 'levee_live_evictions{instance="a"}', values: 0+50x100 }
+      - { series: 'levee_table_used_percent{instance="a"}', values: 100x100 }
+      - { series: 'levee_live_evictions{instance="b"}', values: 0+50x10 500x90 }
+      - { series: 'levee_table_used_percent{instance="b"}', values: 100x100 }
+    alert_rule_test:
+      - { alertname: LeveeTableTooSmall, eval_time: 20m, exp_alerts: [] }
+      - alertname: LeveeTableTooSmall
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "a keeps evicting live counters. Raise table.slots." }

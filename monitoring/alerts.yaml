@@ -1,0 +1,51 @@
+# Prometheus alerts for Levee. They need the limiter's /metrics, and Envoy's /stats/prometheus with the
+# stats_tags that `levee export envoy` writes.
+groups:
+  - name: levee
+    rules:
+      - alert: LeveeRefusalSpike
+        # Against the hour before, so that a policy which always refuses a little stays quiet.
+        expr: |
+          sum by (policy) (rate(levee_policy_refused[2m])) > 1
+          unless sum by (policy) (rate(levee_policy_refused[2m]))
+            <= 5 * sum by (policy) (rate(levee_policy_refused[1h] offset 15m))
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.policy }} refuses far more than usual. `levee top` shows whom."
+      - alert: LeveeFailedLoginSpike
+        # For a login guard, the answers that its `count` counts are the failures.
+        expr: |
+          sum by (policy) (rate(levee_policy_counted[2m])) > 0.5
+          unless sum by (policy) (rate(levee_policy_counted[2m]))
+            <= 5 * sum by (policy) (rate(levee_policy_counted[1h] offset 15m))
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.policy }} counts far more failures than usual."
+      - alert: LeveeLimiterDown
+        # Seen from the proxies, so that it also covers the network and a wrong token.
+        expr: sum(rate(levee_central_decided_alone[1m])) > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: Proxies decide without the limiter. Their logs name the cause.
+      - alert: LeveeLimiterNotScraped
+        expr: up == 0 and on (job, instance) last_over_time(levee_limiter_store_up[1d]) >= 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "The limiter {{ $labels.instance }} does not answer."
+      - alert: LeveeStoreDown
+        expr: levee_limiter_store_up == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "The store of {{ $labels.instance }} takes no writes."
+      - alert: LeveeTableTooSmall
+        # A short spray of addresses is what eviction is for.
+        expr: rate(levee_live_evictions[5m]) > 0 and levee_table_used_percent >= 80
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} keeps evicting live counters. Raise table.slots."

@@ -1,0 +1,46 @@
+//! The fields that need something which a host may lack.
+
+use super::json::Object;
+use super::policy::POLICY_FIELDS;
+use crate::Config;
+use crate::key::Part;
+
+/// `lacks` has the names below, between commas.
+pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
+    const CLAIMS: (&str, &str) = ("claims", "verified JWTs");
+    const CERTIFICATES: (&str, &str) = ("certificates", "client certificates");
+    const QUEUES: (&str, &str) = ("queues", "way to hold a request until its turn");
+    const CALLS: (&str, &str) = ("calls", "way for a request to wait for the limiter");
+    const ENDS: (&str, &str) = ("ends", "way to follow a request to its end");
+
+    let reject = |object: &Object, field: &str, is_used: bool, (name, lacking): (&str, &str)| {
+        if is_used && lacks.split(',').any(|lacked| lacked.trim() == name) {
+            object.useless(field, &alloc::format!("this host has no {lacking}"));
+        }
+    };
+    reject(file, "connections", true, ("connections", "connection filter"));
+    reject(file, "identity", true, CLAIMS);
+    reject(file, "central", config.central.speaks_rls, ("grpc", "gRPC"));
+    for (field, list) in [("exempt", &config.exempt), ("deny", &config.deny)] {
+        reject(file, field, !list.spiffe_ids.is_empty(), CERTIFICATES);
+        reject(file, field, !list.accounts.is_empty() && config.needs_key_directory(), CALLS);
+    }
+    let entries = file.get("policies").into_iter().flat_map(|list| list.items());
+    for (fields, policy) in
+        entries.filter_map(|entry| entry.object(POLICY_FIELDS)).zip(&config.policies)
+    {
+        let parts = &policy.key.parts;
+        reject(&fields, "key", parts.iter().any(|part| matches!(part, Part::Claim(_))), CLAIMS);
+        reject(&fields, "key", parts.contains(&Part::ClientCert), CERTIFICATES);
+        reject(&fields, "algorithm", policy.queues(), QUEUES);
+        reject(&fields, policy.beyond_rls().unwrap_or_default(), !policy.queues(), ENDS);
+        let field = match fields.get("tier") {
+            Some(_) => "tier",
+            None if policy.central.is_some() => "scope",
+            None => "key",
+        };
+        let needs_limiter =
+            policy.central.is_some() || (policy.needs_caller && config.needs_key_directory());
+        reject(&fields, field, needs_limiter, CALLS);
+    }
+}

@@ -1,0 +1,199 @@
+//! What a worker shows of its traffic: reports to the limiter, the refusal log, and a caller's own usage.
+
+use alloc::rc::Rc;
+
+use super::Gate;
+use super::asks::is_listed;
+use super::visits::Visit;
+use crate::account::{AccountId, subject_hash};
+use crate::edge::Site;
+use crate::key::{self, Caller, Key, Part};
+use crate::policy::Action;
+use crate::prelude::*;
+use crate::report::{Kind, Report, Reset, Sighting, UsageQuestion};
+use crate::table::SharedData;
+use crate::watch::{REPORT_INTERVAL, Watch};
+use crate::wire::{self, Payer};
+use crate::{Outcome, Request, Span, Time, Verdict, fleet, request};
+
+impl Gate {
+    /// Makes it report to the limiter. `name` is the proxy's.
+    pub fn start_reports(&mut self, name: String, random: u64) {
+        (self.watch, self.until_sample) = (Some(Box::new(Watch::new(name, random))), 0);
+        self.edge.tally.keep_totals();
+    }
+
+    /// Counts a request toward the busiest clients.
+    #[inline(always)]
+    pub fn observe(&mut self, verdict: &Verdict, request: &impl Request) {
+        match self.until_sample.checked_sub(1) {
+            Some(left) => self.until_sample = left,
+            None => self.sample(verdict, request),
+        }
+    }
+
+    /// Takes a verdict that is not clean, with its [`client_label`](Gate::client_label). Returns a line for the log, if one is due.
+    #[inline(never)]
+    pub fn note_excess(
+        &mut self,
+        verdict: &Verdict,
+        client: &str,
+        request: &impl Request,
+        now: Time,
+    ) -> Option<String> {
+        let config = Rc::clone(&self.edge.config);
+        let (refusal, named) = (verdict.refusal(), config.policies.get(verdict.named_policy()?)?);
+        let is_shown = |action| action != Action::Tag || verdict.outcome == Outcome::Admitted;
+        for standing in verdict
+            .standings
+            .iter()
+            .filter(|standing| standing.wait.is_some() && is_shown(standing.action))
+        {
+            // The label is that of one key, and would be wrong for a policy with another.
+            let policy =
+                config.policies.get(standing.policy).filter(|policy| policy.key == named.key);
+            let (Some(watch), Some(policy)) = (&mut self.watch, policy) else { continue };
+            let kind = match standing.action {
+                Action::Refuse => Kind::Refused,
+                Action::Tag => Kind::Tagged,
+                Action::Shadow => Kind::Shadow,
+            };
+            let account = verdict
+                .account
+                .map(|account| account.id)
+                .filter(|_| policy.key.parts == [Part::Account]);
+            let blocked_for = standing.wait.filter(|_| standing.is_blocked);
+            let (policy, client) = (policy.name.clone(), client.into());
+            watch.add(Sighting {
+                kind,
+                policy,
+                client,
+                account,
+                requests: 1,
+                is_exact: true,
+                blocked_for,
+            });
+        }
+        let wait = refusal.filter(|_| config.logs_refusals)?.reset;
+        self.refusal_log.line(&named.name, client, request::path(request), wait, now)
+    }
+
+    /// A line for the log, if one is due.
+    pub fn closing_log_line(&mut self, now: Time) -> Option<String> {
+        self.refusal_log.closing_line(now)
+    }
+
+    /// The body of a report, if one is due.
+    pub fn next_report(&mut self, now: Time) -> Option<Vec<u8>> {
+        let is_due = |watch: &&mut Box<Watch>| {
+            !watch.reported_at.is_within(Span(REPORT_INTERVAL.0 - Gate::TICK.0), now)
+        };
+        let watch = self.watch.as_mut().filter(is_due).filter(|_| self.edge.tally.has_totals())?;
+        (watch.reported_at, self.until_sample) = (now, 0);
+        let (events, policies) = self.edge.tally.take_totals(&self.edge.config.policies);
+        let report = Report {
+            proxy: self.edge.table.id(),
+            name: watch.name.clone(),
+            digest: self.edge.config.digest,
+            policies,
+            events,
+            sightings: watch.take(),
+            table_percent: self.table_use.1,
+        };
+        // It would only be lost, and one that waits for its timeout holds a connection.
+        self.is_limiter_healthy().then(|| wire::encode(&[], &report))
+    }
+
+    /// Takes the answer to a report, and clears what this proxy holds of each account that was reset.
+    pub fn take_resets(&mut self, answer: &[u8], shared: &dyn SharedData, now: Time) {
+        let config = Rc::clone(&self.edge.config);
+        let resets: Vec<Reset> = wire::decode(answer).unwrap_or_default();
+        for reset in resets.iter().filter(|reset| !self.resets.contains(reset)) {
+            Site { edge: &mut self.edge, shared, now }.reset_once(reset, &config);
+        }
+        self.resets = resets;
+    }
+
+    /// How much of the table is in use, in percent, if it is time to look again.
+    pub fn measure_table(&mut self, shared: &dyn SharedData, now: Time) -> Option<u32> {
+        (!self.table_use.0.is_within(REPORT_INTERVAL, now)).then(|| {
+            self.table_use = (now, self.edge.table.percent_used(shared, now));
+            self.table_use.1
+        })
+    }
+
+    pub fn is_limiter_healthy(&self) -> bool {
+        self.fleet.as_ref().is_none_or(|fleet| fleet.is_healthy())
+    }
+
+    #[inline(always)]
+    pub fn is_for_usage(&self, request: &impl Request) -> bool {
+        self.config()
+            .usage_path
+            .as_ref()
+            .is_some_and(|path| path.as_bytes() == request::path(request))
+    }
+
+    /// For a request to the usage path, the question for the limiter or else its refusal. The gate
+    /// [`follows`](Gate::follows) the request from then on.
+    #[cold]
+    pub fn ask_usage(
+        &mut self,
+        id: u32,
+        request: &impl Request,
+        shared: &dyn SharedData,
+        now: Time,
+    ) -> Result<UsageQuestion, Verdict> {
+        let config = Rc::clone(&self.edge.config);
+        let (caller, mut verdict) = (Caller::new(request, &config), Verdict::default());
+        let credential = fleet::credential(&caller, &config);
+        self.matches.clear();
+        if is_listed(&config.deny, &caller, true) {
+            verdict.outcome = Outcome::Denied;
+        } else if credential.is_err() {
+            verdict.outcome = Outcome::RepeatedKey;
+        } else if !is_listed(&config.exempt, &caller, false) {
+            self.matcher.find(&config.policies, request, &mut self.matches);
+            self.apply_plain_policies_apart(&config, &caller, shared, now, &mut verdict);
+        }
+        self.edge.tally.add_verdict(&verdict);
+        if verdict.outcome != Outcome::Admitted {
+            return Err(verdict);
+        }
+        self.visits.insert(
+            id,
+            Visit::Forwarded { decided_at: now, standings: Vec::new(), charges: verdict.charges },
+        );
+        let by_key = Key { parts: vec![Part::ApiKey], prefixes: Default::default() };
+        let has_key = caller.api_key().is_ok_and(|key| key.is_some())
+            && Caller::new(request, &config).subject(&by_key, &mut self.subject).is_ok();
+        Ok(UsageQuestion {
+            payer: Payer { credential: credential.unwrap_or_default(), address: caller.address() },
+            key_parts: has_key.then(|| subject_hash(&self.subject)),
+            wants_html: request.header("accept").starts_with(b"text/html"),
+            timeout: config.central.timeout,
+        })
+    }
+
+    #[inline(never)]
+    fn sample(&mut self, verdict: &Verdict, request: &impl Request) {
+        let Some(watch) = &mut self.watch else { return self.until_sample = u32::MAX };
+        let caller = Caller::new(request, &self.edge.config);
+        let account: Option<AccountId> = verdict.account.map(|account| account.id);
+        let client = match verdict.account {
+            Some(account) => caller.account_label(account),
+            None => key::address_label(
+                caller.address().map(|address| crate::address::Prefixes::default().group(address)),
+            ),
+        };
+        self.until_sample = watch.add_sample(Sighting {
+            kind: Kind::Busy,
+            policy: String::new(),
+            client,
+            account,
+            requests: 1,
+            is_exact: true,
+            blocked_for: None,
+        });
+    }
+}

@@ -1,0 +1,74 @@
+//! What a worker notes about its clients between two reports to the limiter.
+
+mod heavy;
+mod log;
+
+use heavy::Heavy;
+pub use log::RefusalLog;
+
+use crate::prelude::*;
+use crate::report::{Kind, Sighting};
+use crate::{Span, Time};
+
+pub const REPORT_INTERVAL: Span = Span(3_000);
+/// Naming a request's client can cost a call into the host. So after this many in one interval, only
+/// a sample of requests is looked at, with this many from one to the next on average.
+const COUNTED_EXACTLY: u32 = 48;
+const SAMPLE_GAP: u64 = 64;
+
+pub struct Watch {
+    /// What the host calls this proxy.
+    pub name: String,
+    pub reported_at: Time,
+    over_a_limit: Heavy,
+    busy: Heavy,
+    samples: u32,
+    random: u64,
+}
+
+impl Watch {
+    pub fn new(name: String, random: u64) -> Watch {
+        Watch {
+            name,
+            reported_at: Time::default(),
+            over_a_limit: Heavy::default(),
+            busy: Heavy::default(),
+            samples: 0,
+            random,
+        }
+    }
+
+    pub fn add(&mut self, sighting: Sighting) {
+        self.over_a_limit.add(sighting);
+    }
+
+    /// Takes a sampled request, and returns how many to skip before the next.
+    pub fn add_sample(&mut self, sighting: Sighting) -> u32 {
+        let is_exact = self.samples < COUNTED_EXACTLY;
+        self.samples = self.samples.saturating_add(1);
+        self.busy.add(Sighting {
+            kind: Kind::Busy,
+            requests: if is_exact { 1 } else { SAMPLE_GAP },
+            is_exact,
+            ..sighting
+        });
+        // An even gap could fall in step with clients that take turns.
+        self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        if self.samples < COUNTED_EXACTLY {
+            0
+        } else {
+            ((self.random >> 33) % (2 * SAMPLE_GAP - 1)) as u32
+        }
+    }
+
+    pub fn take(&mut self) -> Vec<Sighting> {
+        let is_whole = core::mem::take(&mut self.samples) < COUNTED_EXACTLY;
+        let mut sightings: Vec<Sighting> = self.over_a_limit.take().collect();
+        sightings.extend(
+            self.busy
+                .take()
+                .map(|sighting| Sighting { is_exact: sighting.is_exact && is_whole, ..sighting }),
+        );
+        sightings
+    }
+}
