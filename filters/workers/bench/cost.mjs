@@ -1,0 +1,138 @@
+// Measures the CPU that Levee adds to a request on workerd, and to a Worker's start.
+//
+// A shared machine drifts by more than that from one second to the next. So the variants take short
+// slices in shuffled order, and each is compared with the bare Worker's slice of the same round.
+
+import { readdirSync, readFileSync } from "node:fs";
+import { Agent } from "node:http";
+import { cpus } from "node:os";
+import { join } from "node:path";
+import { PACKAGE } from "../scripts/build.mjs";
+import { send } from "../test/rig/client.mjs";
+import { startLimiter, TOKEN } from "../test/rig/servers.mjs";
+import { compiledHost, startWorkerd } from "../test/rig/workerd.mjs";
+
+const CONNECTIONS = 16;
+const EACH = 20;
+const WARM_UP = 8_000;
+const MEASURING = 32_000;
+const STARTS = 15;
+
+const ROOMY = { limit: 1_000_000_000, window: "1m" };
+const PER_ADDRESS = { policies: [ROOMY] };
+/** @param {boolean} strict */
+const plan = (strict) => ({
+  central: { timeout: "10s" },
+  policies: [{ ...ROOMY, tier: "pro", on_failure: "closed", strict }],
+});
+
+/** @type {{ name: string, policy?: object, isCentral?: boolean }[]} */
+const VARIANTS = [
+  { name: "Bare Worker" },
+  { name: "Bare again (control)" },
+  { name: "Per address", policy: PER_ADDRESS },
+  { name: "Central, leased", policy: plan(false), isCentral: true },
+  { name: "Central, strict", policy: plan(true), isCentral: true },
+];
+
+/** @type {(() => unknown)[]} */
+const cleanUps = [];
+const scope = { after: (/** @type {() => unknown} */ act) => cleanUps.push(act) };
+
+/** @param {number} pid */
+function cpuMicroseconds(pid) {
+  const stats = readdirSync(`/proc/${pid}/task`).map((task) => `/proc/${pid}/task/${task}/schedstat`);
+  return stats.reduce((sum, file) => sum + Number.parseInt(readFileSync(file, "utf8"), 10) / 1_000, 0);
+}
+
+/** @param {number[]} values */
+const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1] ?? Number.NaN;
+
+/** @type {(policy?: object, limiter?: string) => ReturnType<typeof startWorkerd>} */
+const start = (policy, limiter) =>
+  startWorkerd({
+    script: join(PACKAGE, "bench", policy ? "limited.mjs" : "bare.mjs"),
+    policy: policy ?? {},
+    host: policy ? compiledHost() : null,
+    texts: { LEVEE_TOKEN: TOKEN },
+    services: { LEVEE_LIMITER: limiter },
+  });
+
+/** @param {(typeof VARIANTS)[number]} variant */
+async function prepare({ name, policy, isCentral }) {
+  const limiter = policy && isCentral ? await startLimiter(scope, policy) : undefined;
+  const worker = await start(policy, limiter?.address);
+  const agent = new Agent({ keepAlive: true });
+  scope.after(worker.stop);
+  const client = async (/** @type {unknown} */ _, /** @type {number} */ index) => {
+    const options = { agent, localAddress: `127.0.0.${2 + index}`, headers: { "x-api-key": "k-pro" } };
+    for (let sent = 0; sent < EACH; sent++) {
+      const { status, headers } = await send(worker.port, "/", options);
+      if (status !== 200 || "x-ratelimit-limit" in headers !== Boolean(isCentral)) {
+        throw new Error(`${name} gave ${status}, or was not limited as meant\n${worker.log()}`);
+      }
+    }
+  };
+  const slice = async () => {
+    const before = cpuMicroseconds(worker.pid);
+    await Promise.all(Array.from({ length: CONNECTIONS }, client));
+    return (cpuMicroseconds(worker.pid) - before) / (CONNECTIONS * EACH);
+  };
+  return { name, slice, costs: /** @type {number[]} */ ([]) };
+}
+
+async function measureRequests() {
+  const variants = await Promise.all(VARIANTS.map(prepare));
+  for (const duration of [WARM_UP, MEASURING]) {
+    for (const variant of variants) variant.costs = [];
+    for (const end = Date.now() + duration; Date.now() < end; ) {
+      const order = variants.map((variant) => ({ variant, rank: Math.random() }));
+      for (const { variant } of order.sort((a, b) => a.rank - b.rank))
+        variant.costs.push(await variant.slice());
+    }
+  }
+  const bare = variants[0]?.costs ?? [];
+  console.log(`CPU in workerd per request: ${CONNECTIONS} connections, medians of ${bare.length} rounds`);
+  for (const { name, costs } of variants) {
+    const added = median(costs.map((cost, round) => cost - (bare[round] ?? 0)));
+    console.log(
+      `  ${name.padEnd(22)}${median(costs).toFixed(0).padStart(5)} µs, added ${added.toFixed(0)} µs`,
+    );
+  }
+}
+
+/** @param {object} [policy] */
+async function startOnce(policy) {
+  const began = performance.now();
+  const worker = await start(policy);
+  const loading = cpuMicroseconds(worker.pid);
+  await send(worker.port, "/");
+  const [wall, total] = [performance.now() - began, cpuMicroseconds(worker.pid)];
+  await worker.stop();
+  return { loading: loading / 1_000, first: (total - loading) / 1_000, wall };
+}
+
+async function measureStarts() {
+  const rounds = [];
+  for (let round = 0; round < STARTS; round++) {
+    rounds.push({ bare: await startOnce(), limited: await startOnce(PER_ADDRESS) });
+  }
+  console.log(`Start-up: medians of ${STARTS} starts`);
+  for (const [part, name] of /** @type {const} */ ([
+    ["loading", "CPU until it listens"],
+    ["first", "CPU for the first request"],
+    ["wall", "Time to the first answer"],
+  ])) {
+    const bare = median(rounds.map((round) => round.bare[part]));
+    const added = median(rounds.map((round) => round.limited[part] - round.bare[part]));
+    console.log(`  ${name.padEnd(27)}bare ${bare.toFixed(1)} ms, added ${added.toFixed(1)} ms`);
+  }
+}
+
+console.log(`${cpus().length} cores of ${cpus()[0]?.model}`);
+try {
+  await measureStarts();
+  await measureRequests();
+} finally {
+  await Promise.all(cleanUps.map((act) => act()));
+}

@@ -1,0 +1,143 @@
+import { type Instance, importsFor, type Setting } from "./imports.js";
+import module from "./levee.wasm";
+import type { Answer, Call } from "./limiter.js";
+import { Memory } from "./memory.js";
+import { FAULT } from "./reply.js";
+import type { Stream } from "./stream.js";
+
+interface Exports {
+  memory: WebAssembly.Memory;
+  malloc(size: number): number;
+  _initialize(): void;
+  proxy_on_context_create(context: number, root: number): void;
+  proxy_on_configure(root: number, size: number): number;
+  proxy_on_tick(root: number): void;
+  proxy_on_request_headers(stream: number, count: number, isEnd: number): number;
+  proxy_on_response_headers(stream: number, count: number, isEnd: number): number;
+  proxy_on_http_call_response(
+    root: number,
+    token: number,
+    headers: number,
+    size: number,
+    trailers: number,
+  ): void;
+  proxy_on_done(context: number): number;
+}
+
+/** The module's wish to be ticked. Each wish is a new object, which is how a timer finds that it is stale. */
+export interface Alarm {
+  readonly period: number;
+  dueAt: number;
+  /** Counted down by timers too, so that ticks come even if the clock stands still. */
+  left: number;
+}
+
+const ROOT = 1;
+const CONTINUE = 0;
+const LAST_ID = 0x3fff_ffff;
+
+/** One instance of the module. After a trap it does nothing, and has to be replaced. */
+export class Guest implements Instance {
+  readonly memory: Memory;
+  readonly streams = new Map<number, Stream>();
+  /** Calls that no request has taken on yet. */
+  readonly outbox: Call[] = [];
+  /** For each call without an answer, when its timeout ends. */
+  readonly deadlines = new Map<number, number>();
+  context = ROOT;
+  answer: Answer | undefined;
+  alarm: Alarm | undefined;
+  hasTrapped = false;
+  readonly #exports: Exports;
+  readonly #setting: Setting;
+  #lastId = ROOT;
+
+  constructor(setting: Setting) {
+    this.#setting = setting;
+    this.#exports = new WebAssembly.Instance(module, importsFor(this, setting)).exports as unknown as Exports;
+    this.memory = new Memory(this.#exports.memory, this.#exports.malloc);
+  }
+
+  /** Returns whether the module accepts the policy file. It logs why not. */
+  configure(): boolean {
+    const isAccepted = this.#enter(ROOT, (exports) => {
+      exports._initialize();
+      exports.proxy_on_context_create(ROOT, 0);
+      return exports.proxy_on_configure(ROOT, this.#setting.policy.length);
+    });
+    return Boolean(isAccepted);
+  }
+
+  /** Shows the module a new request, and returns its id. */
+  open(stream: Stream): number {
+    const id = this.#nextId();
+    this.streams.set(id, stream);
+    const action = this.#enter(id, (exports) => {
+      exports.proxy_on_context_create(id, ROOT);
+      return exports.proxy_on_request_headers(id, 0, 0);
+    });
+    if (action === CONTINUE) stream.decide("forward");
+    stream.detach();
+    return id;
+  }
+
+  respond(id: number, response: Response): void {
+    const stream = this.streams.get(id);
+    if (!stream) return;
+    stream.response = response;
+    this.#enter(id, (exports) => exports.proxy_on_response_headers(id, 0, 0));
+    stream.response = undefined;
+  }
+
+  close(id: number): void {
+    if (this.streams.delete(id)) this.#enter(id, (exports) => exports.proxy_on_done(id));
+  }
+
+  tick(): void {
+    this.#enter(ROOT, (exports) => exports.proxy_on_tick(ROOT));
+  }
+
+  /** Only the first end of a call counts. */
+  endCall(token: number, answer: Answer | undefined): void {
+    if (!this.deadlines.delete(token)) return;
+    this.answer = answer;
+    this.#enter(ROOT, (exports) =>
+      exports.proxy_on_http_call_response(ROOT, token, answer ? 1 : 0, answer?.body.length ?? 0, 0),
+    );
+    this.answer = undefined;
+  }
+
+  setTickPeriod(period: number): void {
+    this.alarm = period === 0 ? undefined : { period, dueAt: Date.now() + period, left: period };
+  }
+
+  post(call: Omit<Call, "token">): number {
+    const token = this.#nextId();
+    this.outbox.push({ ...call, token });
+    this.deadlines.set(token, Date.now() + call.timeout);
+    return token;
+  }
+
+  #nextId(): number {
+    do this.#lastId = this.#lastId === LAST_ID ? ROOT + 1 : this.#lastId + 1;
+    while (this.streams.has(this.#lastId));
+    return this.#lastId;
+  }
+
+  #enter<Result>(context: number, call: (exports: Exports) => Result): Result | undefined {
+    if (this.hasTrapped) return undefined;
+    this.context = context;
+    try {
+      return call(this.#exports);
+    } catch (fault) {
+      this.hasTrapped = true;
+      this.#setting.log(`levee: the module trapped, and the next request starts it afresh: ${fault}`, true);
+      for (const stream of this.streams.values()) stream.decide(FAULT);
+      this.streams.clear();
+      this.deadlines.clear();
+      this.outbox.length = 0;
+      this.alarm = undefined;
+      return undefined;
+    }
+  }
+}

@@ -1,0 +1,32 @@
+import assert from "node:assert/strict";
+import { test } from "node:test";
+import { statuses } from "./rig/client.mjs";
+import { hourly, startSite } from "./rig/site.mjs";
+
+const QUEUE = { policies: [{ algorithm: "leaky_bucket", limit: 1, window: "1s", burst: 1 }] };
+const SLOTS = { policies: { algorithm: " Concurrency", limit: 1 } };
+const DEAF = { flags: ["disable_request_signal"] };
+const RLS = { central: { protocol: "rls" }, policies: [{ limit: 1, window: "1m", scope: "central" }] };
+
+/** @type {[string, object, RegExp, import("./rig/site.mjs").Changes?][]} */
+const REJECTED = [
+  ["a misspelt field", { policies: [{ limt: 5, window: "1m" }] }, /rejected.*unknown field "limt"/],
+  ["a connection limit", { connections: { concurrent: 5 } }, /rejected.*connections/],
+  ["a claim", { policies: [hourly(1, { key: "claim:sub" })] }, /rejected.*(claim|JWT)/],
+  ["a certificate", { policies: [hourly(1, { key: "client_cert" })] }, /rejected.*cert/],
+  ["the RLS protocol", RLS, /rejected.*central.*gRPC/],
+  ["a queue that cannot see clients leave", QUEUE, /enable_request_signal/, DEAF],
+  ["slots that cannot see clients leave", SLOTS, /enable_request_signal/, DEAF],
+  ["an old compatibility date", { policies: [hourly(1)] }, /2024-10-14 or later/, { date: "2024-10-13" }],
+];
+
+for (const [what, policy, reason, changes] of REJECTED) {
+  test(`${what} stops the Worker from starting`, (t) =>
+    assert.rejects(startSite(t, policy, changes), reason));
+}
+
+test("the file may be text with a byte-order mark, and plain limits need no flag", async (t) => {
+  const text = `\ufeff${JSON.stringify({ policies: [hourly(1)] })}`;
+  const site = await startSite(t, text, { policyAs: "text", date: "2024-10-14" });
+  assert.deepEqual(await statuses(site.port, [{}, {}]), [200, 429]);
+});

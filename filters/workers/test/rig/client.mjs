@@ -1,0 +1,51 @@
+import { request } from "node:http";
+import { setTimeout as sleep } from "node:timers/promises";
+
+/** @typedef {import("node:http").RequestOptions} Options */
+/** @typedef {import("node:http").IncomingMessage} Incoming */
+
+/**
+ * Starts a request on a connection of its own.
+ * @param {number} port
+ * @param {string} path
+ * @param {Options} [options]
+ */
+export function begin(port, path, options = {}) {
+  const sent = request({ host: "127.0.0.1", port, path, agent: false, ...options });
+  /** @type {Promise<Incoming>} */
+  const head = new Promise((resolve, reject) => sent.on("response", resolve).on("error", reject).end());
+  const answer = head.then(async (response) => {
+    const bytes = Buffer.concat(await response.toArray());
+    return { status: response.statusCode, headers: response.headers, bytes, body: bytes.toString() };
+  });
+  // A cancelled request fails, and nobody waits for it.
+  answer.catch(() => {});
+  return { head, answer, cancel: () => void sent.socket?.resetAndDestroy() };
+}
+
+/** @type {(port: number, path: string, options?: Options) => ReturnType<typeof begin>["answer"]} */
+export const send = (port, path, options) => begin(port, path, options).answer;
+
+/**
+ * The statuses of requests that are sent one after another.
+ * @param {number} port
+ * @param {Options[]} requests
+ */
+export async function statuses(port, requests) {
+  const seen = [];
+  for (const options of requests) seen.push((await send(port, options.path ?? "/", options)).status);
+  return seen;
+}
+
+/**
+ * The deadline only turns a hang into a failure.
+ * @param {string} what
+ * @param {() => unknown} holds
+ */
+export async function until(what, holds) {
+  const deadline = Date.now() + 30_000;
+  while (!(await holds())) {
+    if (Date.now() > deadline) throw new Error(`gave up waiting until ${what}`);
+    await sleep(10);
+  }
+}
