@@ -43,6 +43,22 @@ test("when it is killed with its call and the timer, the others take over", asyn
   assert.deepEqual(await others(), [200, 200, 200, 200]);
 });
 
+test("when each answer starts the next call, requests take turns to make them", async (t) => {
+  const site = await startCentralSite(t, STRICT, FROZEN);
+  const answers = [];
+  site.sluice.shut();
+  for (let count = 1; count <= 40; count++) {
+    answers.push(send(site.port, "/"));
+    await until("it waits", async () => (await site.seen()).arrived === count);
+    // The newest request has joined the queue, so the call that this lets through is followed by its own.
+    if (count > 1) site.sluice.passOne();
+    await until("a call is out", () => site.sluice.held() > 0);
+  }
+  site.sluice.open();
+  assert.deepEqual(new Set((await Promise.all(answers)).map((answer) => answer.status)), new Set([200]));
+  assert.ok((await site.seen()).mostCalls <= 8);
+});
+
 test("the slot of a request that was killed is freed long before its ttl", async (t) => {
   let isAsked = false;
   const ORIGIN = await startServer(t, () => {

@@ -12,9 +12,6 @@ if (!file || !port || !origin) {
   process.exit(2);
 }
 
-// Leaving through exit is what ends workerd and removes its folders.
-for (const signal of ["SIGTERM", "SIGINT", "SIGHUP"]) process.on(signal, () => process.exit(0));
-
 try {
   const worker = await startWorkerd({
     script: join(PACKAGE, "test/workers/proxy.mjs"),

@@ -4,6 +4,9 @@ import { setTimeout as sleep } from "node:timers/promises";
 /** @typedef {import("node:http").RequestOptions} Options */
 /** @typedef {import("node:http").IncomingMessage} Incoming */
 
+/** It only turns a hang into a failure. */
+const PATIENCE = 30_000;
+
 /**
  * Starts a request on a connection of its own.
  * @param {number} port
@@ -12,6 +15,7 @@ import { setTimeout as sleep } from "node:timers/promises";
  */
 export function begin(port, path, options = {}) {
   const sent = request({ host: "127.0.0.1", port, path, agent: false, ...options });
+  sent.setTimeout(PATIENCE, () => sent.destroy(new Error(`no answer to ${path}`)));
   /** @type {Promise<Incoming>} */
   const head = new Promise((resolve, reject) => sent.on("response", resolve).on("error", reject).end());
   const answer = head.then(async (response) => {
@@ -38,12 +42,11 @@ export async function statuses(port, requests) {
 }
 
 /**
- * The deadline only turns a hang into a failure.
  * @param {string} what
  * @param {() => unknown} holds
  */
 export async function until(what, holds) {
-  const deadline = Date.now() + 30_000;
+  const deadline = Date.now() + PATIENCE;
   while (!(await holds())) {
     if (Date.now() > deadline) throw new Error(`gave up waiting until ${what}`);
     await sleep(10);

@@ -33,6 +33,8 @@ export async function startLimiter(scope, policy) {
   const exited = once(child, "close");
   const stop = () => child.kill("SIGKILL") && exited;
   scope.after(stop);
+  process.on("exit", stop);
+  child.on("close", () => process.off("exit", stop));
   let log = "";
   for (const output of [child.stdout, child.stderr]) output.on("data", (text) => (log += text));
   const address = () => /listening on http:\/\/([\d.]+:\d+)/.exec(log)?.[1] ?? "";
@@ -79,6 +81,7 @@ export async function startSluice(scope, limiter) {
     address,
     answered,
     held: () => held?.length ?? 0,
+    passOne: () => held?.shift()?.(),
     shut() {
       held = [];
     },

@@ -12,6 +12,9 @@ import { build } from "../../scripts/build.mjs";
 /** The binary itself, so that the process id is workerd's. */
 const WORKERD = createRequire(import.meta.url)("workerd").default;
 
+// Only leaving through exit ends the servers and removes the folders.
+for (const signal of ["SIGTERM", "SIGINT", "SIGHUP"]) process.on(signal, () => process.exit(1));
+
 /** @type {string[]} */
 const folders = [];
 process.on("exit", () => {
