@@ -1,5 +1,5 @@
 # Each target installs what it lacks in .tools. ENVOY names an Envoy binary to use instead.
-.PHONY: build demo test lint bench example
+.PHONY: build dist demo test test-installs test-oldest-envoy lint bench example
 
 # Evaluated where it is used, so that a target installs only what it needs.
 WASM_TOOLCHAIN = $$(scripts/install-wasm32)
@@ -12,6 +12,9 @@ build:
 	@mkdir -p dist
 	install target/release/levee dist/levee
 	dist/levee export module --output dist/levee.wasm
+
+dist: build
+	scripts/dist
 
 # With LIVE=1 it stays up under traffic, to show the dashboard.
 demo: build
@@ -28,20 +31,31 @@ lint:
 	scripts/luacheck --quiet --std lua51 --read-globals redis KEYS ARGV -- central/src/redis/swap.lua
 	$(WITH_NODE) biome ci --error-on-warnings
 	$(WITH_NODE) tsc --project central/src/server/admin
+	$(WITH_NODE) tsc --noEmit --project filters/workers
 
-test: lint
+test: lint dist
 	@scripts/install-envoy >/dev/null
 	@scripts/install-chromium >/dev/null
 	@scripts/install-valkey >/dev/null
 	@scripts/install-faketime >/dev/null
 	@scripts/install-prometheus >/dev/null
 	cargo test --release --locked --workspace
+	$(WITH_NODE) npm test --prefix filters/workers
+	scripts/try-installs archive oci
+
+# These build everything again from the last commit, which takes too long for `make test`.
+test-installs: dist
+	scripts/try-installs git crates harness
+
+test-oldest-envoy:
+	ENVOY=$$(scripts/install-envoy oldest) cargo test --release --locked --workspace --test levee
 
 bench: build
 	@scripts/install-envoy >/dev/null
 	PATH="$(WASM_TOOLCHAIN):$$PATH" cargo build --locked --package levee-empty-filter \
-		--target wasm32-unknown-unknown --profile wasm --target-dir target/empty-filter
+		--target wasm32-unknown-unknown --config host-test/module.toml --profile wasm --target-dir target/empty-filter
 	target/release/levee-bench $(BENCH)
+	$(WITH_NODE) npm run bench --prefix filters/workers
 	cargo bench --locked --workspace --bench core
 
 # Envoy cannot include a file, so the example config holds a copy of the example policy file.

@@ -74,3 +74,14 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: a }
             exp_annotations: { summary: "a keeps evicting live counters. Raise table.slots." }
+  - name: a rejected file
+    interval: 30s
+    input_series:
+      - { series: 'levee_file_rejected{instance="a"}', values: 0 0 1 1 }
+    alert_rule_test:
+      - { alertname: LeveeFileRejected, eval_time: 30s, exp_alerts: [] }
+      - alertname: LeveeFileRejected
+        eval_time: 90s
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a }
+            exp_annotations: { summary: "a limits nothing, as it rejected its policy file. Its log says why." }

@@ -49,3 +49,8 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} keeps evicting live counters. Raise table.slots."
+      - alert: LeveeFileRejected
+        expr: levee_file_rejected == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} limits nothing, as it rejected its policy file. Its log says why."

@@ -26,6 +26,12 @@ pub struct ConnectionLimits {
     pub concurrent: Option<Rule>,
 }
 
+impl ConnectionLimits {
+    pub fn is_set(&self) -> bool {
+        self.rate.is_some() || self.concurrent.is_some()
+    }
+}
+
 impl Config {
     /// The policies whose blocks leave a peer no request that could pass.
     pub fn closing_policies(&self) -> impl Iterator<Item = &Policy> {
@@ -46,8 +52,7 @@ impl Config {
 
     /// It does not depend on `shadow`, so that leaving it needs no change to the proxy's filters.
     pub fn uses_connection_filter(&self) -> bool {
-        self.connections.rate.or(self.connections.concurrent).is_some()
-            || self.closing_policies().next().is_some()
+        self.connections.is_set() || self.closing_policies().next().is_some()
     }
 }
 
@@ -64,27 +69,40 @@ impl Policy {
     }
 }
 
+/// A connection that is to be closed.
+pub(crate) struct Closed<'a> {
+    pub peer: IpAddr,
+    /// With what is left of it. `None` if the peer is over `connections`.
+    pub block: Option<(&'a Policy, Span)>,
+}
+
 impl Site<'_> {
-    /// What the connection holds until it ends, or `None` if it is to be closed. `source` is the
-    /// peer as the host reports it.
-    pub(crate) fn accept(&mut self, config: &Config, source: &[u8]) -> Option<Vec<Charge>> {
+    /// What the connection holds until it ends. `source` is the peer as the host reports it.
+    pub(crate) fn accept<'a>(
+        &mut self,
+        config: &'a Config,
+        source: &[u8],
+    ) -> Result<Vec<Charge>, Closed<'a>> {
         let is_spared =
             |peer: IpAddr| config.exempt.networks.contains(peer) || config.client_ip.trusts(peer);
         let Some((peer, _)) = address::parse(source).filter(|(peer, _)| !is_spared(*peer)) else {
-            return Some(Vec::new());
+            return Ok(Vec::new());
         };
         if address::is_private(peer) && (self.is_forwarder(Some(peer)) || self.is_forwarder(None)) {
-            return Some(Vec::new());
+            return Ok(Vec::new());
         }
-        if config.closing_policies().any(|policy| self.is_blocked(policy, peer)) {
+        let block = config
+            .closing_policies()
+            .find_map(|policy| Some((policy, self.block_of(policy, peer)?)));
+        if block.is_some() {
             self.edge.tally.add(Event::BlockedConnection, 1);
-            return None;
+            return Err(Closed { peer, block });
         }
         let charges = self.count_connection(config, peer);
         let event =
             if config.is_shadow { Event::ShadowConnection } else { Event::LimitedConnection };
         self.edge.tally.add(event, charges.is_none().into());
-        charges.or(config.is_shadow.then(Vec::new))
+        charges.or(config.is_shadow.then(Vec::new)).ok_or(Closed { peer, block })
     }
 
     /// Spares a private peer from now on. `None` is one that the host has hidden behind the client
@@ -117,14 +135,13 @@ impl Site<'_> {
         )
     }
 
-    fn is_blocked(&mut self, policy: &Policy, peer: IpAddr) -> bool {
+    fn block_of(&mut self, policy: &Policy, peer: IpAddr) -> Option<Span> {
         let mut subject = subject(Some(peer), policy.key.prefixes);
         if policy.central.is_some() {
             subject = subject_hash(&subject).into();
         }
-        let id = self.block_id(policy, Shelf::Anyone, &subject, true);
-        id.zip(policy.penalty.as_ref())
-            .is_some_and(|(id, penalty)| self.blocked_for(id, penalty).is_some())
+        let id = self.block_id(policy, Shelf::Anyone, &subject, true)?;
+        self.blocked_for(id, policy.penalty.as_ref()?)
     }
 
     fn count_connection(&mut self, config: &Config, peer: IpAddr) -> Option<Vec<Charge>> {

@@ -102,6 +102,10 @@ impl Reply {
         Reply { status, grpc_status: INVALID_ARGUMENT, details: "levee_usage", headers, body }
     }
 
+    pub fn not_started() -> Reply {
+        Reply::error(503, UNAVAILABLE, "levee_rate_limiter_refused_to_start")
+    }
+
     fn unavailable() -> Reply {
         let mut reply = Reply::error(503, UNAVAILABLE, "levee_limiter_unavailable");
         reply.headers.push(("retry-after", "1".into()));

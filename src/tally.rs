@@ -115,7 +115,7 @@ impl Event {
                  is no older than this module",
             ),
             Event::WrongToken => Some(
-                "the limiter refused this proxy's token. Give both the same LEVEE_TOKEN, and pass it \
+                "the limiter refused this proxy's token. Give both the same LEVEE_TOKEN, and in Envoy pass it \
                  to the module with vm_config.environment_variables.host_env_keys",
             ),
             Event::MissingCluster => Some(

@@ -48,7 +48,7 @@ pub struct Limiter {
     authorization: KeyHash,
     files: Mutex<Files>,
     share: Share,
-    engine: Mutex<Engine>,
+    pub(crate) engine: Mutex<Engine>,
     pub(crate) complaints: Complaints,
     pub(crate) boards: Mutex<Boards>,
 }
@@ -56,6 +56,7 @@ pub struct Limiter {
 impl Limiter {
     pub fn new(config: Config, store: Store, token: &str) -> Limiter {
         let authorization = key_hash(format!("Bearer {token}").as_bytes());
+        let boards = Mutex::new(Boards::of(&store));
         let (files, engine) = (Mutex::new(Files::new(config)), Mutex::new(Engine::new(store)));
         Limiter {
             authorization,
@@ -63,7 +64,7 @@ impl Limiter {
             share: Share::ALL,
             engine,
             complaints: Complaints::default(),
-            boards: Mutex::default(),
+            boards,
         }
     }
 
@@ -127,7 +128,9 @@ impl Limiter {
         resolutions: &[Resolution],
         now: Time,
     ) -> Vec<Result<Decision, Failure>> {
-        self.confirm(self.begin(rules, items, resolutions, now))
+        let results = self.confirm(self.begin(rules, items, resolutions, now));
+        self.watch_quotas(rules, &results, || now);
+        results
     }
 
     /// The first half of [`decide`](Limiter::decide), so that several calls can share one write.

@@ -118,19 +118,19 @@ impl Survey {
             (is_theirs || !matches!(self.who, Who::Caller(_)))
                 .then(|| self.line(policy, item, decision, ruling, now))
         };
-        let policies = self
-            .rules
-            .file
-            .policies
-            .iter()
-            .enumerate()
-            .filter(|_| identity.access == Access::Limited);
+        let file = &self.rules.file;
+        let access = match self.who {
+            Who::Address(address) if file.deny.networks.contains(address) => Access::Denied,
+            Who::Address(address) if file.exempt.networks.contains(address) => Access::Exempt,
+            _ => identity.access,
+        };
+        let policies = file.policies.iter().enumerate().filter(|_| access == Access::Limited);
         Some(Statement {
             tier: plans
                 .tier_name(identity.account)
                 .filter(|_| decisions.len() == 1)
                 .map(String::from),
-            access: format!("{:?}", identity.access).to_lowercase(),
+            access: format!("{access:?}").to_lowercase(),
             limits: policies.filter_map(line).collect(),
         })
     }

@@ -1,14 +1,18 @@
 //! The limiter's side of showing traffic: it takes reports, and keeps the board.
 
-use levee::Time;
+use levee::account::AccountId;
 use levee::report::{Report, Reset, UsageQuestion};
 use levee::wire::{self, Decision, Failure, Purpose};
+use levee::{Time, Usage};
 
-use crate::board::Board;
+use crate::board::{Board, RESETS_LAST};
+use crate::store::{Key, Store, Stored};
 use crate::usage::{Survey, Who};
 use crate::{Limiter, Rejection, Rules, locked};
 
-#[derive(Default)]
+/// Stands in for a policy's identity, under which the store keeps resets that idle proxies have yet to hear of.
+const RESETS: u64 = u64::from_le_bytes(*b"#resets#");
+
 pub(crate) struct Boards {
     /// What this limiter has gathered, and not yet put in a store that replicas share.
     pub own: Board,
@@ -39,6 +43,11 @@ impl Limiter {
     /// Has each proxy clear what it holds of the account, after its next report.
     pub fn announce(&self, reset: Reset, now: Time) {
         locked(&self.boards).own.add_reset(reset, now);
+        let stored =
+            Stored { usage: Usage { at: now, amount: reset.number }, expiry: now + RESETS_LAST };
+        let store = &mut locked(&self.engine).store;
+        store.put(Key { policy: RESETS, subject: reset.account.0 }, stored, true);
+        store.flush();
     }
 
     pub fn trim_board(&self, now: Time) {
@@ -63,12 +72,28 @@ impl Limiter {
         results: &[Result<Decision, Failure>],
         clock: impl Fn() -> Time,
     ) {
+        let Boards { own, shared } = &mut *locked(&self.boards);
         for decision in results.iter().flatten() {
-            let near =
-                decision.rulings.iter().filter(|ruling| Board::is_near_quota(&ruling.standing));
-            for (ruling, account) in near.zip(decision.identity.account.into_iter().cycle()) {
-                locked(&self.boards).own.add_quota(&rules.file, account, &ruling.standing, clock());
+            let Some(account) = decision.identity.account else { continue };
+            let is_listed = own.lists_near_quota(account.id) || shared.lists_near_quota(account.id);
+            for ruling in decision
+                .rulings
+                .iter()
+                .filter(|ruling| is_listed || Board::is_near_quota(&ruling.standing))
+            {
+                own.add_quota(&rules.file, account, &ruling.standing, clock());
             }
         }
+    }
+}
+
+impl Boards {
+    /// With the resets that the store has kept.
+    pub fn of(store: &Store) -> Boards {
+        let mut own = Board::default();
+        for (subject, usage) in store.meters_of(RESETS) {
+            own.add_reset(Reset { number: usage.amount, account: AccountId(subject) }, usage.at);
+        }
+        Boards { own, shared: Board::default() }
     }
 }

@@ -12,6 +12,7 @@ use crate::endpoint::{Endpoint, listen_address};
 use crate::envoy::config::{self, Bootstrap, Environment, Filter, LimiterCluster, Speaks};
 use crate::envoy::ratelimit;
 use crate::input_file::PolicyFile;
+use crate::kubernetes;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -28,6 +29,10 @@ enum What {
     Module,
     /// A whole Envoy config, with the policy file inline
     Envoy(Box<EnvoyArguments>),
+    /// Manifests that put Levee on an Istio ingress gateway
+    Istio(Box<kubernetes::Arguments>),
+    /// Manifests that put Levee on a Gateway of Envoy Gateway
+    EnvoyGateway(Box<kubernetes::Arguments>),
     /// A Markdown table of each plan's limits, for API docs
     Limits {
         /// The policy file
@@ -84,6 +89,8 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         }
         What::Module => levee_host_test::MODULE.into(),
         What::Envoy(envoy) => envoy_config(envoy)?.into(),
+        What::Istio(cluster) => kubernetes::istio(cluster)?.into(),
+        What::EnvoyGateway(cluster) => kubernetes::envoy_gateway(cluster)?.into(),
         What::Limits { config } => {
             crate::limits_table::to_markdown(&PolicyFile::load(config)?.config).into()
         }

@@ -6,6 +6,7 @@ mod endpoint;
 mod envoy;
 mod export;
 mod input_file;
+mod kubernetes;
 mod limiter;
 mod limits_table;
 mod logging;
@@ -20,6 +21,7 @@ mod serve;
 mod signals;
 mod store;
 mod summary;
+mod terminal;
 mod tune;
 mod watch;
 

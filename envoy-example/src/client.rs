@@ -57,6 +57,10 @@ impl Connection {
         Connection(BufReader::new(connect(server, from)))
     }
 
+    pub fn stream(&mut self) -> &mut TcpStream {
+        self.0.get_mut()
+    }
+
     pub fn send(&mut self, request: &Request) -> Response {
         self.write(request);
         self.read()

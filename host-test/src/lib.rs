@@ -30,6 +30,7 @@ mod network;
 mod setup;
 
 pub use harness::{Harness, Ticket};
+pub use host::Host;
 pub use levee_central::board::overview::Overview;
 pub use message::{Request, Response};
 pub use network::Outage;

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use crate::Harness;
+use crate::{Harness, Host};
 
 /// 2027-01-01T00:00:00Z
 const DEFAULT_START: std::time::Duration = std::time::Duration::from_secs(1_798_761_600);
@@ -27,6 +27,7 @@ pub struct Setup {
     pub(crate) token: Option<String>,
     pub(crate) proxies: usize,
     pub(crate) workers: usize,
+    pub(crate) host: Host,
     pub(crate) seed: u64,
     pub(crate) clock: SystemTime,
     pub(crate) swap_conflicts: f64,
@@ -49,6 +50,7 @@ impl Setup {
             token: Some(crate::limiter::TOKEN.into()),
             proxies: 1,
             workers: 1,
+            host: Host::Envoy,
             seed: 0,
             clock: SystemTime::UNIX_EPOCH + DEFAULT_START,
             swap_conflicts: 0.0,
@@ -108,6 +110,11 @@ impl Setup {
     /// Envoy's own default is false, which believes X-Forwarded-For.
     pub fn use_remote_address(self, use_remote_address: bool) -> Setup {
         Setup { use_remote_address, ..self }
+    }
+
+    /// Behaves as another proxy than Envoy.
+    pub fn host(self, host: Host) -> Setup {
+        Setup { host, ..self }
     }
 
     /// Runs another build of the module in place of [`MODULE`](crate::MODULE).

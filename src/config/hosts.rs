@@ -3,15 +3,18 @@
 use super::json::Object;
 use super::policy::POLICY_FIELDS;
 use crate::Config;
-use crate::key::Part;
+use crate::client::ClientIp;
+use crate::key::{ApiKeySource, Part};
+use crate::policy::Action;
 
 /// `lacks` has the names below, between commas.
 pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
     const CLAIMS: (&str, &str) = ("claims", "verified JWTs");
     const CERTIFICATES: (&str, &str) = ("certificates", "client certificates");
     const QUEUES: (&str, &str) = ("queues", "way to hold a request until its turn");
-    const CALLS: (&str, &str) = ("calls", "way for a request to wait for the limiter");
-    const ENDS: (&str, &str) = ("ends", "way to follow a request to its end");
+    const CALLS: (&str, &str) = ("calls", "way to call the limiter");
+    const HEADERS: (&str, &str) = ("headers", "way to read and set whole headers");
+    const ANSWERS: (&str, &str) = ("answers", "way to see every answer");
 
     let reject = |object: &Object, field: &str, is_used: bool, (name, lacking): (&str, &str)| {
         if is_used && lacks.split(',').any(|lacked| lacked.trim() == name) {
@@ -20,7 +23,9 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
     };
     reject(file, "connections", true, ("connections", "connection filter"));
     reject(file, "identity", true, CLAIMS);
-    reject(file, "central", config.central.speaks_rls, ("grpc", "gRPC"));
+    reject(file, "client_ip", matches!(config.client_ip, ClientIp::Forwarded { .. }), HEADERS);
+    reject(file, "central", true, CALLS);
+    reject(file, "central", config.central.speaks_rls, ("grpc", "gRPC for the protocol \"rls\""));
     for (field, list) in [("exempt", &config.exempt), ("deny", &config.deny)] {
         reject(file, field, !list.spiffe_ids.is_empty(), CERTIFICATES);
         reject(file, field, !list.accounts.is_empty() && config.needs_key_directory(), CALLS);
@@ -33,7 +38,15 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
         reject(&fields, "key", parts.iter().any(|part| matches!(part, Part::Claim(_))), CLAIMS);
         reject(&fields, "key", parts.contains(&Part::ClientCert), CERTIFICATES);
         reject(&fields, "algorithm", policy.queues(), QUEUES);
-        reject(&fields, policy.beyond_rls().unwrap_or_default(), !policy.queues(), ENDS);
+        let is_in_header = |part: &Part| match part {
+            Part::ApiKey => !matches!(config.api_key, ApiKeySource::Query(_)),
+            part => matches!(part, Part::Header(_) | Part::Cookie(_)),
+        };
+        reject(&fields, "key", parts.iter().any(is_in_header), HEADERS);
+        reject(&fields, "action", policy.action == Action::Tag, HEADERS);
+        reject(&fields, "advertise", policy.advertise, HEADERS);
+        reject(&fields, "count", true, ANSWERS);
+        reject(&fields, "cost", policy.cost.response_header.is_some(), ANSWERS);
         let field = match fields.get("tier") {
             Some(_) => "tier",
             None if policy.central.is_some() => "scope",

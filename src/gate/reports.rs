@@ -6,6 +6,8 @@ use super::Gate;
 use super::asks::is_listed;
 use super::visits::Visit;
 use crate::account::{AccountId, subject_hash};
+use crate::address::Prefixes;
+use crate::connections::Closed;
 use crate::edge::Site;
 use crate::key::{self, Caller, Key, Part};
 use crate::policy::Action;
@@ -49,9 +51,7 @@ impl Gate {
             .iter()
             .filter(|standing| standing.wait.is_some() && is_shown(standing.action))
         {
-            // The label is that of one key, and would be wrong for a policy with another.
-            let policy =
-                config.policies.get(standing.policy).filter(|policy| policy.key == named.key);
+            let policy = config.policies.get(standing.policy);
             let (Some(watch), Some(policy)) = (&mut self.watch, policy) else { continue };
             let kind = match standing.action {
                 Action::Refuse => Kind::Refused,
@@ -63,7 +63,11 @@ impl Gate {
                 .map(|account| account.id)
                 .filter(|_| policy.key.parts == [Part::Account]);
             let blocked_for = standing.wait.filter(|_| standing.is_blocked);
-            let (policy, client) = (policy.name.clone(), client.into());
+            let client = match policy.key == named.key {
+                true => client.into(),
+                false => Caller::new(request, &config).label(&policy.key, verdict.account),
+            };
+            let policy = policy.name.clone();
             watch.add(Sighting {
                 kind,
                 policy,
@@ -76,6 +80,23 @@ impl Gate {
         }
         let wait = refusal.filter(|_| config.logs_refusals)?.reset;
         self.refusal_log.line(&named.name, client, request::path(request), wait, now)
+    }
+
+    pub(super) fn note_closed(&mut self, Closed { peer, block }: Closed) {
+        let Some(watch) = &mut self.watch else { return };
+        let (policy, prefixes) = block
+            .map_or(("connections", Prefixes::default()), |(policy, _)| {
+                (&policy.name, policy.key.prefixes)
+            });
+        watch.add(Sighting {
+            kind: Kind::Refused,
+            policy: policy.into(),
+            client: key::address_label(Some(prefixes.group(peer))),
+            account: None,
+            requests: 1,
+            is_exact: true,
+            blocked_for: block.map(|(_, left)| left),
+        });
     }
 
     /// A line for the log, if one is due.
@@ -100,8 +121,7 @@ impl Gate {
             sightings: watch.take(),
             table_percent: self.table_use.1,
         };
-        // It would only be lost, and one that waits for its timeout holds a connection.
-        self.is_limiter_healthy().then(|| wire::encode(&[], &report))
+        Some(wire::encode(&[], &report))
     }
 
     /// Takes the answer to a report, and clears what this proxy holds of each account that was reset.
@@ -183,7 +203,7 @@ impl Gate {
         let client = match verdict.account {
             Some(account) => caller.account_label(account),
             None => key::address_label(
-                caller.address().map(|address| crate::address::Prefixes::default().group(address)),
+                caller.address().map(|address| Prefixes::default().group(address)),
             ),
         };
         self.until_sample = watch.add_sample(Sighting {

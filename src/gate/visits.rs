@@ -122,7 +122,10 @@ impl Gate {
     pub fn accept(&mut self, id: u32, source: &[u8], shared: &dyn SharedData, now: Time) -> bool {
         let config = Rc::clone(&self.edge.config);
         let charges = Site { edge: &mut self.edge, shared, now }.accept(&config, source);
-        charges.map(|charges| self.keep_slots(id, charges, now)).is_some()
+        charges
+            .map(|charges| self.keep_slots(id, charges, now))
+            .map_err(|closed| self.note_closed(closed))
+            .is_ok()
     }
 
     /// `None` if the request has to wait for its turn.

@@ -11,10 +11,13 @@ use crate::report::{Kind, Sighting};
 use crate::{Span, Time};
 
 pub const REPORT_INTERVAL: Span = Span(3_000);
-/// Naming a request's client can cost a call into the host. So after this many in one interval, only
-/// a sample of requests is looked at, with this many from one to the next on average.
-const COUNTED_EXACTLY: u32 = 48;
-const SAMPLE_GAP: u64 = 64;
+/// Naming a request's client can cost a call into the host. So after each run of this many samples in one
+/// interval, the mean gap between them doubles, up to 64 requests.
+const RUN: u32 = 48;
+
+fn gap_after(samples: u32) -> u64 {
+    1 << (samples / RUN).min(6)
+}
 
 pub struct Watch {
     /// What the host calls this proxy.
@@ -44,25 +47,16 @@ impl Watch {
 
     /// Takes a sampled request, and returns how many to skip before the next.
     pub fn add_sample(&mut self, sighting: Sighting) -> u32 {
-        let is_exact = self.samples < COUNTED_EXACTLY;
+        let requests = gap_after(self.samples);
         self.samples = self.samples.saturating_add(1);
-        self.busy.add(Sighting {
-            kind: Kind::Busy,
-            requests: if is_exact { 1 } else { SAMPLE_GAP },
-            is_exact,
-            ..sighting
-        });
+        self.busy.add(Sighting { kind: Kind::Busy, requests, is_exact: requests == 1, ..sighting });
         // An even gap could fall in step with clients that take turns.
         self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        if self.samples < COUNTED_EXACTLY {
-            0
-        } else {
-            ((self.random >> 33) % (2 * SAMPLE_GAP - 1)) as u32
-        }
+        ((self.random >> 33) % (2 * gap_after(self.samples) - 1)) as u32
     }
 
     pub fn take(&mut self) -> Vec<Sighting> {
-        let is_whole = core::mem::take(&mut self.samples) < COUNTED_EXACTLY;
+        let is_whole = core::mem::take(&mut self.samples) < RUN;
         let mut sightings: Vec<Sighting> = self.over_a_limit.take().collect();
         sightings.extend(
             self.busy

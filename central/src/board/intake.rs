@@ -4,7 +4,7 @@ use levee::account::Account;
 use levee::key::Part;
 use levee::policy::Action;
 use levee::report::{Report, Reset, Sighting};
-use levee::tally::Event;
+use levee::tally::{Column, Event};
 use levee::{Config, Span, Standing, Time};
 
 use super::*;
@@ -20,7 +20,15 @@ impl Board {
             self.add_counts((shortened(policy), shortened(tiers)), counts, now);
         }
         report.sightings.into_iter().for_each(|sighting| self.add_sighting(sighting, now));
-        for (name, _) in report.events {
+        for (name, count) in report.events {
+            if [Event::BlockedConnection, Event::LimitedConnection]
+                .iter()
+                .any(|event| event.name() == name)
+            {
+                let mut counts = Counts::default();
+                counts[Column::Refused as usize] = count;
+                self.add_counts(("closed connections".into(), String::new()), counts, now);
+            }
             if Event::ALL.iter().any(|event| event.name() == name && event.advice().is_some()) {
                 self.troubles.insert((report.proxy, name), (now, ()));
             }
@@ -58,25 +66,33 @@ impl Board {
         }
     }
 
-    /// Whether [`add_quota`](Board::add_quota) has any use for this standing.
+    /// Such an account's next standing matters even if it is not near, as after a change of plan.
+    pub fn lists_near_quota(&self, account: AccountId) -> bool {
+        let mut own = self
+            .quotas
+            .range((account, String::new())..)
+            .take_while(|((listed, _), _)| *listed == account);
+        own.any(|(_, (_, quota))| quota.is_near)
+    }
+
     pub fn is_near_quota(standing: &Standing) -> bool {
         standing.remaining <= standing.limit / NEAR_PARTS
             && standing.window.length() >= Span::HOUR
             && standing.action != Action::Shadow
-            && !standing.is_blocked
     }
 
     pub fn add_quota(&mut self, file: &Config, account: Account, standing: &Standing, now: Time) {
         let policy = &file.policies[standing.policy];
-        if policy.key.parts == [Part::Account] && !policy.holds_slots() {
+        if policy.key.parts == [Part::Account] && !policy.holds_slots() && !standing.is_blocked {
             let tier = file.plans.tier_name(Some(account)).unwrap_or_default().into();
             let quota = Quota {
                 tier,
                 limit: standing.limit,
                 remaining: standing.remaining,
                 ends: now + standing.reset,
+                is_near: Board::is_near_quota(standing),
             };
-            self.quotas.insert((policy.name.clone(), account.id), (now, quota));
+            self.quotas.insert((account.id, policy.name.clone()), (now, quota));
             if self.quotas.len() > 4 * MAX_LISTED {
                 self.trim(now);
             }

@@ -60,6 +60,7 @@ struct Quota {
     limit: Units,
     remaining: Units,
     ends: Time,
+    is_near: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -82,7 +83,7 @@ pub struct Board {
     rankings: BTreeMap<(Time, Kind), Ranking>,
     /// With its end.
     blocks: Latest<Client, Time>,
-    quotas: Latest<(String, AccountId), Quota>,
+    quotas: Latest<(AccountId, String), Quota>,
     members: Latest<u64, Member>,
     /// By member, and the name of the event.
     troubles: Latest<(u64, String), ()>,
@@ -122,11 +123,11 @@ impl Board {
         self.blocks.retain(|client, (at, ends)| {
             *ends > now && reset_at(client.account).is_none_or(|reset| *at > reset + NEWS_TAKES)
         });
-        self.quotas.retain(|(_, account), (at, quota)| {
+        self.quotas.retain(|(account, _), (at, quota)| {
             quota.ends > now && reset_at(Some(*account)).is_none_or(|reset| *at > reset)
         });
         cut(&mut self.blocks, MAX_LISTED, |_, (_, ends)| Reverse(*ends));
-        cut(&mut self.quotas, MAX_LISTED, |_, (at, _)| Reverse(*at));
+        cut(&mut self.quotas, MAX_LISTED, |_, (at, quota)| Reverse((quota.is_near, *at)));
 
         self.members.retain(|_, (at, _)| is_within(HISTORY, *at));
         self.troubles.retain(|_, (at, _)| is_within(Span::MINUTE, *at));

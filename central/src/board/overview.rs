@@ -131,6 +131,19 @@ impl Board {
         self.blocks.iter().find(|(client, _)| is_meant(client)).map(|(_, (_, ends))| *ends - now)
     }
 
+    /// The account that logs show by this label, if it has been seen lately.
+    pub fn account_behind(&self, label: &str) -> Option<AccountId> {
+        let clients = self
+            .rankings
+            .values()
+            .flat_map(|ranking| ranking.clients.keys())
+            .chain(self.blocks.keys());
+        let mut accounts = clients
+            .filter_map(|client| client.account)
+            .chain(self.quotas.keys().map(|(account, _)| *account));
+        accounts.find(|account| levee::key::account_label(*account) == label)
+    }
+
     fn totals(&self, now: Time) -> Vec<PolicyRow> {
         let mut totals: BTreeMap<&Series, Counts> = BTreeMap::new();
         let since = start_of(Span::MINUTE, now + Span::MINUTE) - LATELY;
@@ -179,7 +192,7 @@ impl Board {
         // Only proxies know the names in tokens.
         let sighted = self.rankings.values().flat_map(|ranking| ranking.clients.keys());
         let sighted: BTreeMap<_, _> = sighted.map(|client| (client.account, client)).collect();
-        let row = |((policy, id), (_, quota)): (&(String, AccountId), &(Time, Quota))| {
+        let row = |((id, policy), (_, quota)): (&(AccountId, String), &(Time, Quota))| {
             let unnamed = Client {
                 policy: String::new(),
                 label: levee::key::account_label(*id),
@@ -194,7 +207,8 @@ impl Board {
                 reset_seconds: (quota.ends - now).whole_seconds(),
             }
         };
-        let mut rows: Vec<QuotaRow> = self.quotas.iter().map(row).collect();
+        let mut rows: Vec<QuotaRow> =
+            self.quotas.iter().filter(|(_, (_, quota))| quota.is_near).map(row).collect();
         rows.sort_by_key(|row| {
             (1_000 * u64::from(row.remaining) / u64::from(row.limit.max(1)), Reverse(row.limit))
         });

@@ -114,7 +114,7 @@ pub fn shortfalls(config: &Config) -> Vec<String> {
             "over RLS, only the first line of client_ip.header is read, so your load balancer must replace a client's own",
         ),
         (
-            config.connections.rate.or(config.connections.concurrent).is_some(),
+            config.connections.is_set(),
             "connections is not enforced over RLS, because only Levee's own filter sees connections",
         ),
         (

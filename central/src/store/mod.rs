@@ -126,6 +126,14 @@ impl Store {
         self.shard(key).meters.get(&key).copied()
     }
 
+    /// Looks at every counter.
+    pub(crate) fn meters_of(&self, policy: u64) -> impl Iterator<Item = (Subject, Usage)> {
+        let meters = self.shards.iter().flat_map(|shard| &shard.meters);
+        meters
+            .filter(move |(key, _)| key.policy == policy)
+            .map(|(key, stored)| (key.subject, stored.usage))
+    }
+
     pub(crate) fn put(&mut self, key: Key, stored: Stored, is_durable: bool) {
         self.record(Record::meter(key, stored), is_durable);
     }

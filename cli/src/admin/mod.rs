@@ -1,7 +1,6 @@
 //! `levee top`, `levee usage` and `levee reset`, which ask a running limiter.
 
 pub mod port;
-mod table;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -12,10 +11,10 @@ use levee_central::board::overview::{ClientRow, MemberRow, Overview};
 use levee_central::server::Lookup;
 use levee_central::usage::Statement;
 use serde_json::Value;
-use table::{printable, table};
 
 use crate::endpoint::Endpoint;
 use crate::limiter::token_in;
+use crate::terminal::{printable, printable_json, table};
 
 #[derive(clap::Args)]
 #[command(after_help = "LEVEE_ADMIN_TOKEN must hold the limiter's.")]
@@ -45,9 +44,14 @@ pub fn usage(about: &About) -> Result<ExitCode> {
 }
 
 pub fn reset(about: &About) -> Result<ExitCode> {
-    let describe = |lookup| {
+    let describe = |lookup: Lookup| {
+        let kept = lookup
+            .not_reset
+            .iter()
+            .map(|policy| format!("{policy} was not reset, as its key is not just the account.\n"));
         format!(
-            "Cleared its usage and blocks. Proxies follow within seconds.\n\n{}",
+            "Cleared what is counted by account. Proxies follow within seconds.\n{}\n{}",
+            kept.collect::<String>(),
             describe_lookup(lookup)
         )
     };
@@ -90,7 +94,7 @@ impl Options {
         describe: impl Fn(T) -> String,
     ) -> Result<ExitCode> {
         let text = match self.json {
-            true => table::printable_json(&body) + "\n",
+            true => printable_json(&body) + "\n",
             false => {
                 describe(serde_json::from_str(&body).context("the limiter is of another release")?)
             }
@@ -101,7 +105,7 @@ impl Options {
 }
 
 fn describe_lookup(lookup: Lookup) -> String {
-    let Lookup { account, address, statement } = lookup;
+    let Lookup { account, address, statement, .. } = lookup;
     let standing = match (&*statement.access, &statement.tier) {
         ("limited", Some(tier)) => format!(" has the limits of the tier {tier}"),
         ("limited", None) => String::new(),

@@ -91,7 +91,7 @@ const STAND_IN_ROUTE: &str = "\
 - match: { prefix: / }
   direct_response: { status: 200, body: { inline_string: \"hello from the origin\\n\" } }";
 
-const HTTP2: &str = "
+pub const HTTP2: &str = "
   typed_extension_protocol_options:
     envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
       \"@type\": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::rig::{Folder, KEYS, Limiter, Ran, Site};
 
 const ADMIN_TOKEN: &str = "for-operators";
-const PLANS: &str = r#"{"central": {"timeout": "10s"}, "usage_path": "/usage", "log_refusals": true, "policies": [
+const PLANS: &str = r#"{"central": {"timeout": "10s"}, "usage_path": "/usage", "log_refusals": true, "deny": "203.0.113.0/24", "policies": [
     {"name": "flood", "route": "/flood", "limit": 2, "window": "1h", "burst": 0, "penalty": "2h"},
     {"name": "here", "route": "/here", "tier": "*", "scope": "proxy", "limit": 1, "window": "month", "penalty": "1d"},
     {"name": "quota", "route": "/api", "tier": "free", "limit": 3, "window": "month", "penalty": "1d"},
@@ -85,6 +85,7 @@ fn replicas_show_one_view_and_a_reset_at_either_reaches_every_proxy() {
         .map(|proxy| proxy["has_same_file"].as_bool())
         .collect();
     files.sort();
+    assert!(top["proxies"][0]["name"].as_str().unwrap().starts_with("levee "), "{top}");
     assert_eq!(
         (files, top["limiters"].as_array().unwrap().len()),
         (vec![Some(false), Some(true)], 2)
@@ -112,7 +113,8 @@ fn a_reset_survives_a_kill_and_leaves_other_accounts_alone() {
         ],
         [3, 5]
     );
-    watched.run("reset ann").succeeded();
+    let label = levee::key::account_label(levee::account::AccountId::of(b"ann"));
+    assert_eq!(watched.json(&format!("reset {label}"))["account"], "ann");
     watched.limiter.process.stop(Signal::SIGKILL);
     watched.limiter.start_again();
     let used = |key| {
@@ -166,6 +168,8 @@ fn only_the_admin_token_opens_anything_but_health_and_metrics() {
     let mistaken = watched.run("usage k-free");
     mistaken.failed(2, "neither an address nor an account");
     assert!(!mistaken.err.contains("k-free"));
+    assert_eq!(watched.run("usage 203.0.113.9").succeeded(), "203.0.113.9 is denied\n");
+    watched.run("reset account#00000000").failed(2, "no account with that label");
     watched.run("reset 127.0.0.1").failed(2, "only an account can be reset");
     watched.limiter.folder.levee("top").failed(2, "LEVEE_ADMIN_TOKEN is not set");
     let mut shared = watched.limiter.folder.command("serve --config levee.json --listen 0");

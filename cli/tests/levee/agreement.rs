@@ -1,13 +1,16 @@
-//! Scenarios that run on both the harness and real Envoy, whose answers must agree.
+//! Scenarios that run on the harness, real Envoy and real workerd, whose answers must agree.
 
+use std::net::SocketAddr;
+use std::process::Command;
 use std::time::SystemTime;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
+use levee_envoy_example::{Process, TOKEN, free_address, installed, send};
 use levee_host_test::{Request, Response, Setup};
 use serde_json::{Value, json};
 
-use crate::rig::{KEYS, LEVEE_FILTER, Limiter, Site, insert_before};
+use crate::rig::{KEYS, LEVEE_FILTER, Limiter, Site, checkout, insert_before};
 
 const JWT_SECRET: &[u8] = b"a secret for these tests alone..";
 /// Envoy's clock runs while the harness's stands still, so these may differ by a few seconds.
@@ -22,13 +25,23 @@ const EXACT_HEADERS: [&str; 7] = [
     "x-cost",
 ];
 
+/// The real hosts that a scenario can run on.
+#[derive(Clone, Copy, PartialEq)]
+enum Hosts {
+    Both,
+    /// It needs verified JWTs, or bytes that workerd replaces.
+    Envoy,
+    /// With `use_remote_address: false`, which workerd has nothing like.
+    CredulousEnvoy,
+}
+
 fn agree(top_level: &str, policies: &[&str], steps: impl IntoIterator<Item = (Request, u16)>) {
-    agree_with(true, top_level, policies, steps);
+    agree_on(Hosts::Both, top_level, policies, steps);
 }
 
 /// Each policy is a bucket that refills over an hour, so the outcome does not depend on the time.
-fn agree_with(
-    use_remote_address: bool,
+fn agree_on(
+    hosts: Hosts,
     top_level: &str,
     policies: &[&str],
     steps: impl IntoIterator<Item = (Request, u16)>,
@@ -39,8 +52,39 @@ fn agree_with(
         .map(|(n, fields)| format!(r#"{{"name": "p{n}", "window": "1h", "burst": 0, {fields}}}"#));
     let file =
         format!(r#"{{{top_level} "policies": [{}]}}"#, policies.collect::<Vec<_>>().join(","));
-    let needs_limiter = levee::Config::parse(file.as_bytes()).unwrap().needs_limiter();
-    let limiter = needs_limiter.then(|| Limiter::start(&file));
+    let (steps, use_remote_address): (Vec<_>, _) =
+        (steps.into_iter().collect(), hosts != Hosts::CredulousEnvoy);
+    let start_limiter = || {
+        levee::Config::parse(file.as_bytes())
+            .unwrap()
+            .needs_limiter()
+            .then(|| Limiter::start(&file))
+    };
+
+    let compare = |host: &str, send: &dyn Fn(usize, &Request) -> Response| {
+        let setup = Setup::new(&file).keys(KEYS).workers(2).use_remote_address(use_remote_address);
+        let mut harness = setup.clock(SystemTime::now()).start().unwrap();
+        for (step, (request, status)) in steps.iter().enumerate() {
+            harness.advance_to(SystemTime::now());
+            let (modelled, real) = (harness.send(request), send(step, request));
+            assert_eq!(real.status, *status, "step {step} in {host}: {real:?}");
+            assert_eq!(
+                exact_parts(&modelled),
+                exact_parts(&real),
+                "step {step}: the harness, then {host}"
+            );
+            for name in TIMED_HEADERS {
+                let [modelled, real] =
+                    [&modelled, &real].map(|answer| answer.number(name).unwrap_or(u64::MAX));
+                assert!(
+                    modelled.abs_diff(real) <= 5,
+                    "step {step}: {name} is {modelled} in the harness and {real} in {host}"
+                );
+            }
+        }
+    };
+
+    let limiter = start_limiter();
     let options = limiter.as_ref().map(|limiter| format!("--limiter {}", limiter.address));
     let site = Site::exported_with(&options.unwrap_or_default(), &file, 2, |yaml, _| {
         let yaml = yaml.replace(
@@ -49,32 +93,42 @@ fn agree_with(
         );
         insert_before(&yaml, LEVEE_FILTER, &jwt_filter())
     });
-    let mut harness = Setup::new(&file)
-        .keys(KEYS)
-        .workers(2)
-        .use_remote_address(use_remote_address)
-        .clock(SystemTime::now())
-        .start()
-        .unwrap();
-    for (step, (request, status)) in steps.into_iter().enumerate() {
-        harness.advance_to(SystemTime::now());
-        let modelled = harness.send(&request);
-        let real = site.send_logged(step, &with_token(request));
-        assert_eq!(real.status, status, "step {step}: {real:?}");
-        assert_eq!(
-            exact_parts(&modelled),
-            exact_parts(&real),
-            "step {step}: the harness, then Envoy"
-        );
-        for name in TIMED_HEADERS {
-            let [modelled, real] =
-                [&modelled, &real].map(|answer| answer.number(name).unwrap_or(u64::MAX));
-            assert!(
-                modelled.abs_diff(real) <= 5,
-                "step {step}: {name} is {modelled} in the harness and {real} in Envoy"
-            );
-        }
+    compare("Envoy", &|step, request| site.send_logged(step, &with_token(request.clone())));
+
+    if hosts == Hosts::Both {
+        let limiter = start_limiter();
+        let (_workerd, address) = start_workerd(&site, limiter.as_ref());
+        compare("workerd", &|_, request| {
+            let answer = send(address, request);
+            let [policy, client, shadow] = ["policy", "client", "shadow"]
+                .map(|field| answer.header(&format!("x-levee-{field}")).map(String::from));
+            Response {
+                policy,
+                client,
+                shadow: shadow
+                    .iter()
+                    .flat_map(|names| names.split(','))
+                    .map(String::from)
+                    .collect(),
+                ..answer
+            }
+        });
     }
+}
+
+/// On the site's module and policy file, before its origin.
+fn start_workerd(site: &Site, limiter: Option<&Limiter>) -> (Process, SocketAddr) {
+    let (mut command, address) = (Command::new(installed("node")), free_address());
+    command
+        .args([checkout().join("filters/workers/test/serve.mjs"), site.folder.path("levee.json")]);
+    command
+        .args([address.port().to_string(), site.origin.address.to_string()])
+        .args(limiter.map(|limiter| limiter.address.to_string()));
+    let mut process = Process::start(
+        command.env("LEVEE_TOKEN", TOKEN).env("LEVEE_WASM", site.folder.path("levee.wasm")),
+    );
+    process.wait_for("listening on", 1);
+    (process, address)
 }
 
 fn exact_parts(answer: &Response) -> impl PartialEq + std::fmt::Debug {
@@ -168,7 +222,14 @@ fn paths_methods_hosts_and_costs() {
 }
 
 #[test]
-fn keys_with_odd_bytes_repeats_and_gaps() {
+fn a_key_that_is_not_utf_8() {
+    let steps = [(a("/"), 200), (b("/"), 429)]
+        .map(|(request, status)| (request.header("x-user", b"\xa1\xb1"), status));
+    agree_on(Hosts::Envoy, "", &[r#""limit": 1, "key": "header:x-user""#], steps);
+}
+
+#[test]
+fn keys_with_repeats_and_gaps() {
     let user = |request: Request, value: &[u8]| request.header("x-user", value);
     let cookies = |request: Request| request.header("cookie", "a=1").header("cookie", "id=7");
     agree(
@@ -178,8 +239,8 @@ fn keys_with_odd_bytes_repeats_and_gaps() {
             r#""limit": 1, "route": "/c", "key": ["cookie:id", "query:q"]"#,
         ],
         [
-            (user(a("/h"), b"\xa1\xb1"), 200),
-            (user(b("/h"), b"\xa1\xb1"), 429),
+            (user(a("/h"), "é".as_bytes()), 200),
+            (user(b("/h"), "é".as_bytes()), 429),
             (user(a("/h"), &[b'x'; 50_000]), 200),
             (a("/h"), 200),
             (a("/h"), 429),
@@ -210,7 +271,8 @@ fn bearer_tokens_whose_repeats_envoy_joins() {
 #[test]
 fn verified_claims() {
     let claims = |id: Value| json!({"org": {"id": id}, "aud": ["x", "y"], "admin": true, "middle_name": null, "iat": 1});
-    agree(
+    agree_on(
+        Hosts::Envoy,
         "",
         &[r#""limit": 1, "key": "claim:org.id""#],
         [
@@ -256,13 +318,15 @@ fn forged_addresses_on_a_default_envoy() {
         ("junk", 429),
     ];
     let steps = steps.map(|(forged, status)| (forwarded(a("/"), forged), status));
-    agree_with(false, r#""exempt": ["10.0.0.0/8"],"#, &[r#""limit": 1"#], steps);
+    agree_on(Hosts::CredulousEnvoy, r#""exempt": ["10.0.0.0/8"],"#, &[r#""limit": 1"#], steps);
 }
 
 #[test]
-fn no_way_past_deny_on_a_default_envoy() {
+fn no_way_past_deny() {
     let steps = [(a("/"), 403), (forwarded(a("/"), "1.1.1.1"), 403), (b("/"), 200)];
-    agree_with(false, r#""deny": ["127.0.0.2"],"#, &[], steps);
+    for hosts in [Hosts::Both, Hosts::CredulousEnvoy] {
+        agree_on(hosts, r#""deny": ["127.0.0.2"],"#, &[], steps.clone());
+    }
 }
 
 #[test]
@@ -270,7 +334,12 @@ fn trusting_the_address_that_envoy_worked_out() {
     let steps =
         [("1.1.1.1", 200), ("2.2.2.2", 200), ("9.9.9.9, 1.1.1.1", 429), ("::ffff:2.2.2.2", 429)];
     let steps = steps.map(|(list, status)| (forwarded(a("/"), list), status));
-    agree_with(false, r#""client_ip": {"trust_proxy_address": true},"#, &[r#""limit": 1"#], steps);
+    agree_on(
+        Hosts::CredulousEnvoy,
+        r#""client_ip": {"trust_proxy_address": true},"#,
+        &[r#""limit": 1"#],
+        steps,
+    );
 }
 
 #[test]
@@ -312,7 +381,8 @@ fn plans_by_key_with_denied_and_invented_ones() {
 fn accounts_from_tokens_and_costs_from_answers() {
     let costing =
         |cost| a("/").claims(json!({"sub": "ann", "plan": "gold"})).origin_header("x-cost", cost);
-    agree(
+    agree_on(
+        Hosts::Envoy,
         r#""identity": {"account": "claim:sub", "tier": "claim:plan"}, "deny": ["account:eve"],"#,
         &[
             r#""tier": "gold", "scope": "proxy", "limit": 10, "cost": {"response_header": "x-cost"}"#,

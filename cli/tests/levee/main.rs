@@ -11,6 +11,7 @@ mod envoy;
 mod failover;
 mod fleet;
 mod formats;
+mod kubernetes;
 mod redis;
 mod replay;
 mod rig;

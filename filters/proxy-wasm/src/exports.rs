@@ -41,6 +41,12 @@ extern "C" fn proxy_on_context_create(context: u32, root: u32) {
     }
 }
 
+/// ngx_wasm_module loads no module without it.
+#[unsafe(no_mangle)]
+extern "C" fn proxy_on_vm_start(_root: u32, _size: usize) -> bool {
+    true
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn proxy_on_configure(root: u32, size: usize) -> bool {
     with(|plugins| plugins.configure(root, &host::configuration(size))).unwrap_or(false)

@@ -5,9 +5,9 @@ use std::ptr;
 use levee::fleet::CallFailure;
 use levee::response::Reply;
 use levee::table::SharedData;
-use levee::{Span, Time};
+use levee::{Gate, Span, Time};
 
-use crate::pairs;
+use crate::{pairs, traffic_server};
 
 const OK: u32 = 0;
 const BAD_ARGUMENT: u32 = 2;
@@ -122,13 +122,19 @@ unsafe extern "C" {
 }
 
 /// Takes ownership of the bytes that a call returns. `None` unless its status is OK.
+#[inline(always)]
 fn returned(call: impl FnOnce(*mut *mut u8, *mut usize) -> u32) -> Option<Vec<u8>> {
+    returned_or_status(call).ok()
+}
+
+fn returned_or_status(call: impl FnOnce(*mut *mut u8, *mut usize) -> u32) -> Result<Vec<u8>, u32> {
     let (mut bytes, mut len) = (ptr::null_mut(), 0);
-    if call(&mut bytes, &mut len) != OK {
-        return None;
+    match call(&mut bytes, &mut len) {
+        OK if bytes.is_null() => Ok(Vec::new()),
+        // SAFETY: the host had the exported `malloc` make exactly `len` bytes, and filled them.
+        OK => Ok(unsafe { Vec::from_raw_parts(bytes, len, len) }),
+        status => Err(status),
     }
-    // SAFETY: the host had the exported `malloc` make exactly `len` bytes, and filled them.
-    Some(if bytes.is_null() { Vec::new() } else { unsafe { Vec::from_raw_parts(bytes, len, len) } })
 }
 
 // SAFETY, for each call below: every pointer comes with its length from one live slice, or points
@@ -150,12 +156,15 @@ fn buffer(which: u32, size: usize) -> Vec<u8> {
 
 /// For the current context's root. Zero stops its ticks.
 pub fn set_tick_period(period: Span) {
+    // Traffic Server takes zero for no pause at all, and any change only after the next tick.
+    let period = if traffic_server::is_host() { Gate::TICK } else { period };
     unsafe { proxy_set_tick_period_milliseconds(period.0 as u32) };
 }
 
 pub fn define_metric(kind: Metric, name: &str) -> Option<u32> {
-    let mut id = 0;
-    (unsafe { proxy_define_metric(kind as u32, name.as_ptr(), name.len(), &mut id) } == OK)
+    // Traffic Server reads on to a NUL, whatever the length.
+    let (terminated, mut id) = (format!("{name}\0"), 0);
+    (unsafe { proxy_define_metric(kind as u32, terminated.as_ptr(), name.len(), &mut id) } == OK)
         .then_some(id)
 }
 
@@ -194,8 +203,14 @@ pub fn variable(name: &str) -> Option<String> {
 
 /// The parts of `path` are separated by NUL. An empty value counts as missing.
 pub fn property(path: &[u8]) -> Option<Vec<u8>> {
-    returned(|value, len| unsafe { proxy_get_property(path.as_ptr(), path.len(), value, len) })
-        .filter(|value| !value.is_empty())
+    property_or_status(path).ok().filter(|value| !value.is_empty())
+}
+
+#[inline(always)]
+pub fn property_or_status(path: &[u8]) -> Result<Vec<u8>, u32> {
+    returned_or_status(|value, len| unsafe {
+        proxy_get_property(path.as_ptr(), path.len(), value, len)
+    })
 }
 
 /// Shows in Envoy's access logs as the filter state `wasm.NAME`.
@@ -313,7 +328,7 @@ pub fn call_body(size: usize) -> Vec<u8> {
 
 /// The host turns this into a gRPC answer if the request was gRPC.
 #[inline(never)]
-pub fn send(reply: &Reply) {
+pub fn send(stream: u32, reply: &Reply) {
     let headers = pairs::encode(&reply.headers);
     unsafe {
         proxy_send_local_response(
@@ -327,6 +342,9 @@ pub fn send(reply: &Reply) {
             reply.grpc_status,
         )
     };
+    if traffic_server::is_host() {
+        traffic_server::keep_reply(stream, headers);
+    }
 }
 
 pub struct Shared;

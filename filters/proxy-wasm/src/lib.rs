@@ -17,4 +17,6 @@ mod pairs;
 mod plugins;
 mod request;
 mod stream;
+mod survey;
+mod traffic_server;
 mod worker;

@@ -13,6 +13,7 @@ use crate::pairs;
 const REPORT_TIMEOUT: Span = Span(2_000);
 /// Each takes a connection from the limiter's cluster, and must leave room for decisions.
 const MAX_OPEN_QUESTIONS: usize = 16;
+const MAX_WAITING_QUESTIONS: usize = 512;
 
 enum Errand {
     Decide(CallId, Time),
@@ -27,6 +28,8 @@ pub struct Limiter {
     headers: Vec<u8>,
     /// By the host's token.
     open: Vec<(u32, Errand)>,
+    /// Those that wait, by stream.
+    questions: Vec<(u32, UsageQuestion)>,
 }
 
 impl Limiter {
@@ -41,6 +44,7 @@ impl Limiter {
             authorization: token.map(|token| format!("Bearer {token}")),
             headers: Vec::new(),
             open: Vec::new(),
+            questions: Vec::new(),
         };
         Limiter {
             headers: limiter.headers_for(if config.central.speaks_rls {
@@ -78,14 +82,42 @@ impl Limiter {
         }
     }
 
-    /// Returns whether the question is on its way.
+    /// Returns whether the question is on its way, or waits for its turn.
     #[cold]
-    pub fn ask_usage(&mut self, gate: &Gate, stream: u32, question: &UsageQuestion) -> bool {
+    pub fn ask_usage(&mut self, gate: &Gate, stream: u32, question: UsageQuestion) -> bool {
         let open =
             self.open.iter().filter(|(_, errand)| matches!(errand, Errand::Usage(..))).count();
-        let errand = Errand::Usage(stream, question.wants_html);
-        open < MAX_OPEN_QUESTIONS
-            && self.start(gate, USAGE_PATH, &wire::encode(&[], question), question.timeout, errand)
+        if open < MAX_OPEN_QUESTIONS {
+            let errand = Errand::Usage(stream, question.wants_html);
+            return self.start(
+                gate,
+                USAGE_PATH,
+                &wire::encode(&[], &question),
+                question.timeout,
+                errand,
+            );
+        }
+        let has_room = self.questions.len() < MAX_WAITING_QUESTIONS;
+        self.questions.extend(has_room.then_some((stream, question)));
+        has_room
+    }
+
+    /// Answers a stream's question, and starts the next that waits. If the limiter has failed, so do all of those.
+    #[cold]
+    fn answer_usage(&mut self, gate: &Gate, stream: u32, reply: &Reply) {
+        let send = |stream, reply: &Reply| {
+            if gate.follows(stream) && host::act_on(stream) {
+                host::send(stream, reply);
+            }
+        };
+        // First, while the root is the context that calls are made for.
+        let next =
+            (reply.status != 503 && !self.questions.is_empty()).then(|| self.questions.remove(0));
+        if !next.is_some_and(|(stream, question)| self.ask_usage(gate, stream, question)) {
+            let stranded = next.into_iter().chain(self.questions.drain(..));
+            stranded.for_each(|(stream, _)| send(stream, &Reply::usage(None, false)));
+        }
+        send(stream, reply);
     }
 
     /// A call that was cut off ends with no headers.
@@ -124,10 +156,9 @@ impl Limiter {
             Errand::Report => {
                 answer.into_iter().for_each(|answer| gate.take_resets(answer, &Shared, now))
             }
-            Errand::Usage(stream, is_html) if gate.follows(stream) && host::act_on(stream) => {
-                host::send(&Reply::usage(answer, is_html))
+            Errand::Usage(stream, is_html) => {
+                self.answer_usage(gate, stream, &Reply::usage(answer, is_html))
             }
-            Errand::Usage(..) => {}
         }
     }
 

@@ -5,6 +5,9 @@ use levee::{Config, Gate, Span, Time};
 
 use crate::host::{self, Level, Metric, Shared};
 
+/// 1 while the proxy serves on a file that was rejected.
+pub const UNLIMITED: &str = "levee.file_rejected";
+
 pub struct Meters {
     /// The host's id for each position in the tally.
     counters: Vec<Option<u32>>,
@@ -16,6 +19,7 @@ pub struct Meters {
 
 impl Meters {
     pub fn define(config: &Config) -> Meters {
+        host::record_metric(host::define_metric(Metric::Gauge, UNLIMITED), 0);
         Meters {
             counters: Tally::names(&config.policies)
                 .map(|name| host::define_metric(Metric::Counter, &name))

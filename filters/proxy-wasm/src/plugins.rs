@@ -3,35 +3,36 @@
 use levee::response::Reply;
 use levee::{Config, Request, Time};
 
-use crate::host::{self, Answer, Level, Shared};
+use crate::host::{self, Answer, Level, Metric, Shared};
+use crate::meters::UNLIMITED;
 use crate::request::HostRequest;
-use crate::stream;
 use crate::worker::Worker;
+use crate::{stream, survey, traffic_server};
 
 pub struct Plugins {
     /// One for each root context. A reload adds one while the old one drains.
     workers: Vec<Worker>,
     /// Each with its root. Headers follow at once, so there is rarely more than one.
     unstarted: Vec<(u32, u32)>,
+    /// The last that refused to start. Some hosts send it requests all the same.
+    refused_root: Option<u32>,
 }
 
 impl Plugins {
     pub const fn new() -> Plugins {
-        Plugins { workers: Vec::new(), unstarted: Vec::new() }
+        Plugins { workers: Vec::new(), unstarted: Vec::new(), refused_root: None }
     }
 
     /// Returns whether the policy file was accepted.
     pub fn configure(&mut self, root: u32, file: &[u8]) -> bool {
-        let lacks = host::property(b"levee\0host_lacks").unwrap_or_default();
-        let config =
-            Config::parse_for_host(file, &String::from_utf8_lossy(&lacks)).map_err(|faults| {
-                faults
-                    .to_string()
-                    .lines()
-                    .map(|fault| format!("policy file rejected: {fault}"))
-                    .collect()
-            });
-        let lacking = |what| vec![format!("cannot start, because this host has no {what}")];
+        let lacking = |what| format!("cannot start, because this host has no {what}");
+        let lacks = survey::lacks().map_err(lacking);
+        let config = lacks.clone().and_then(|lacks| {
+            let rejected = |fault: &str| format!("policy file rejected: {fault}\n");
+            Config::parse_for_host(file, &lacks)
+                .map_err(|faults| faults.to_string().lines().map(rejected).collect())
+        });
+        let may_serve_unlimited = lacks.is_ok() && survey::may_serve_unlimited(config.is_ok());
         match config.and_then(|config| Worker::start(root, config, file).map_err(lacking)) {
             Ok(worker) => {
                 // Envoy configures a root again only with the same file, and that one is in use.
@@ -45,8 +46,17 @@ impl Plugins {
                 true
             }
             Err(reasons) => {
-                reasons.iter().for_each(|reason| host::log(Level::Error, reason));
-                false
+                reasons.lines().for_each(|reason| host::log(Level::Error, reason));
+                if may_serve_unlimited {
+                    host::log(
+                        Level::Critical,
+                        "nothing is limited until the policy file is mended",
+                    );
+                    host::record_metric(host::define_metric(Metric::Gauge, UNLIMITED), 1);
+                } else {
+                    self.refused_root = Some(root);
+                }
+                may_serve_unlimited
             }
         }
     }
@@ -88,8 +98,9 @@ impl Plugins {
     /// Returns whether the request goes on now.
     #[inline]
     pub fn on_request(&mut self, id: u32) -> bool {
-        let Some(worker) = self.start(id).and_then(|root| find(&mut self.workers, root)) else {
-            return true;
+        let root = self.start(id);
+        let Some(worker) = root.and_then(|root| find(&mut self.workers, root)) else {
+            return root.is_none() || root != self.refused_root || turn_away(id);
         };
         let (request, now) = (HostRequest::default(), host::now());
         if worker.gate.is_for_usage(&request) {
@@ -139,6 +150,9 @@ impl Plugins {
     #[inline]
     pub fn close(&mut self, id: u32) -> bool {
         self.start(id);
+        if traffic_server::is_host() {
+            traffic_server::forget_reply(id);
+        }
         if let Some(worker) = self.workers.iter_mut().find(|worker| worker.gate.follows(id)) {
             let now = host::now();
             worker.gate.end(id, &Shared, now);
@@ -169,10 +183,16 @@ impl Plugins {
 }
 
 #[cold]
+fn turn_away(id: u32) -> bool {
+    host::send(id, &Reply::not_started());
+    false
+}
+
+#[cold]
 fn show_usage(id: u32, request: &HostRequest, worker: &mut Worker, now: Time) {
     match worker.gate.ask_usage(id, request, &Shared, now) {
-        Ok(question) if worker.limiter.ask_usage(&worker.gate, id, &question) => {}
-        Ok(_) => host::send(&Reply::usage(None, false)),
+        Ok(question) if worker.limiter.ask_usage(&worker.gate, id, question) => {}
+        Ok(_) => host::send(id, &Reply::usage(None, false)),
         Err(verdict) => _ = stream::carry_out_apart(id, verdict, request, &mut worker.gate, now),
     }
     worker.wake(now);

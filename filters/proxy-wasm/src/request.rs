@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::ops::Range;
 
-use crate::{claims, host, pairs};
+use crate::{claims, host, pairs, traffic_server};
 
 /// In the order that Envoy's own RBAC tries them.
 const CERTIFICATE_IDENTITIES: [&[u8]; 3] = [
@@ -29,12 +29,25 @@ pub struct HostRequest {
 
 impl levee::Request for HostRequest {
     fn source_address(&self) -> Option<&[u8]> {
-        self.source_address.get_or_init(|| host::property(b"source\0address")).as_deref()
+        self.source_address
+            .get_or_init(|| {
+                let address = host::property(b"source\0address");
+                if traffic_server::is_host() {
+                    address.map(traffic_server::without_port)
+                } else {
+                    address
+                }
+            })
+            .as_deref()
     }
 
     fn headers(&self, name: &str) -> impl DoubleEndedIterator<Item = &[u8]> + Clone {
         let Headers { bytes, places } = self.headers.get_or_init(|| {
-            let bytes = host::request_headers();
+            let bytes = if traffic_server::is_host() {
+                traffic_server::pseudo_headers()
+            } else {
+                host::request_headers()
+            };
             let mut places = Vec::with_capacity(32);
             places.extend(pairs::decode(&bytes));
             Headers { places, bytes }

@@ -21,7 +21,7 @@ pub fn carry_out(
         report_excess(&verdict, request, gate, now);
     }
     if let Some(reply) = Reply::to(&verdict, gate.config(), now) {
-        host::send(&reply);
+        host::send(id, &reply);
         return false;
     }
     gate.forward(id, verdict, now);

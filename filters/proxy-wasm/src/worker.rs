@@ -41,7 +41,8 @@ impl Worker {
         let mut gate = Gate::new(config, file, table, id);
         if is_called && !gate.config().central.speaks_rls {
             gate.start_reports(
-                String::from_utf8_lossy(&host::property(b"node\0id").unwrap_or_default()).into(),
+                String::from_utf8_lossy(&host::property(b"xds\0node\0id").unwrap_or_default())
+                    .into(),
                 id,
             );
         }

@@ -18,7 +18,7 @@ export class Plugin {
       policy: new TextEncoder().encode(text),
       properties: new Map([
         ["levee\0host_lacks", LACKS],
-        ["node\0id", name],
+        ["xds\0node\0id", name],
         ["plugin_name", "levee"],
       ]),
       shared: new SharedData(),

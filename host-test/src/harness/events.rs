@@ -109,11 +109,18 @@ impl Harness {
         }
     }
 
+    fn transit(&mut self, call: &Call) -> Option<Duration> {
+        let is_report = call.path == levee::report::REPORT_PATH;
+        self.network.transit(if is_report {
+            &mut self.random_for_reports
+        } else {
+            &mut self.random
+        })
+    }
+
     fn send_call(&mut self, thread: Thread, call: Call) {
-        let transit = self
-            .network
-            .transit(&mut self.random)
-            .filter(|_| self.network.outage != Some(Outage::Partitioned));
+        let transit =
+            self.transit(&call).filter(|_| self.network.outage != Some(Outage::Partitioned));
         let time_left = transit.and_then(|transit| call.timeout.checked_sub(transit));
         if time_left.is_none() {
             self.end_call(call.timeout, thread, &call, timed_out());
@@ -129,8 +136,7 @@ impl Harness {
             .then(|| self.central.answer(call, self.clock.wall()))
             .flatten();
         let Some(time_left) = time_left else { return };
-        let transit =
-            self.network.transit(&mut self.random).filter(|transit| *transit <= time_left);
+        let transit = self.transit(call).filter(|transit| *transit <= time_left);
         match (transit, answer, outage) {
             (None, ..) | (_, Some(_), Some(Outage::AnswersLost)) => {
                 self.end_call(time_left, thread, call, timed_out())

@@ -20,7 +20,7 @@ use crate::{Rejected, Request, Response, Setup};
 
 /// Stands for a request that has begun and may not have its answer yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Ticket(u64);
+pub struct Ticket(pub(crate) u64);
 
 /// Proxies with `levee.wasm` loaded, an origin and the central limiter, on a clock that moves only
 /// when told to.
@@ -34,6 +34,8 @@ pub struct Harness {
     clock: Rc<Clock>,
     agenda: Agenda<(Thread, Event)>,
     random: Pcg64Mcg,
+    /// Apart, so that reports do not change which calls for decisions a seed loses.
+    random_for_reports: Pcg64Mcg,
     tickets: u64,
     answered: FxHashMap<Ticket, Response>,
 }
@@ -55,6 +57,7 @@ impl Harness {
             clock: Rc::new(Clock::new(setup.clock)),
             agenda: Agenda::new(),
             random: Pcg64Mcg::seed_from_u64(setup.seed),
+            random_for_reports: Pcg64Mcg::seed_from_u64(!setup.seed),
             tickets: 0,
             answered: FxHashMap::default(),
             setup,

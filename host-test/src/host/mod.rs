@@ -4,6 +4,7 @@ mod abi;
 mod metadata;
 mod pairs;
 mod process;
+mod profile;
 mod proxy;
 mod state;
 mod stream;
@@ -11,6 +12,7 @@ mod vm;
 
 pub use abi::Program;
 pub use process::Clock;
+pub use profile::Host;
 pub use proxy::Proxy;
 pub use state::{Call, CallEnd, Effect};
 pub use vm::Vm;

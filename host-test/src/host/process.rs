@@ -7,6 +7,8 @@ use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 use rustc_hash::FxHashMap;
 
+use super::Host;
+
 pub struct Clock {
     /// Since the harness started. Timers go by this, and it never steps.
     pub elapsed: Cell<Duration>,
@@ -30,6 +32,7 @@ impl Clock {
 }
 
 pub struct Process {
+    pub host: Host,
     pub random: Pcg64Mcg,
     pub shared_data: FxHashMap<Vec<u8>, (Vec<u8>, u32)>,
     last_version: u32,
@@ -47,8 +50,9 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(seed: u64) -> Process {
+    pub fn new(host: Host, seed: u64) -> Process {
         Process {
+            host,
             random: Pcg64Mcg::seed_from_u64(seed),
             shared_data: FxHashMap::default(),
             last_version: 0,
@@ -63,7 +67,7 @@ impl Process {
         }
     }
 
-    /// A write to a missing key always succeeds, and so does one with version 0.
+    /// FastEdge takes every write, and keeps none.
     pub fn swap(&mut self, key: &[u8], value: &[u8], version: u32) -> bool {
         if version != 0 && self.swap_conflicts > 0.0 && self.random.random_bool(self.swap_conflicts)
         {
@@ -71,7 +75,14 @@ impl Process {
         }
         self.last_version = self.last_version.checked_add(1).unwrap_or(1);
         match self.shared_data.get_mut(key) {
-            Some((_, current)) if version != 0 && version != *current => return false,
+            _ if self.host == Host::FastEdge => {}
+            stored
+                if !self
+                    .host
+                    .takes_write(version, stored.as_ref().map(|(_, current)| *current)) =>
+            {
+                return false;
+            }
             Some((stored, current)) => {
                 value.clone_into(stored);
                 *current = self.last_version;

@@ -17,7 +17,7 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn new(program: Program, clock: Rc<Clock>, setup: &Setup, seed: u64) -> Proxy {
-        let mut process = Process::new(seed);
+        let mut process = Process::new(setup.host, seed);
         process.swap_conflicts = setup.swap_conflicts;
         process.environment.extend(
             setup.token.iter().flat_map(|token| format!("LEVEE_TOKEN={token}\0").into_bytes()),
@@ -31,6 +31,14 @@ impl Proxy {
 
     /// Tries `policy` on a throwaway VM, whose writes persist, and then gives it to every thread.
     pub fn configure(&self, policy: &[u8]) -> Result<(), Rejected> {
+        let host = self.process.borrow().host;
+        if let Some(name) = host
+            .required_exports()
+            .iter()
+            .find(|name| self.program.0.module().get_export(name).is_none())
+        {
+            return Err(Rejected(format!("the module does not export {name}")));
+        }
         let policy = Rc::from(policy);
         let (logged, swap_conflicts) = {
             let mut process = self.process.borrow_mut();

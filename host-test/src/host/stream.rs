@@ -31,6 +31,8 @@ pub struct Stream {
     pub started: Duration,
     pub request: Request,
     pub response: Response,
+    /// In the module's memory.
+    pub reply_headers_at: Option<std::ops::Range<usize>>,
     use_remote_address: bool,
 }
 
@@ -46,7 +48,16 @@ impl Stream {
             join_repeated(&mut request, name);
         }
         let (phase, response) = (Phase::Held, Response::default());
-        Stream { ticket, root, phase, started, request, response, use_remote_address }
+        Stream {
+            ticket,
+            root,
+            phase,
+            started,
+            request,
+            response,
+            reply_headers_at: None,
+            use_remote_address,
+        }
     }
 
     /// The headers as the filter sees them, with the peer appended to X-Forwarded-For.

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use wasmtime::{Instance, Store, TypedFunc, WasmParams, WasmResults};
 
-use super::Program;
 use super::process::{Clock, Process};
 use super::state::{CallEnd, Effect, Root, State};
 use super::stream::{Phase, Stream};
+use super::{Host, Program, pairs};
 use crate::{Request, Response, Ticket};
 
 const CONTINUE: u32 = 0;
@@ -100,6 +100,10 @@ impl Vm {
         self.store.data_mut()
     }
 
+    fn host(&self) -> Host {
+        self.store.data().process.borrow().host
+    }
+
     pub fn memory_bytes(&self) -> usize {
         self.store.data().guest.as_ref().map_or(0, |guest| guest.0.data_size(&self.store))
     }
@@ -107,6 +111,7 @@ impl Vm {
     /// Makes a new root for `policy`, and returns whether the module accepted it.
     pub fn configure(&mut self, policy: &Rc<[u8]>) -> bool {
         let (root, accepted) = self.create_root(policy);
+        let accepted = accepted || self.host() == Host::FastEdge;
         let unused = match accepted {
             true => [
                 std::mem::replace(&mut self.current_root, root),
@@ -190,6 +195,9 @@ impl Vm {
     /// Shows the module the origin's answer or its own, and ends the stream.
     pub fn answer(&mut self, context: u32) -> Option<(Ticket, Response)> {
         let now = self.state().clock.elapsed.get();
+        if self.host() == Host::TrafficServer {
+            self.read_reply_late(context);
+        }
         let stream = self.state().streams.get_mut(&context)?;
         match stream.phase {
             _ if stream.request.is_connection => return self.close(context),
@@ -229,6 +237,15 @@ impl Vm {
     pub fn delete_root(&mut self, root: u32) {
         self.on_delete.call(&mut self.store, root, root);
         self.state().roots.remove(&root);
+    }
+
+    /// Traffic Server keeps only where a reply's headers were.
+    fn read_reply_late(&mut self, context: u32) -> Option<()> {
+        let place = self.state().streams.get(&context)?.reply_headers_at.clone()?;
+        let memory = self.store.data().guest.as_ref()?.0;
+        let headers = pairs::decode(&memory.data(&self.store)[place]);
+        self.state().streams.get_mut(&context)?.response.headers = headers;
+        Some(())
     }
 
     fn create_context(&mut self, parent: u32, register: impl FnOnce(&mut State, u32)) -> u32 {

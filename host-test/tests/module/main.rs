@@ -5,6 +5,7 @@ mod churn;
 mod connections;
 mod counting;
 mod harness;
+mod hosts;
 mod keys;
 mod leases;
 mod matching;

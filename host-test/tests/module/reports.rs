@@ -199,3 +199,78 @@ fn the_usage_path_is_under_the_edge_limits_and_tells_strangers_nothing() {
     let answers = statuses(&mut proxy, vec![ask().key("pro"); 30]);
     assert_eq!(answers.iter().filter(|status| **status == 429).count(), 12);
 }
+
+#[test]
+fn a_burst_of_questions_about_usage_is_answered_whatever_the_limiter_does() {
+    let mut proxy = Setup::new(WITH_USAGE.replace("20", "2000")).keys(KEYS).start().unwrap();
+    proxy.set_delay(millis(1)..=millis(3));
+    for (outage, status) in [(None, 200), (Some(Outage::Partitioned), 503)] {
+        proxy.set_outage(outage);
+        assert!(
+            at_once(&mut proxy, 200, &Request::get("/usage").key("pro"))
+                .iter()
+                .all(|answer| answer.status == status)
+        );
+    }
+}
+
+#[test]
+fn closed_connections_show_with_their_block_even_after_an_outage() {
+    let flood = format!(
+        r#"{ONE_A_MINUTE}, "penalty": "1h"}}, {{"route": "/login", "limit": 1, "window": "1m", "scope": "central", "on_failure": "closed""#
+    );
+    let mut proxy = Harness::new(policy(&flood));
+    proxy.kill_limiter();
+    assert_eq!(statuses(&mut proxy, [Request::get("/login"), Request::get("/")]), [503, 429]);
+    proxy.advance(seconds(10));
+    proxy.start_limiter();
+    assert_eq!(proxy.admitted(40, &Request::connection()), 0);
+    proxy.advance(seconds(4));
+    let top = proxy.top();
+    assert_eq!(
+        (&*top.policies[0].policy, top.policies[0].refused, top.refused[0].requests),
+        ("closed connections", 40, 40)
+    );
+    assert_eq!((&*top.blocks[0].client, &*top.blocks[0].policy), ("192.0.2.1", "one"));
+}
+
+#[test]
+fn each_shadow_names_the_client_by_its_own_key() {
+    let shadows =
+        format!(r#"{ONE_A_MINUTE}}}, {{"name": "plan", "tier": "*", "limit": 1, "window": "1m""#);
+    let mut proxy = Setup::new(file(r#""mode": "shadow","#, &shadows)).keys(KEYS).start().unwrap();
+    proxy.admitted(3, &with_key("pro"));
+    proxy.advance(seconds(4));
+    let named: Vec<_> =
+        proxy.top().shadow_refused.into_iter().map(|row| row.policy + " " + &row.client).collect();
+    assert_eq!(named, ["one 192.0.2.1", "plan acme"]);
+}
+
+#[test]
+fn an_account_leaves_the_list_of_those_near_a_quota_when_its_plan_grows() {
+    let mut proxy = fleet(two_plans("", 5, 1_000, MONTHLY));
+    proxy.admitted(4, &with_key("free-1"));
+    assert_eq!(proxy.top().near_quota[0].remaining, 1);
+    proxy.reload_keys(KEYS.replace(r#""free""#, r#""pro""#)).unwrap();
+    proxy.advance(seconds(2));
+    proxy.admitted(1, &with_key("free-1"));
+    assert!(proxy.top().near_quota.is_empty());
+}
+
+#[test]
+fn an_idle_proxy_hears_of_a_reset_after_the_limiter_was_killed() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut proxy = Setup::new(two_plans("", 1, 1, r#""window": "month", "scope": "proxy""#))
+        .keys(KEYS)
+        .store(folder.path())
+        .start()
+        .unwrap();
+    assert_eq!(proxy.admitted(2, &with_key("pro")), 1);
+    proxy.advance(seconds(60));
+    proxy.reset("acme");
+    proxy.kill_limiter();
+    proxy.start_limiter();
+    proxy.send(with_key("free-1"));
+    proxy.advance(seconds(1));
+    assert_eq!(proxy.admitted(2, &with_key("pro")), 1);
+}

@@ -1,10 +1,11 @@
 //! An operator's look at one account or address, and the reset of an account.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use levee::account::AccountId;
 use levee::address;
-use levee::key::address_label;
+use levee::key::{self, Part, address_label};
 use levee::report::Reset;
 use levee::wire::Purpose;
 use serde::{Deserialize, Serialize};
@@ -13,6 +14,8 @@ use tokio::time::Instant;
 use crate::server::{Directory, Service};
 use crate::usage::{Statement, Who};
 
+/// How logs and the dashboard start the label of an account whose name is unknown.
+const HASHED: &str = "account#";
 const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
@@ -20,6 +23,9 @@ pub struct Lookup {
     /// One of these two is what was asked about.
     pub account: Option<String>,
     pub address: Option<String>,
+    /// After a reset, the policies whose keys have more than the account, so that their counters cannot be found.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub not_reset: Vec<String>,
     #[serde(flatten)]
     pub statement: Statement,
 }
@@ -40,20 +46,53 @@ impl Service {
             Who::Address(address) => (None, Some(address)),
             Who::Caller(_) => (None, None),
         };
+        let rules = self.limiter.own_rules();
+        let mut shown = account.map(|account| {
+            self.directory()
+                .holder(account)
+                .map_or(key::account_label(account), |(name, _)| name.into())
+        });
+        let mut not_reset = Vec::new();
         if let (Some(account), Purpose::Reset) = (account, purpose) {
+            // Tokens and endpoints cannot be asked whether an account exists.
+            let is_seen = self.directory().holder(account).is_some()
+                || self
+                    .limiter
+                    .board(self.now())
+                    .account_behind(&key::account_label(account))
+                    .is_some()
+                || self
+                    .survey(who, Purpose::Look)
+                    .await?
+                    .limits
+                    .iter()
+                    .any(|line| line.used > Some(0) || line.blocked_seconds.is_some());
+            if !is_seen {
+                return Err((
+                    404,
+                    "the limiter has no usage, block or recent traffic of such an account".into(),
+                ));
+            }
             self.survey(who, purpose).await?;
             self.limiter.announce(Reset { number: rand::random(), account }, self.now());
-            let is_listed = self.directory().holder(account).is_some();
-            let shown = if is_listed {
-                format!("the account {name:?}")
-            } else {
-                levee::key::account_label(account)
-            };
-            log::info!("the usage and blocks of {shown} were reset");
+            shown = shown.filter(|_| name.starts_with(HASHED)).or(Some(name.into()));
+            log::info!(
+                "the usage and blocks of the account {:?} were reset",
+                shown.as_deref().unwrap_or_default()
+            );
+            let others =
+                rules.file.policies.iter().filter(|policy| {
+                    policy.counts_accounts() && policy.key.parts != [Part::Account]
+                });
+            not_reset = others
+                .map(|policy| policy.name.clone())
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .collect();
         }
 
         let mut statement = self.survey(who, Purpose::Look).await?;
-        let (now, rules) = (self.now(), self.limiter.own_rules());
+        let now = self.now();
         let board = self.limiter.board(now);
         for line in &mut statement.limits {
             let policy = rules
@@ -70,14 +109,23 @@ impl Service {
                 line.blocked_seconds.or(reported.map(|left| left.whole_seconds()));
         }
         Ok(Lookup {
-            account: account.map(|_| name.into()),
+            account: shown,
+            not_reset,
             address: address.map(|address| address.to_string()),
             statement,
         })
     }
 
     fn find(&self, name: &str, purpose: Purpose) -> Result<Who, (u16, &'static str)> {
-        let (id, directory) = (AccountId::of(name.as_bytes()), self.directory());
+        let id = match name.starts_with(HASHED) {
+            true => self
+                .limiter
+                .board(self.now())
+                .account_behind(name)
+                .ok_or((404, "no account with that label has had traffic lately"))?,
+            false => AccountId::of(name.as_bytes()),
+        };
+        let directory = self.directory();
         let is_complete = matches!(directory, Directory::File(_))
             && self.limiter.own_rules().file.plans.identity.is_none();
         // The dashboard shows a network with its prefix.

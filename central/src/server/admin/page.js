@@ -23,6 +23,7 @@
  * @property {string | null} address
  * @property {string | null} tier
  * @property {string} access
+ * @property {string[]} [not_reset]
  * @property {{policy: string, tier: string, routes: string[], limit: number | null, burst: number, window: string | null,
  *   used: number | null, remaining: number | null, reset_seconds: number | null, blocked_seconds: number | null,
  *   note: string | null}[]} limits
@@ -75,9 +76,9 @@ function showTable(id, ifEmpty, columns, rows) {
     ?.focus({ preventScroll: true });
 }
 
-/** Hashes and keys of several parts cannot be looked up. @param {string} client */
+/** Hashes of secrets, and keys of several parts, cannot be looked up. @param {string} client */
 const link = (client) =>
-  /^(unverified|global)$|^[\w:.-]+(#[0-9a-f]{8}|=)|,/.test(client)
+  /^(unverified|global)$|^(?!account#)[\w:.-]+(#[0-9a-f]{8}|=)|,/.test(client)
     ? client
     : element("button", [client], { onclick: () => lookUp(client) });
 
@@ -217,6 +218,7 @@ async function lookUp(name, isReset = false) {
     found.tier,
     found.access !== "limited" && found.access,
     isReset && "reset",
+    found.not_reset && `except ${found.not_reset.join(", ")}`,
   ];
   part("whose").textContent = facts ? facts.filter(Boolean).join(" · ") : "No result";
   const rows = (found?.limits ?? []).map((line) => [
@@ -234,7 +236,7 @@ async function lookUp(name, isReset = false) {
   ]);
   const ifEmpty = found ? "No limit applies." : (answer?.body.error ?? "The limiter did not answer.");
   showTable("limits", ifEmpty, ["Policy", "Routes", "Limit", "Used", "Left", "Resets in", "Note"], rows);
-  shownAccount = found?.account ?? "";
+  shownAccount = found?.account ? name : "";
   part("reset").hidden = !shownAccount;
   part("result").hidden = false;
   part("result").focus();

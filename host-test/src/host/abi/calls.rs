@@ -21,6 +21,10 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
          timeout: u32,
          token_at: u32| {
             let (mut guest, state) = enter(&mut call);
+            assert!(
+                state.process.borrow().host != Host::TrafficServer,
+                "Traffic Server would send the token to the host named levee"
+            );
             let headers = pairs::decode(guest.bytes(headers, headers_length));
             let header = |wanted: &str| {
                 headers.iter().find(|(name, _)| name == wanted).map(|(_, value)| value.clone())

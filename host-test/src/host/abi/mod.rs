@@ -9,6 +9,7 @@ use std::sync::LazyLock;
 
 use wasmtime::{Caller, Engine, InstancePre, Linker, Module, Result};
 
+use super::Host;
 use super::state::State;
 
 const OK: u32 = 0;

@@ -45,6 +45,10 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
         "proxy_define_metric",
         |mut call: Call, _kind: u32, name: u32, length: u32, id_at: u32| {
             let (mut guest, state) = enter(&mut call);
+            let to_nul =
+                guest.0[name as usize..].iter().take_while(|byte| **byte != 0).count() as u32;
+            let length =
+                if state.process.borrow().host == Host::TrafficServer { to_nul } else { length };
             let id = state.process.borrow_mut().define_metric(guest.text(name, length));
             guest.write(id_at, &(id as u32).to_le_bytes());
             OK

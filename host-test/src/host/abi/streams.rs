@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::host::stream::Phase;
-use crate::host::{Effect, pairs};
+use crate::host::{Effect, pairs, profile};
 
 pub fn define(linker: &mut Linker<State>) -> Result<()> {
     linker.func_wrap(
@@ -10,16 +10,9 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
         "proxy_get_property",
         |mut call: Call, path: u32, path_length: u32, start_at: u32, length_at: u32| {
             let (guest, state) = enter(&mut call);
-            let found = match (guest.bytes(path, path_length), state.streams.get(&state.context)) {
-                (b"plugin_name" | b"node\0id", _) => {
-                    state.outgoing.extend(b"levee");
-                    Some(())
-                }
-                (path, stream) => {
-                    stream.and_then(|stream| stream.property(path, &mut state.outgoing))
-                }
-            };
-            found.map_or(Ok(NOT_FOUND), |()| give(&mut call, start_at, length_at))
+            let (host, stream) = (state.process.borrow().host, state.streams.get(&state.context));
+            let found = host.property(guest.bytes(path, path_length), stream, &mut state.outgoing);
+            found.map_or_else(Ok, |()| give(&mut call, start_at, length_at))
         },
     )?;
     linker.func_wrap(
@@ -38,6 +31,14 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
         |mut call: Call, map: u32, start_at: u32, length_at: u32| {
             let (_, state) = enter(&mut call);
             match (map, state.streams.get(&state.context)) {
+                (REQUEST_HEADERS, Some(stream))
+                    if state.process.borrow().host == Host::TrafficServer =>
+                {
+                    pairs::encode(
+                        profile::traffic_server_headers(stream).into_iter(),
+                        &mut state.outgoing,
+                    );
+                }
                 (REQUEST_HEADERS, Some(stream)) if stream.phase == Phase::Held => {
                     stream.encode_request_headers(&mut state.outgoing);
                 }
@@ -70,6 +71,8 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
             let (guest, state) = enter(&mut call);
             assert_may_release(state);
             if let Some(stream) = state.stream() {
+                stream.reply_headers_at =
+                    Some(headers as usize..(headers + headers_length) as usize);
                 let headers = pairs::decode(guest.bytes(headers, headers_length));
                 stream.reply(status as u16, headers, guest.text(body, body_length), grpc_status);
                 state.effects.push_back(Effect::Reply { context: state.context });

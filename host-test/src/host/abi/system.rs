@@ -34,6 +34,15 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
         "proxy_set_tick_period_milliseconds",
         |mut call: Call, milliseconds: u32| {
             let (_, state) = enter(&mut call);
+            let host = state.process.borrow().host;
+            assert!(
+                host != Host::TrafficServer || milliseconds > 0,
+                "Traffic Server would tick without a pause"
+            );
+            assert!(
+                host != Host::Nginx || state.context == state.root_id(),
+                "nginx traps when a stream sets the tick"
+            );
             let (id, period) = (state.root_id(), Duration::from_millis(milliseconds.into()));
             if let Some(root) = state.roots.get_mut(&id) {
                 root.tick_period = period;

@@ -1,0 +1,149 @@
+//! `levee export istio` and `levee export envoy-gateway`.
+//!
+//! The policy file is never changed on its way in, as proxies would then differ from the limiter.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use levee::client::ClientIp;
+use minijinja::{Environment, context};
+use serde_json::{Map, Value, json};
+
+use crate::endpoint::Endpoint;
+use crate::envoy::config::{HTTP2, tcp_address};
+use crate::input_file::PolicyFile;
+use crate::terminal::printable_json;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The policy file
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// Where you have pushed the module's image, such as registry.example.com/levee-module:0.1.0
+    #[arg(long, value_name = "URL")]
+    image: String,
+    /// The Gateway to protect
+    #[arg(long, value_name = "NAME", value_parser = name)]
+    gateway: Option<String>,
+    /// For Istio without the Gateway API: a label of the gateway's pods, such as istio=ingressgateway
+    #[arg(long, value_name = "KEY=VALUE", value_parser = label, conflicts_with = "gateway")]
+    selector: Option<(String, String)>,
+    /// The gateway's namespace
+    #[arg(long, value_name = "NAME", default_value = "default", value_parser = name)]
+    namespace: String,
+    /// Where `levee serve` listens, if the policy file needs it
+    #[arg(long, value_name = "HOST:PORT", default_value = "levee.levee.svc.cluster.local:7450")]
+    limiter: Endpoint,
+    /// The Secret to pull the image with
+    #[arg(long, value_name = "NAME", value_parser = name)]
+    pull_secret: Option<String>,
+    /// The load balancer names clients with the PROXY protocol
+    #[arg(long)]
+    proxy_protocol: bool,
+    /// So many HTTP load balancers each add to X-Forwarded-For. Prefer client_ip.trusted_proxies
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..))]
+    trusted_hops: Option<u8>,
+}
+
+/// What passes needs no escaping, in YAML or in a shell.
+fn name(text: &str) -> Result<String, &'static str> {
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._/".contains(&byte));
+    (is_plain && text.starts_with(char::is_alphanumeric))
+        .then(|| text.into())
+        .ok_or("expected a Kubernetes name")
+}
+
+fn label(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
+    Ok((name(key)?, name(value)?))
+}
+
+pub fn istio(arguments: &Arguments) -> Result<String> {
+    let file = PolicyFile::load(&arguments.config)?;
+    let config = &file.config;
+    let of_gateway = arguments
+        .gateway
+        .clone()
+        .map(|name| ("gateway.networking.k8s.io/gateway-name".into(), name));
+    let label = arguments
+        .selector
+        .clone()
+        .or(of_gateway)
+        .context("name the gateway with --gateway or --selector")?;
+    let can_close = config.table_name.is_some() || config.closing_policies().next().is_none();
+    const ADD_NAME: &str = r#"Istio names each plugin differently, so the connection filter would not find the blocks. Add "table": {"name": "levee"} to the policy file"#;
+    let has_connections = config.connections.is_set();
+    ensure!(can_close || !has_connections, ADD_NAME);
+    if !can_close {
+        log::warn!("blocked clients get 429, and their connections are not closed. {ADD_NAME}");
+    }
+    let own = context! { labels => json!({ label.0: label.1 }).to_string(), connections => can_close && config.uses_connection_filter() };
+    arguments.render(include_str!("istio.yaml.j2"), &file, own)
+}
+
+pub fn envoy_gateway(arguments: &Arguments) -> Result<String> {
+    let file = PolicyFile::load(&arguments.config)?;
+    let config = &file.config;
+    ensure!(arguments.gateway.is_some(), "name the Gateway with --gateway");
+    ensure!(
+        !is_of_mesh(&file),
+        "only Istio has clusters named outbound|...; remove central.cluster"
+    );
+    let has_connections = config.connections.is_set();
+    ensure!(
+        !has_connections,
+        "Envoy Gateway loads no wasm network filter; remove connections from the policy file"
+    );
+    if config.uses_connection_filter() {
+        log::warn!(
+            "Envoy Gateway loads no wasm network filter, so blocked clients get 429, and their connections are not closed"
+        );
+    }
+    arguments.render(include_str!("envoy-gateway.yaml.j2"), &file, context! {})
+}
+
+fn is_of_mesh(file: &PolicyFile) -> bool {
+    file.config.central.cluster.starts_with("outbound|")
+}
+
+impl Arguments {
+    fn render(&self, template: &str, file: &PolicyFile, own: minijinja::Value) -> Result<String> {
+        let (config, trusts_host) =
+            (&file.config, matches!(file.config.client_ip, ClientIp::TrustHost));
+        ensure!(
+            trusts_host || self.trusted_hops.is_none(),
+            r#"with --trusted-hops the policy file needs "client_ip": {{"trust_proxy_address": true}}, or all clients would share one counter"#
+        );
+        if trusts_host && self.trusted_hops.is_none() {
+            log::warn!(
+                "trust_proxy_address is right only if the gateway finds the client already; otherwise add --trusted-hops"
+            );
+        }
+        let mut topology = Map::new();
+        topology.extend(self.proxy_protocol.then(|| ("proxyProtocol".into(), json!({}))));
+        topology.extend(self.trusted_hops.map(|hops| ("numTrustedProxies".into(), hops.into())));
+        // JSON is YAML, but for some escapes and raw characters that kubectl turns down or alters.
+        let policy = serde_json::to_string_pretty(&serde_json::from_str::<Value>(&file.text)?)?;
+        let quoted = |text: &str| printable_json(&Value::from(text).to_string());
+        let values = context! {
+            policy => policy.split('\n').map(printable_json).collect::<Vec<_>>().join("\n"),
+            image => quoted(&self.image),
+            gateway => self.gateway,
+            selector => self.selector.as_ref().map(|(key, value)| format!("{key}={value}")),
+            namespace => self.namespace,
+            pull_secret => self.pull_secret,
+            limiter => config.has_limiter().then(|| tcp_address(&self.limiter)),
+            cluster => quoted(&config.central.cluster),
+            own_cluster => config.has_limiter() && !is_of_mesh(file),
+            http2 => config.central.speaks_rls.then(|| HTTP2.trim_start()),
+            topology => (!topology.is_empty()).then(|| Value::from(topology).to_string()),
+            proxy_protocol => self.proxy_protocol,
+            hops => self.trusted_hops,
+            ..own
+        };
+        let mut templates = Environment::new();
+        templates.set_trim_blocks(true);
+        templates.set_keep_trailing_newline(true);
+        Ok(templates.render_str(template, values)?)
+    }
+}
