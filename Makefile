@@ -1,5 +1,5 @@
 # Each target installs what it lacks in .tools. ENVOY names an Envoy binary to use instead.
-.PHONY: build dist demo test test-installs test-oldest-envoy lint bench example
+.PHONY: build dist demo test test-installs test-oldest-envoy lint bench simulate fuzz soak example
 
 # Evaluated where it is used, so that a target installs only what it needs.
 WASM_TOOLCHAIN = $$(scripts/install-wasm32)
@@ -25,6 +25,8 @@ lint:
 	@scripts/install-wasm32 >/dev/null
 	cargo fmt --all --check
 	cargo clippy --release --locked --workspace --all-targets -- --deny warnings
+	cargo clippy --release --locked --package levee-core-bench --package levee-fuzz --all-targets \
+		--features peers,libfuzzer-sys -- --deny warnings
 	PATH="$(WASM_TOOLCHAIN):$$PATH" cargo-clippy clippy --locked --target wasm32-unknown-unknown \
 		--target-dir target/lint-wasm32 $(WASM_CRATES) -- --deny warnings
 	"$$(scripts/install-shellcheck)" .ci/run scripts/*
@@ -55,8 +57,21 @@ bench: build
 	PATH="$(WASM_TOOLCHAIN):$$PATH" cargo build --locked --package levee-empty-filter \
 		--target wasm32-unknown-unknown --config host-test/module.toml --profile wasm --target-dir target/empty-filter
 	target/release/levee-bench $(BENCH)
+ifndef BENCH
 	$(WITH_NODE) npm run bench --prefix filters/workers
-	cargo bench --locked --workspace --bench core
+	cargo bench --locked --package levee-core-bench --features peers
+endif
+
+SEEDS ?= 0..10000
+simulate:
+	@scripts/install-wasm32 >/dev/null
+	SEEDS=$(SEEDS) cargo test --release --locked --workspace --test simulation
+
+fuzz:
+	scripts/fuzz 300
+
+soak: build
+	target/release/levee-bench --soak 20
 
 # Envoy cannot include a file, so the example config holds a copy of the example policy file.
 example: build

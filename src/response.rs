@@ -205,8 +205,26 @@ fn list(shown: &[&Standing], config: &Config, now: Time, set: &mut dyn FnMut(&'s
         };
         shown.iter().filter_map(item).collect::<Vec<_>>().join(", ")
     };
-    set("ratelimit", &joined(&|s| format!("r={};t={}", s.remaining, s.reset.whole_seconds())));
+    set(
+        "ratelimit",
+        &joined(&|s| format!("r={};t={}", s.remaining, until_more(s, config).whole_seconds())),
+    );
     set("ratelimit-policy", &joined(&|s| quota_policy(s, config, now)));
+}
+
+/// A client that is told `r=0` waits for `t`, and an empty bucket has a unit long before it is full.
+fn until_more(standing: &Standing, config: &Config) -> Span {
+    let is_bucket = config
+        .policies
+        .get(standing.policy)
+        .and_then(|policy| policy.shape)
+        .is_some_and(|rule| rule.algorithm.is_bucket());
+    match is_bucket && standing.remaining == 0 && standing.wait.is_none() {
+        true => standing
+            .reset
+            .min(Span(standing.window.length().0.div_ceil(standing.limit.max(1).into()))),
+        false => standing.reset,
+    }
 }
 
 fn quota_policy(standing: &Standing, config: &Config, now: Time) -> String {

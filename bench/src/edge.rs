@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
+use crate::limiter::{self, Limiter};
 use crate::load::Traffic;
+use crate::proxy::Proxy;
 use crate::rounds::{self, Variant};
 use crate::{EMPTY_MODULE, MODULE, judge, proxy};
 
@@ -34,23 +36,57 @@ pub fn run(rounds: usize) {
             levee("many", with_routes(per_address(GENEROUS), 500)),
             200,
         ),
+        variant(
+            "Levee, one policy, reporting",
+            proxy::levee("reporting", json!({"central": {}, "policies": [per_address(GENEROUS)]})),
+            200,
+        ),
         variant("local_ratelimit, refusing", local_ratelimit(0), 429),
         variant("Levee, refusing", levee("refusing", vec![per_address(0)]), 429),
     ];
-    let proxy = rounds::start(&variants, vec![]);
+    let folder = limiter::files(&json!({"policies": []}), 0);
+    let limiter = Limiter::start(folder.path(), &[]);
+    let proxy = rounds::start(&variants, vec![proxy::cluster("levee", limiter.address)]);
     for connections in [32, 1] {
-        let [_, _, _, empty, one, fifty, ..] =
+        let [_, _, _, empty, one, fifty, _, reporting, ..] =
             rounds::compare(&proxy, &variants, connections, rounds);
         judge("one policy against the empty filter", one.added / empty.added, 2.1);
         judge("fifty policies against one", fifty.added / one.added, 1.3);
+        judge("reporting against not", reporting.added / one.added, 1.03);
     }
     let requests = 2 * (u64::from(rounds::WARM_UP) + rounds as u64 * u64::from(rounds::SLICE));
     levee_envoy_example::wait_until("the filters have counted every request", || {
         let allowed =
             |policy| proxy.envoy.stat(&format!("wasmcustom.levee.policy.{policy}.allowed"));
-        (allowed("flood"), allowed("search")) == (Some(3 * requests), Some(2 * requests))
+        (allowed("flood"), allowed("search")) == (Some(4 * requests), Some(2 * requests))
     });
     judge("levee.wasm in KB", std::fs::metadata(MODULE).unwrap().len() as f64 / 1e3, 500.0);
+}
+
+/// Both workers and the load share the two cores, so latency is that of a machine with none to spare.
+pub fn contend(rounds: usize) {
+    println!("\nTwo workers");
+    let variant = |name, filter, clients| Variant {
+        name,
+        filter,
+        traffic: Traffic { clients, keys: 0, status: 200 },
+        server: None,
+    };
+    let levee =
+        |name| proxy::levee(name, json!({"policies": [{"limit": GENEROUS, "window": "1m"}]}));
+    let variants = [
+        variant("bare proxy", None, 1),
+        variant("local_ratelimit, one address", local_ratelimit(GENEROUS), 1),
+        variant("Levee, 1,000 addresses", levee("many"), 1_000),
+        variant("Levee, one address", levee("one"), 1),
+    ];
+    let proxy = Proxy::start_with(
+        &variants.each_ref().map(|variant| variant.filter.clone()),
+        vec![],
+        2,
+        |_, _| {},
+    );
+    rounds::compare(&proxy, &variants, 32, rounds);
 }
 
 /// `first`, one policy for the route that the load asks for, and others near it.

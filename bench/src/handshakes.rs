@@ -59,7 +59,7 @@ pub fn run(rounds: usize) {
     closing["typed_config"]["config"]["root_id"] = "connections".into();
     closing["typed_config"]["config"]["failure_policy"] = "FAIL_OPEN".into();
     let proxy =
-        Proxy::start_with(&[edge::local_ratelimit(LIMIT), levee], vec![], |index, chain| {
+        Proxy::start_with(&[edge::local_ratelimit(LIMIT), levee], vec![], 1, |index, chain| {
             chain["transport_socket"] = socket.clone();
             if index == 1 {
                 chain["filters"].as_array_mut().unwrap().insert(0, closing.clone());

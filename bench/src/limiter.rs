@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
+use levee_envoy_example::live::ADMIN_TOKEN;
 use levee_envoy_example::{Process, TOKEN, free_address};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -44,8 +45,11 @@ pub fn files(policy: &Value, keys: u32) -> TempDir {
 
 impl Limiter {
     pub fn start(folder: &Path, options: &[&str]) -> Limiter {
-        let (mut command, address) =
-            (Command::new(Path::new(LEVEE).canonicalize().unwrap()), free_address());
+        Limiter::start_at(free_address(), folder, options)
+    }
+
+    pub fn start_at(address: SocketAddr, folder: &Path, options: &[&str]) -> Limiter {
+        let mut command = Command::new(Path::new(LEVEE).canonicalize().unwrap());
         command.args([
             "serve",
             "--config",
@@ -55,8 +59,13 @@ impl Limiter {
             "--listen",
             &address.to_string(),
         ]);
-        let mut process =
-            Process::start(command.args(options).current_dir(folder).env("LEVEE_TOKEN", TOKEN));
+        let mut process = Process::start(
+            command
+                .args(options)
+                .current_dir(folder)
+                .env("LEVEE_TOKEN", TOKEN)
+                .env("LEVEE_ADMIN_TOKEN", ADMIN_TOKEN),
+        );
         process.wait_for("listening on", 1);
         Limiter { process, address }
     }

@@ -11,8 +11,12 @@ pub const LOAD_CORE: usize = 1;
 
 /// Threads and processes that start later inherit this.
 pub fn pin_to(core: usize) {
+    pin_to_all(&[core]);
+}
+
+pub fn pin_to_all(wanted: &[usize]) {
     let mut cores = CpuSet::new();
-    cores.set(core).unwrap();
+    wanted.iter().for_each(|core| cores.set(*core).unwrap());
     sched_setaffinity(Pid::from_raw(0), &cores).expect("the benchmarks need cores 0 and 1");
 }
 

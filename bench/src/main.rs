@@ -1,6 +1,7 @@
 //! `make bench`: Levee beside its peers, on two cores. docs/performance.md gives the method.
 
 mod abuse;
+mod admin;
 mod calls;
 mod edge;
 mod handshakes;
@@ -14,6 +15,7 @@ mod replay;
 mod rls;
 mod rounds;
 mod served;
+mod soak;
 mod valkey;
 
 use std::net::SocketAddr;
@@ -33,6 +35,9 @@ struct Arguments {
     /// That server's process id, to read its CPU time
     #[arg(long, value_name = "PID", requires = "rls")]
     rls_pid: Option<u32>,
+    /// Soak a whole stack for this many minutes instead
+    #[arg(long, value_name = "MINUTES", conflicts_with = "suites")]
+    soak: Option<u64>,
     #[arg(long, hide = true)]
     serve_rls: Option<SocketAddr>,
 }
@@ -40,6 +45,7 @@ struct Arguments {
 #[derive(Clone, Copy, ValueEnum)]
 enum Suite {
     Edge,
+    Contention,
     Memory,
     Abuse,
     Handshakes,
@@ -47,6 +53,7 @@ enum Suite {
     Limiter,
     Rls,
     Valkey,
+    Admin,
     Replay,
 }
 
@@ -57,14 +64,19 @@ const EMPTY_MODULE: &str =
     "target/empty-filter/wasm32-unknown-unknown/wasm/levee_empty_filter.wasm";
 
 fn main() {
-    let Arguments { suites, rounds, rls, rls_pid, serve_rls } = Arguments::parse();
+    let Arguments { suites, rounds, rls, rls_pid, soak, serve_rls } = Arguments::parse();
     if let Some(address) = serve_rls {
         return rls::serve(address);
+    }
+    if let Some(minutes) = soak {
+        return soak::run(minutes);
     }
     machine::pin_to(machine::LOAD_CORE);
     for suite in if suites.is_empty() { Suite::value_variants() } else { &suites } {
         match suite {
             Suite::Edge => edge::run(rounds),
+            Suite::Contention => edge::contend(rounds),
+            Suite::Admin => admin::run(),
             Suite::Memory => memory::run(),
             Suite::Abuse => abuse::run(rounds),
             Suite::Handshakes => handshakes::run(rounds),

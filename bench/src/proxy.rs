@@ -1,4 +1,4 @@
-//! One Envoy with one worker, and a listener for each filter under test.
+//! One Envoy, with a listener for each filter under test.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -18,13 +18,14 @@ pub struct Proxy {
 impl Proxy {
     /// `None` is a bare listener. `clusters` are those that the filters call.
     pub fn start(filters: &[Option<Value>], clusters: Vec<Value>) -> Proxy {
-        Proxy::start_with(filters, clusters, |_, _| {})
+        Proxy::start_with(filters, clusters, 1, |_, _| {})
     }
 
     /// `edit` may change each listener's filter chain, given with its position.
     pub fn start_with(
         filters: &[Option<Value>],
         mut clusters: Vec<Value>,
+        workers: usize,
         edit: impl Fn(usize, &mut Value),
     ) -> Proxy {
         let (origin, admin) = (Origin::start(), free_address());
@@ -41,8 +42,8 @@ impl Proxy {
         let config = json!({"admin": {"address": socket(admin)}, "static_resources": {"listeners": listeners, "clusters": clusters}});
         let file = tempfile::NamedTempFile::with_suffix(".json").unwrap();
         std::fs::write(&file, config.to_string()).unwrap();
-        machine::pin_to(machine::ENVOY_CORE);
-        let envoy = Envoy::start(Path::new("."), file.path(), admin, 1);
+        machine::pin_to_all(&[machine::ENVOY_CORE, machine::LOAD_CORE][..workers]);
+        let envoy = Envoy::start(Path::new("."), file.path(), admin, workers);
         machine::pin_to(machine::LOAD_CORE);
         Proxy { envoy, listeners: addresses, _origin: origin }
     }
@@ -83,7 +84,7 @@ fn listener(address: SocketAddr, under_test: &Option<Value>) -> Value {
         "http_filters": under_test.iter().chain(&router).collect::<Vec<_>>(),
         "route_config": {"virtual_hosts": [{"name": "all", "domains": ["*"], "routes": routes}]},
     });
-    json!({"address": socket(address), "filter_chains": [{"filters": [{"name": "http", "typed_config": manager}]}]})
+    json!({"address": socket(address), "connection_balance_config": {"exact_balance": {}}, "filter_chains": [{"filters": [{"name": "http", "typed_config": manager}]}]})
 }
 
 fn socket(address: SocketAddr) -> Value {

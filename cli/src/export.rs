@@ -1,7 +1,7 @@
 //! `levee export`
 
 use std::io::{IsTerminal, Write};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -74,6 +74,9 @@ struct EnvoyArguments {
     /// Use Envoy's own ratelimit filter in place of the module, with `levee serve --rls` at this address
     #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["limiter", "module"])]
     rls: Vec<Endpoint>,
+    /// Reach the --rls address without TLS, because a service mesh encrypts the calls
+    #[arg(long, requires = "rls")]
+    rls_behind_mesh: bool,
     /// Reach the limiter over TLS, and trust this PEM certificate authority
     #[arg(long, value_name = "FILE")]
     limiter_ca: Option<PathBuf>,
@@ -138,6 +141,17 @@ fn envoy_config(arguments: &EnvoyArguments) -> Result<String> {
         ensure!(
             arguments.upstream.is_some(),
             "--rls needs --upstream, as Envoy's ratelimit filter skips a direct answer"
+        );
+        let is_local = |server: &Endpoint| {
+            server.host == "localhost"
+                || server.host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+        };
+        let is_exposed = !arguments.rls.iter().all(is_local)
+            && arguments.limiter_ca.is_none()
+            && !arguments.rls_behind_mesh;
+        ensure!(
+            !is_exposed,
+            "Envoy's own filter sends API keys and URLs as they are; add --limiter-ca for TLS, or --rls-behind-mesh if the network is encrypted"
         );
         entries::shortfalls(config).iter().for_each(|line| log::warn!("{line}"));
         ensure!(

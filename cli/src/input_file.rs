@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use levee::Config;
 use levee::config::{Fault, Faults, MAX_FILE_BYTES};
 use levee_central::directory::{KeyFile, MAX_KEY_FILE_BYTES};
@@ -37,6 +37,8 @@ impl PolicyFile {
 
 /// The keys, and the file's bytes.
 pub fn load_keys(path: &Path) -> Result<(KeyFile, Vec<u8>)> {
+    let is_huge = path.metadata().is_ok_and(|file| file.len() > MAX_KEY_FILE_BYTES as u64);
+    ensure!(!is_huge, "{} is larger than the limit of 1 GiB", path.display());
     load(path, MAX_KEY_FILE_BYTES, KeyFile::parse)
 }
 

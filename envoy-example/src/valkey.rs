@@ -60,7 +60,7 @@ impl Valkey {
         self.try_ask(command).unwrap_or_else(|error| panic!("{command}: {error}"))
     }
 
-    fn try_ask<T: FromRedisValue>(&self, command: &str) -> RedisResult<T> {
+    pub fn try_ask<T: FromRedisValue>(&self, command: &str) -> RedisResult<T> {
         let words: Vec<&str> = command.split(' ').collect();
         redis::Cmd::new().arg(words).query(&mut redis::Client::open(self.url())?.get_connection()?)
     }

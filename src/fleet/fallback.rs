@@ -11,7 +11,7 @@ use crate::prelude::*;
 use crate::tally::Event;
 use crate::verdict::Ledger;
 use crate::wire::{Credential, Failure};
-use crate::{Outcome, Standing, Time, Verdict};
+use crate::{Outcome, Span, Standing, Time, Verdict};
 
 impl Fleet {
     #[inline(never)]
@@ -37,12 +37,26 @@ impl Fleet {
             if !self.admit_caller(&mut pending, identity, site)
                 || !self.count_at_proxy(&mut pending, site)
             {
-                return self.conclude(pending);
+                return self.conclude_guess(pending, unseen_asks.is_some());
             }
         }
+        let is_guess = unseen_asks.is_some();
         if self.apply_failure_modes(&mut pending, site) {
             let owed = unseen_asks.unwrap_or_else(|| core::mem::take(&mut pending.asks));
             self.record_debts(&mut pending, &owed, failure, site);
+        }
+        self.conclude_guess(pending, is_guess)
+    }
+
+    /// A paying caller that was taken for a stranger must not be told to come back next month.
+    fn conclude_guess(&mut self, mut pending: Pending, is_guess: bool) -> Verdict {
+        for standing in pending
+            .verdict
+            .standings
+            .iter_mut()
+            .filter(|standing| is_guess && standing.wait > Some(Span::SECOND))
+        {
+            (standing.wait, standing.reset) = (Some(Span::SECOND), Span::SECOND);
         }
         self.conclude(pending)
     }

@@ -158,6 +158,11 @@ impl Topology {
         }
         let slots: Vec<Vec<Value>> = match guide.query(cmd("CLUSTER").arg("SLOTS").take()).await {
             Err(error) if matches!(error.code(), Some("ERR" | "NOPERM")) => {
+                let info: String =
+                    guide.query(cmd("INFO").arg("cluster").take()).await.unwrap_or_default();
+                if info.contains("cluster_enabled:1") {
+                    return Err(error);
+                }
                 // Limiters would each take the first to answer, and split their usage between them.
                 if self.address.seeds.len() > 1 {
                     return Err((

@@ -18,13 +18,9 @@ pub const PSEUDO_HEADERS: [(&str, &str); 3] =
 pub const HEADER: &str = "header:";
 pub const CLAIM: &str = "claim:";
 /// What tells a browser's preflight, which spends no plan's units, from any other OPTIONS.
-const PREFLIGHT_HEADERS: [&str; 5] = [
-    "origin",
-    "access-control-request-method",
-    "content-length",
-    "transfer-encoding",
-    "authorization",
-];
+/// It also matters whether there is an `authorization`, but not what that holds.
+const PREFLIGHT_HEADERS: [&str; 4] =
+    ["origin", "access-control-request-method", "content-length", "transfer-encoding"];
 
 /// One request, as one or more descriptors describe it.
 pub struct Described<'a> {

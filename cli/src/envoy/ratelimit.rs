@@ -6,8 +6,16 @@ use serde_json::json;
 
 use super::config::fill;
 
+const PRESENCE: &str = r#"# Says only that the header is there, since a browser's preflight never has it.
+- actions:
+    - header_value_match:
+        descriptor_key: "header:authorization"
+        descriptor_value: present
+        headers: [{ name: authorization, present_match: true }]"#;
+
 pub fn filter(config: &Config) -> String {
     let [headers, claims] = entries::needed(config);
+    let presence = if headers.contains("authorization") { "" } else { PRESENCE };
     let pseudo = PSEUDO_HEADERS.map(|(key, name)| (key.to_owned(), name));
     let headers =
         pseudo.into_iter().chain(headers.into_iter().map(|name| (format!("{HEADER}{name}"), name)));
@@ -26,6 +34,7 @@ pub fn filter(config: &Config) -> String {
             ("$DOMAIN", &json!(config.central.domain).to_string()),
             ("$TIMEOUT", &format!("{}s", config.central.timeout.max(Span::SECOND).0 as f64 / 1e3)),
             ("$CLUSTER", &json!(config.central.cluster).to_string()),
+            ("$PRESENCE", presence),
             ("$ACTIONS", &actions.join("\n")),
         ],
     )

@@ -17,3 +17,4 @@ typed_config:
     - actions:
         - remote_address: {}
         $ACTIONS
+    $PRESENCE

@@ -20,7 +20,7 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
     /// Where you have pushed the module's image, such as registry.example.com/levee-module:0.1.0
-    #[arg(long, value_name = "URL")]
+    #[arg(long, value_name = "URL", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     image: String,
     /// The Gateway to protect
     #[arg(long, value_name = "NAME", value_parser = name)]
@@ -28,6 +28,9 @@ pub struct Arguments {
     /// For Istio without the Gateway API: a label of the gateway's pods, such as istio=ingressgateway
     #[arg(long, value_name = "KEY=VALUE", value_parser = label, conflicts_with = "gateway")]
     selector: Option<(String, String)>,
+    /// Starts the name of each resource [default: levee- and the gateway's name]
+    #[arg(long, value_name = "NAME", value_parser = name)]
+    name: Option<String>,
     /// The gateway's namespace
     #[arg(long, value_name = "NAME", default_value = "default", value_parser = name)]
     namespace: String,
@@ -45,17 +48,21 @@ pub struct Arguments {
     trusted_hops: Option<u8>,
 }
 
-/// What passes needs no escaping, in YAML or in a shell.
+/// What passes here and in [`label`] needs no escaping, in YAML or in a shell.
 fn name(text: &str) -> Result<String, &'static str> {
-    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._/".contains(&byte));
-    (is_plain && text.starts_with(char::is_alphanumeric))
+    let is_plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'));
+    (is_plain && text.starts_with(char::is_alphanumeric) && text.ends_with(char::is_alphanumeric))
         .then(|| text.into())
-        .ok_or("expected a Kubernetes name")
+        .ok_or("expected a Kubernetes name: lower-case letters, digits, \"-\" and \".\"")
 }
 
 fn label(text: &str) -> Result<(String, String), &'static str> {
-    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
-    Ok((name(key)?, name(value)?))
+    let is_plain = |part: &&str| {
+        !part.is_empty()
+            && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._/".contains(&byte))
+    };
+    let pair = text.split_once('=').filter(|(key, value)| [*key, *value].iter().all(is_plain));
+    pair.map(|(key, value)| (key.into(), value.into())).ok_or("expected a label, as KEY=VALUE")
 }
 
 pub fn istio(arguments: &Arguments) -> Result<String> {
@@ -125,22 +132,27 @@ impl Arguments {
         // JSON is YAML, but for some escapes and raw characters that kubectl turns down or alters.
         let policy = serde_json::to_string_pretty(&serde_json::from_str::<Value>(&file.text)?)?;
         let quoted = |text: &str| printable_json(&Value::from(text).to_string());
+        let target = self.gateway.as_ref().or(self.selector.as_ref().map(|(_, value)| value));
+        let derived = format!("levee-{}", target.map_or("", String::as_str))
+            .to_lowercase()
+            .replace(['_', '/'], "-");
         let values = context! {
-            policy => policy.split('\n').map(printable_json).collect::<Vec<_>>().join("\n"),
-            image => quoted(&self.image),
-            gateway => self.gateway,
-            selector => self.selector.as_ref().map(|(key, value)| format!("{key}={value}")),
-            namespace => self.namespace,
-            pull_secret => self.pull_secret,
-            limiter => config.has_limiter().then(|| tcp_address(&self.limiter)),
-            cluster => quoted(&config.central.cluster),
-            own_cluster => config.has_limiter() && !is_of_mesh(file),
-            http2 => config.central.speaks_rls.then(|| HTTP2.trim_start()),
-            topology => (!topology.is_empty()).then(|| Value::from(topology).to_string()),
-            proxy_protocol => self.proxy_protocol,
-            hops => self.trusted_hops,
-            ..own
-        };
+        name => self.name.as_ref().unwrap_or(&derived),
+                    policy => policy.split('\n').map(printable_json).collect::<Vec<_>>().join("\n"),
+                    image => quoted(&self.image),
+                    gateway => self.gateway,
+                    selector => self.selector.as_ref().map(|(key, value)| format!("{key}={value}")),
+                    namespace => self.namespace,
+                    pull_secret => self.pull_secret,
+                    limiter => config.has_limiter().then(|| tcp_address(&self.limiter)),
+                    cluster => quoted(&config.central.cluster),
+                    own_cluster => config.has_limiter() && !is_of_mesh(file),
+                    http2 => config.central.speaks_rls.then(|| HTTP2.trim_start()),
+                    topology => (!topology.is_empty()).then(|| Value::from(topology).to_string()),
+                    proxy_protocol => self.proxy_protocol,
+                    hops => self.trusted_hops,
+                    ..own
+                };
         let mut templates = Environment::new();
         templates.set_trim_blocks(true);
         templates.set_keep_trailing_newline(true);

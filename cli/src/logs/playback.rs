@@ -62,3 +62,22 @@ pub fn play<const N: usize>(
     harnesses[0].logs().iter().for_each(|line| eprintln!("{line}"));
     Ok(())
 }
+
+impl super::record::Record<'_> {
+    fn to_request(&self) -> levee_host_test::Request {
+        let mut request = levee_host_test::Request::new(&self.method, &*self.path)
+            .origin_status(self.status)
+            .takes(self.duration);
+        request.peer = Some(self.peer);
+        if !self.host.is_empty() {
+            request = request.host(&*self.host);
+        }
+        let request = self
+            .headers
+            .iter()
+            .fold(request, |request, header| request.header(&header.name, &*header.value));
+        self.response_headers
+            .iter()
+            .fold(request, |request, header| request.origin_header(&header.name, &*header.value))
+    }
+}

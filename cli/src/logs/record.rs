@@ -4,7 +4,6 @@ use std::borrow::Cow;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use levee_host_test::Request;
 use serde::{Deserialize, Serialize};
 
 pub type Text<'a> = Cow<'a, str>;
@@ -36,24 +35,6 @@ pub struct Header<'a> {
     pub name: Text<'a>,
     #[serde(borrow)]
     pub value: Text<'a>,
-}
-
-impl Record<'_> {
-    pub fn to_request(&self) -> Request {
-        let mut request =
-            Request::new(&self.method, &*self.path).origin_status(self.status).takes(self.duration);
-        request.peer = Some(self.peer);
-        if !self.host.is_empty() {
-            request = request.host(&*self.host);
-        }
-        let request = self
-            .headers
-            .iter()
-            .fold(request, |request, header| request.header(&header.name, &*header.value));
-        self.response_headers
-            .iter()
-            .fold(request, |request, header| request.origin_header(&header.name, &*header.value))
-    }
 }
 
 /// A time since the Unix epoch, to the second and in UTC.

@@ -124,3 +124,18 @@ fn a_cluster_moves_the_counter_s_slot() {
     });
     assert_eq!(outcome, (0, 0), "nothing lost and nothing failed");
 }
+
+#[test]
+fn a_primary_is_demoted_and_stays_up() {
+    let [primary, _replica, sentinel] = Valkey::with_sentinel();
+    Fleet::start(&format!("redis+sentinel://{}/main", sentinel.address)).survive(|_, _| {
+        wait_until("Sentinel takes the order", || {
+            sentinel.try_ask::<()>("SENTINEL FAILOVER main").is_ok()
+        });
+        wait_until("it follows its successor", || {
+            primary
+                .try_ask::<String>("INFO replication")
+                .is_ok_and(|info| info.contains("role:slave"))
+        });
+    });
+}

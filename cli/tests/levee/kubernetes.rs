@@ -217,9 +217,7 @@ fn istio_s_plugins_share_one_vm_and_only_the_counters_that_they_are_meant_to() {
         )
     };
     let mut manifests = export("istio", &file(r#""table": {"name": "levee"},"#, 5), "");
-    let mut other = export("istio", &file("", 7), "").remove(0);
-    other["metadata"]["name"] = "another-team".into();
-    manifests.insert(0, other);
+    manifests.insert(0, export("istio", &file("", 7), "--name another-team").remove(0));
     let site = gateway(&manifests);
     assert_eq!(admitted(site.address, 6, &Request::get("/").from("127.0.0.2")), 5);
     wait_until("the peer is closed", || is_closed_at_accept(site.address, "127.0.0.2"));

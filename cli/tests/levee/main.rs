@@ -12,6 +12,7 @@ mod failover;
 mod fleet;
 mod formats;
 mod kubernetes;
+mod limits;
 mod redis;
 mod replay;
 mod rig;

@@ -342,3 +342,19 @@ fn a_burst_under_the_stock_filter_skips_no_limit() {
         10
     );
 }
+
+#[test]
+fn the_stock_filter_sends_no_token_that_is_not_a_key_and_no_key_in_the_clear() {
+    let seen = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
+    let calls = std::sync::Arc::clone(&seen);
+    let server = levee_envoy_example::Origin::serve(move |body: axum::body::Bytes| async move {
+        calls.lock().unwrap().extend(body)
+    });
+    let site = Site::exported_with(&format!("--rls {}", server.address), SERVED, 1, |yaml, _| yaml);
+    site.send(&Request::get("/").header("authorization", "Bearer s3cret"));
+    let sent = String::from_utf8_lossy(&seen.lock().unwrap()).into_owned();
+    assert!(sent.contains("header:authorization") && !sent.contains("s3cret"), "{sent}");
+    site.folder
+        .levee("export envoy --config levee.json --upstream a:1 --rls levee.example:8081")
+        .failed(2, "--limiter-ca");
+}

@@ -17,7 +17,10 @@ pub fn lacks() -> Result<String, &'static str> {
             return Err("properties outside a request, nor shared data that keeps every key");
         }
         Err(_) => String::new(),
-        Ok(listed) if listed.is_empty() => traffic_server::adapt().into(),
+        // Traffic Server has an empty value for any name at all.
+        Ok(listed) if listed.is_empty() && host::property_or_status(b"levee\0unknown").is_ok() => {
+            traffic_server::adapt().into()
+        }
         Ok(listed) => String::from_utf8_lossy(&listed).into(),
     };
     // Some hosts say that they took a write, and keep nothing.

@@ -122,12 +122,16 @@ fn a_clock_set_back_keeps_usage_and_refill_goes_on() {
     for (algorithm, spent) in
         ALGORITHMS.into_iter().flat_map(|algorithm| [(algorithm, 1), (algorithm, 10)])
     {
-        let mut proxy = Harness::new(limited(algorithm, 10, "1m"));
-        proxy.admitted(spent, &Request::get("/"));
-        proxy.set_clock(proxy.now() - seconds(48 * 3_600));
-        assert_eq!(proxy.admitted(20, &Request::get("/")), 10 - spent, "{algorithm}");
-        proxy.advance(seconds(120));
-        assert_eq!(proxy.admitted(20, &Request::get("/")), 10, "{algorithm}");
+        for mut proxy in in_both_scopes(
+            "",
+            &format!(r#""algorithm": "{algorithm}", "limit": 10, "window": "1m""#),
+        ) {
+            proxy.admitted(spent, &Request::get("/"));
+            proxy.set_clock(proxy.now() - seconds(48 * 3_600));
+            assert_eq!(proxy.admitted(20, &Request::get("/")), 10 - spent, "{algorithm}");
+            proxy.advance(seconds(120));
+            assert_eq!(proxy.admitted(20, &Request::get("/")), 10, "{algorithm}");
+        }
     }
 }
 

@@ -4,6 +4,7 @@ mod addresses;
 mod churn;
 mod connections;
 mod counting;
+mod crossings;
 mod harness;
 mod hosts;
 mod keys;

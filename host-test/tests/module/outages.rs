@@ -109,6 +109,7 @@ fn an_unseen_key_is_anonymous_until_the_limiter_is_back_and_is_then_charged() {
     let mut fleet = one_proxy(two_plans("", 2, 10, MONTHLY));
     fleet.stop_limiter();
     assert_eq!(fleet.admitted(9, &with_key("pro")), 2);
+    assert_eq!(fleet.send(with_key("pro")).number("retry-after"), Some(1));
     fleet.start_limiter();
     assert_eq!(remaining(&mut fleet, "pro"), 8);
 }

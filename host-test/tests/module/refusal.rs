@@ -127,3 +127,13 @@ fn a_flood_logs_nothing_and_is_counted_in_full() {
     assert_eq!(proxy.counter("levee.policy.one.refused"), Some(9_999));
     assert_eq!(proxy.logs(), [""; 0]);
 }
+
+#[test]
+fn the_draft_tells_an_empty_bucket_when_its_next_unit_comes() {
+    let mut proxy = Harness::new(file(
+        r#""response": {"headers": "draft-11"},"#,
+        r#""name": "p", "limit": 3, "window": "1m", "burst": 0, "advertise": true"#,
+    ));
+    proxy.admitted(2, &Request::get("/"));
+    assert_eq!(proxy.send(Request::get("/")).header("ratelimit"), Some(r#""p";r=0;t=20"#));
+}

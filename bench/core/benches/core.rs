@@ -1,4 +1,4 @@
-//! The core beside `governor`, natively and on one thread.
+//! The core beside `governor`, `pingora-limits` and `limitador`, natively and on one thread.
 
 use std::borrow::Cow;
 use std::cell::RefCell;
@@ -6,11 +6,13 @@ use std::collections::HashMap;
 use std::hint::black_box;
 use std::net::{IpAddr, Ipv4Addr};
 use std::num::NonZeroU32;
+use std::time::Duration;
 
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
 use governor::{Quota, RateLimiter};
 use levee::table::{SharedData, Table};
 use levee::{Algorithm, Config, Gate, Meter, Request, Rule, Span, Time, Usage, Window};
+use limitador::limit::Limit;
 
 const START: Time = Time(1_800_000_000_000);
 const QUOTA: Quota = Quota::per_second(NonZeroU32::new(1_000_000_000).unwrap());
@@ -93,6 +95,28 @@ fn by_address(criterion: &mut Criterion) {
         let (governor, mut addresses) = (RateLimiter::keyed(QUOTA), addresses.iter().cycle());
         group.bench_function(BenchmarkId::new("governor", clients), |bencher| {
             bencher.iter(|| governor.check_key(addresses.next().unwrap()))
+        });
+
+        let sketch = pingora_limits::rate::Rate::new(Duration::from_secs(1));
+        group.bench_function(BenchmarkId::new("pingora-limits", clients), |bencher| {
+            bencher.iter(|| sketch.observe(addresses.next().unwrap(), 1) <= 1_000_000_000)
+        });
+
+        let (limitador, namespace) = (limitador::RateLimiter::new(1_000_000), "bench".into());
+        limitador.add_limit(Limit::new(
+            "bench",
+            1_000_000_000,
+            1,
+            [],
+            ["address".try_into().unwrap()],
+        ));
+        group.bench_function(BenchmarkId::new("limitador", clients), |bencher| {
+            bencher.iter(|| {
+                let context =
+                    HashMap::from([("address".to_owned(), addresses.next().unwrap().to_string())])
+                        .into();
+                limitador.check_rate_limited_and_update(&namespace, &context, 1).unwrap().limited
+            })
         });
     }
 }

@@ -1,0 +1,79 @@
+//! Input past each stated limit is refused, under a cap on memory and on processor time.
+
+use std::io::Write;
+use std::process::Command;
+
+use flate2::write::GzEncoder;
+use serde_json::{Value, json};
+
+use crate::rig::{Folder, Ran};
+
+/// With 256 MiB of data and five seconds. Past either, the process dies of a signal, which fails the test.
+fn capped(folder: &Folder, arguments: &str) -> Ran {
+    let mut shell = Command::new("sh");
+    shell.args([
+        "-c",
+        r#"ulimit -d 262144 && ulimit -t 5 && exec "$0" "$@""#,
+        env!("CARGO_BIN_EXE_levee"),
+    ]);
+    Ran::of(
+        shell.args(arguments.split(' ')).current_dir(folder.path("")).env("LEVEE_TOKEN", "token"),
+    )
+}
+
+#[test]
+fn a_policy_file_past_any_limit() {
+    let many = |count: usize, item: &dyn Fn(usize) -> Value| Value::from_iter((0..count).map(item));
+    let policy = |field: &str, value: Value| {
+        let mut policy = json!({"name": "p", "limit": 1, "window": "1m"});
+        policy[field] = value;
+        json!({ "policies": [policy] }).to_string()
+    };
+    let top = |field: &str, value: Value| json!({"policies": [], field: value}).to_string();
+    let paths = many(1_001, &|n| format!("/{n}").into());
+    let folder = Folder::with(&[]);
+    for (file, limit) in [
+        (" ".repeat(5 << 20), "4 MiB"),
+        ("[".repeat(4 << 20), "nesting"),
+        (
+            top(
+                "policies",
+                many(2_001, &|n| json!({"name": format!("p{n}"), "limit": 1, "window": "1m"})),
+            ),
+            "2000",
+        ),
+        (top("policies", many(2_000, &|_| many(300, &|_| 0.into()))), "must be a JSON object"),
+        (policy("route", paths.clone()), "1000"),
+        (policy("except_route", paths), "1000"),
+        (policy("hosts", many(1_001, &|n| format!("h{n}").into())), "1000"),
+        (policy("route", "/a".repeat(65).into()), "64"),
+        (policy("key", many(9, &|n| format!("header:h{n}").into())), "8"),
+        (policy("limit", (1u64 << 32).into()), "4294967295"),
+        (policy("window", "367d".into()), "366d"),
+        (policy("penalty", many(33, &|_| "1m".into())), "32"),
+        (top("deny", many(100_001, &|n| format!("account:{n}").into())), "100000"),
+        (top("table", json!({"slots": (1 << 24) + 1})), "16777216"),
+        (top("response", json!({"body": "x".repeat(65 << 10)})), "64 KiB"),
+    ] {
+        folder.write("levee.json", file);
+        capped(&folder, "check levee.json").failed(1, limit);
+    }
+}
+
+#[test]
+fn a_keys_file_a_log_and_a_scenario_past_their_limits() {
+    let scenario = json!({"config": "levee.json", "steps": [{"send": {"times": 100_000_001}, "expect": {"allowed": 1}}]});
+    let folder = Folder::with(&[
+        ("levee.json", r#"{"policies": [{"limit": 1, "window": "1m"}]}"#),
+        ("long.json", &scenario.to_string()),
+    ]);
+    std::fs::File::create(folder.path("keys.json")).unwrap().set_len((1 << 30) + 9).unwrap();
+    capped(&folder, "serve --config levee.json --keys keys.json --store memory --listen 0")
+        .failed(2, "1 GiB");
+    capped(&folder, "test long.json").failed(2, "100000000");
+
+    let mut megabyte = GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    megabyte.write_all(&[b'a'; 1 << 20]).unwrap();
+    folder.write("one-line.gz", megabyte.finish().unwrap().repeat(500));
+    capped(&folder, "replay --config levee.json one-line.gz").failed(2, "1 MiB");
+}

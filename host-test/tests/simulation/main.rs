@@ -1,0 +1,30 @@
+//! A whole fleet on the real module and limiter, with random policy files, traffic and faults.
+//!
+//! `make simulate SEEDS=123` replays one seed, and `SEEDS=0..10000` runs many.
+
+mod bounds;
+mod limits;
+mod world;
+
+use std::ops::Range;
+
+use world::World;
+
+fn seeds() -> Range<u64> {
+    let text = std::env::var("SEEDS").unwrap_or_else(|_| "0..300".into());
+    let number = |text: &str| text.parse::<u64>().expect("SEEDS is a number, or FIRST..END");
+    text.split_once("..")
+        .map_or_else(|| number(&text)..number(&text) + 1, |(first, end)| number(first)..number(end))
+}
+
+#[test]
+fn every_request_ends_once_and_every_bound_of_the_guarantees_holds() {
+    let fails =
+        |seed: &u64| std::panic::catch_unwind(|| bounds::check(&World::run(*seed))).is_err();
+    let failed: Vec<u64> = seeds().filter(fails).take(5).collect();
+    assert!(
+        failed.is_empty(),
+        "the seeds {failed:?} fail; replay one with `make simulate SEEDS={}`",
+        failed[0]
+    );
+}
