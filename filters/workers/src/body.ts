@@ -3,12 +3,13 @@ export function followBody(
   response: Response,
   body: ReadableStream,
   client: AbortSignal,
+  isFetched: boolean,
 ): [Response, Promise<void>] {
-  // A body that the runtime decodes on the way through no longer has the length that was declared.
-  const length = response.headers.has("content-encoding") ? null : response.headers.get("content-length");
-  const { readable, writable } = /^\d+$/.test(length ?? "")
-    ? new FixedLengthStream(Number(length))
-    : new IdentityTransformStream();
+  // The length is lost. Only the runtime knows it: Content-Length may be left over from before an edit,
+  // even in an answer that comes straight from a service binding.
+  // The native stream takes far less CPU, but hangs on a body from another like it, such as HTMLRewriter's.
+  // Only a body that fetch made is sure to be none of those.
+  const { readable, writable } = isFetched ? new IdentityTransformStream() : new TransformStream();
   const followed = new Response(readable, response);
   const ended = new Promise<void>((resolve) => {
     // The client learns of a failure from the body itself.

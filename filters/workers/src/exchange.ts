@@ -42,7 +42,7 @@ export async function exchange<Incoming extends Request>(
     if (verdict === "pending" || (stream.onVerdict && request.signal.aborted)) {
       return new Response(null, { status: CLIENT_LEFT });
     }
-    if (excess) onExcess(excess);
+    if (excess) void report(excess, onExcess);
 
     const mayHoldSlot = holdsSlots && verdict === "forward";
     // Not under waitUntil: if the invocation dies, so must the sign that it lives.
@@ -54,8 +54,10 @@ export async function exchange<Incoming extends Request>(
     driver.guest.respond(id, answer);
     let response = editResponse(answer, stream.responseEdits);
     // The runtime never reads the body of an answer to HEAD, and a WebSocket has none.
-    if (mayHoldSlot && response.body && request.method !== "HEAD") {
-      [response, bodySent] = followBody(response, response.body, request.signal);
+    // A locked body is left for the runtime to refuse, since a pipe from it would never end.
+    if (mayHoldSlot && response.body && !response.body.locked && request.method !== "HEAD") {
+      // A response that a script made has no URL.
+      [response, bodySent] = followBody(response, response.body, request.signal, answer.url !== "");
     }
     return response;
   } finally {
@@ -65,5 +67,14 @@ export async function exchange<Incoming extends Request>(
     } else {
       end();
     }
+  }
+}
+
+/** A fault in the Worker's logging must not change an answer. The callback may be async. */
+async function report(excess: Excess, onExcess: (excess: Excess) => unknown): Promise<void> {
+  try {
+    await onExcess(excess);
+  } catch (fault) {
+    console.error("levee: onExcess failed:", fault);
   }
 }

@@ -19,6 +19,14 @@ export const FAULT: Reply = {
   grpcStatus: 14,
 };
 
+/** For a request whose host and path the module and the handler might read differently. */
+export const BAD_HOST: Reply = {
+  status: 400,
+  headers: [["content-type", "application/json"]],
+  body: '{"error": "bad_host"}',
+  grpcStatus: 3,
+};
+
 const GRPC = /^application\/grpc($|\+)/;
 
 export function toResponse({ status, headers, body, grpcStatus }: Reply, request: Request): Response {

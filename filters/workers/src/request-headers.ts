@@ -1,6 +1,7 @@
 // Shows the module a request's headers as Envoy would.
 
 import { clientAddress, withoutPort } from "./address.js";
+import { splitUrl } from "./authority.js";
 import type { Pairs } from "./pairs.js";
 
 /** Standard headers in which one value often holds a comma and a space. */
@@ -10,12 +11,11 @@ const BEFORE_COOKIE = /, (?=[^\s=;,"]+=)/;
 
 export function requestHeaders(request: Request): Pairs {
   const { url, method, headers } = request;
-  const hostAt = url.indexOf("//") + 2;
-  const pathAt = url.indexOf("/", hostAt);
+  const [authority, path] = splitUrl(url);
   const pairs: Pairs = [
     [":method", method],
-    [":authority", pathAt < 0 ? url.slice(hostAt) : url.slice(hostAt, pathAt)],
-    [":path", pathAt < 0 ? "/" : url.slice(pathAt)],
+    [":authority", authority],
+    [":path", path],
   ];
   headers.forEach((value, name) => {
     if (name === "x-forwarded-for") {

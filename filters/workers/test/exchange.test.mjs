@@ -102,7 +102,7 @@ test("a slot is held until the body ends, fails or is cancelled", async (t) => {
   assert.deepEqual(await statuses(site.port, [{ path: "/throw" }, { path: "/" }]), [500, 200]);
 });
 
-test("a body that is followed keeps its length and encoding", async (t) => {
+test("a body that is followed is sent in chunks, and keeps its encoding", async (t) => {
   const text = "compressible ".repeat(1_000);
   const origin = await startServer(t, (call, answer) => {
     if (call.url === "/origin/gzip") answer.setHeader("content-encoding", "gzip").end(gzipSync(text));
@@ -114,7 +114,7 @@ test("a body that is followed keeps its length and encoding", async (t) => {
     { services: { ORIGIN: origin } },
   );
   const plain = await send(site.port, "/origin");
-  assert.deepEqual([plain.headers["content-length"], plain.body], [String(text.length), text]);
+  assert.deepEqual([plain.headers["content-length"], plain.body], [undefined, text]);
   const packed = await send(site.port, "/origin/gzip", { headers: { "accept-encoding": "gzip" } });
   assert.equal(gunzipSync(packed.bytes).toString(), text);
 });

@@ -7,7 +7,7 @@ import { test } from "node:test";
 import { built, PACKAGE } from "../scripts/build.mjs";
 import { send, statuses } from "./rig/client.mjs";
 import { startLimiter, startServer, TOKEN } from "./rig/servers.mjs";
-import { hourly } from "./rig/site.mjs";
+import { hourly, startSite } from "./rig/site.mjs";
 import { scratch, startWorkerd } from "./rig/workerd.mjs";
 
 /** The files that the manual's page gives in full, by name. */
@@ -47,6 +47,21 @@ test("the packed tarball installs into an empty folder, and runs the manual's ex
   const logins = Array(6).fill({ method: "POST", path: "/login" });
   assert.deepEqual(await statuses(worker.port, logins), [200, 200, 200, 200, 200, 429]);
   assert.doesNotMatch(worker.log(), /levee:/);
+});
+
+test("the manual's CORS example lets a browser read a refusal", async (t) => {
+  const script = join(scratch(), "cors.js");
+  writeFileSync(script, manualFiles()["cors.js"]);
+  const site = await startSite(t, { policies: [hourly(1)] }, { script });
+  for (const expected of [200, 429]) {
+    const { status, headers } = await send(site.port, "/", {
+      headers: { origin: "https://app.example.com" },
+    });
+    assert.deepEqual(
+      [status, headers["access-control-allow-origin"], headers["access-control-expose-headers"]],
+      [expected, "https://app.example.com", "retry-after"],
+    );
+  }
 });
 
 test("serve.mjs marks what the origin answered, and ends workerd on SIGTERM", async (t) => {
