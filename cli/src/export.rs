@@ -1,11 +1,11 @@
 //! `levee export`
 
-use std::io::{IsTerminal, Write};
+use std::io::IsTerminal;
 use std::net::{IpAddr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use levee_central::rls::entries;
 
 use crate::endpoint::{Endpoint, listen_address};
@@ -13,6 +13,7 @@ use crate::envoy::config::{self, Bootstrap, Environment, Filter, LimiterCluster,
 use crate::envoy::ratelimit;
 use crate::input_file::PolicyFile;
 use crate::kubernetes;
+use crate::output::{ensure_spared, write_to};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -32,6 +33,7 @@ enum What {
     /// Manifests that put Levee on an Istio ingress gateway
     Istio(Box<kubernetes::Arguments>),
     /// Manifests that put Levee on a Gateway of Envoy Gateway
+    #[command(mut_arg("selector", |arg| arg.hide(true)))]
     EnvoyGateway(Box<kubernetes::Arguments>),
     /// A Markdown table of each plan's limits, for API docs
     Limits {
@@ -43,7 +45,8 @@ enum What {
     Completions { shell: clap_complete::Shell },
     /// A JSON Schema, for editors
     Schema {
-        #[arg(default_value = "policy")]
+        /// The kind of file that it describes
+        #[arg(value_name = "KIND", default_value = "policy")]
         of: Described,
     },
 }
@@ -86,6 +89,13 @@ struct EnvoyArguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let config = match &arguments.what {
+        What::Envoy(envoy) => Some(&envoy.config),
+        What::Istio(cluster) | What::EnvoyGateway(cluster) => Some(&cluster.config),
+        What::Limits { config } => Some(config),
+        What::Module | What::Completions { .. } | What::Schema { .. } => None,
+    };
+    ensure_spared(arguments.output.as_ref(), config)?;
     let bytes: Vec<u8> = match &arguments.what {
         What::Module if arguments.output.is_none() && std::io::stdout().is_terminal() => {
             bail!("the module is not text; add --output levee.wasm")
@@ -115,16 +125,6 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         }
     };
     write_to(arguments.output.as_deref(), &bytes).map(|()| ExitCode::SUCCESS)
-}
-
-/// Without a path, to standard output.
-pub fn write_to(path: Option<&Path>, bytes: &[u8]) -> Result<()> {
-    match path {
-        Some(path) => {
-            std::fs::write(path, bytes).with_context(|| format!("cannot write {}", path.display()))
-        }
-        None => Ok(std::io::stdout().write_all(bytes)?),
-    }
 }
 
 fn envoy_config(arguments: &EnvoyArguments) -> Result<String> {

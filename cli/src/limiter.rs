@@ -19,7 +19,7 @@ use crate::watch::Watch;
 #[derive(Clone, clap::Args)]
 #[group(skip)]
 pub struct Options {
-    /// The key directory: a keys file, or the URL of your endpoint
+    /// The key directory: a keys file, or the URL of your endpoint, which is sent LEVEE_KEYS_TOKEN if that is set
     #[arg(long, value_name = "FILE|URL")]
     pub keys: Option<String>,
     /// The folder that usage is kept in, `memory` to keep nothing, or a Redis or Valkey that replicas share

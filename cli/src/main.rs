@@ -2,6 +2,7 @@
 
 mod admin;
 mod check;
+mod describe;
 mod endpoint;
 mod envoy;
 mod export;
@@ -11,6 +12,7 @@ mod limiter;
 mod limits_table;
 mod logging;
 mod logs;
+mod output;
 mod peaks;
 mod policy_json;
 mod replay;
@@ -48,6 +50,7 @@ enum Command {
     /// Show who is being limited, from a running limiter
     Top(admin::Options),
     /// Show what is left of each limit for an account or an address
+    #[command(mut_arg("account", |arg| arg.help("An account's name, or an address")))]
     Usage(admin::About),
     /// Clear an account's usage, and lift its blocks
     Reset(admin::About),
@@ -63,7 +66,7 @@ enum Command {
     Test(scenario::Arguments),
 }
 
-const EXIT_STATUS: &str = "Exit status: 0 for success, 1 for a failed check or test, 2 for bad usage or unreadable input.";
+const EXIT_STATUS: &str = "Exit status: 0 for success, 1 for a failed check or test, 2 for bad usage, unreadable input or any other error.";
 
 fn main() -> ExitCode {
     logging::start();

@@ -60,13 +60,15 @@ pub fn setup(file: &PolicyFile, keys: Option<&[u8]>, traffic: &mut Traffic) -> R
     if keys.is_none() && file.config.needs_key_directory() {
         log::warn!("there is no --keys, so every caller is anonymous");
     }
-    if file.config.connections.rate.or(file.config.connections.concurrent).is_some() {
+    if file.config.connections.is_set() {
         log::warn!("\"connections\" is left out, because a log shows only requests");
     }
     Ok(keys.into_iter().fold(setup, Setup::keys))
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let files = [&arguments.config].into_iter().chain(&arguments.keys).chain(&arguments.against);
+    crate::output::ensure_spared(arguments.report.as_ref(), files.chain(&arguments.source.logs))?;
     let file = PolicyFile::load(&arguments.config)?;
     let old_file = arguments.against.as_deref().map(PolicyFile::load).transpose()?;
     let keys = arguments.keys.as_deref().map(load_keys).transpose()?.map(|(_, bytes)| bytes);

@@ -28,10 +28,12 @@ pub fn copy(arguments: &Arguments) -> Result<ExitCode> {
         "`memory` keeps nothing to copy"
     );
     let Copied { found, written } = server::copy(from, to)?;
-    println!(
-        "Copied {} of {found}; the other store had newer or greater ones for the rest.",
-        counted(written as u64, "live counter")
-    );
+    let rest = if written < found {
+        "; the other store had newer or greater ones for the rest"
+    } else {
+        ""
+    };
+    println!("Copied {} of {found}{rest}.", counted(written as u64, "live counter"));
     Ok(ExitCode::SUCCESS)
 }
 

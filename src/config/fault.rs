@@ -95,7 +95,7 @@ pub fn suggestion(given: &str, valid: &[&str]) -> String {
         let edits = strsim::osa_distance(&given, &name);
         let is_like_a_word =
             name.split('_').any(|word| word.len() > 4 && strsim::osa_distance(&given, word) == 1);
-        (is_part || is_like_a_word || edits <= name.len().div_ceil(3)).then_some(edits)
+        (is_part || is_like_a_word || edits <= name.len().div_ceil(3)).then_some((!is_part, edits))
     };
     match valid.iter().filter_map(|name| Some((distance(name)?, name))).min() {
         Some((_, name)) => format!("did you mean \"{name}\"?"),

@@ -1,12 +1,13 @@
 //! Everything that one worker does about one policy file. Events go in and actions come out.
 
 mod asks;
+mod forwarders;
 mod reports;
+mod usage;
 mod visits;
 
 use alloc::rc::Rc;
 use core::hash::BuildHasherDefault;
-use core::net::IpAddr;
 
 use asks::is_listed;
 pub use asks::item_for_request;
@@ -15,8 +16,6 @@ use rustc_hash::FxHasher;
 use visits::Visit;
 
 use crate::account::Access;
-use crate::address;
-use crate::client::{self, ClientIp};
 use crate::edge::{Counted, Edge, Site};
 use crate::fleet::{CallFailure, CallId, Fleet, Pending};
 use crate::key::{self, Caller, Repeated};
@@ -26,14 +25,10 @@ use crate::queue::Queue;
 use crate::report::Reset;
 use crate::route::{Match, Matcher};
 use crate::table::{SharedData, Shelf, Table};
-use crate::tally::{Event, Tally};
+use crate::tally::Tally;
 use crate::watch::{REPORT_INTERVAL, RefusalLog, Watch};
 use crate::wire::{Credential, Payer};
 use crate::{Config, Outcome, Policy, Request, Span, Time, Verdict};
-
-/// Looking for an untrusted load balancer needs the request's headers, which a plain per-address
-/// policy would not fetch at all. So only this many requests a second are looked at.
-const FORWARDER_CHECKS_PER_SECOND: u32 = 64;
 
 pub struct Gate {
     edge: Edge,
@@ -341,48 +336,5 @@ impl Gate {
             .iter()
             .filter_map(|matched| config.policies.get(matched.policy))
             .any(Policy::is_plain)
-    }
-
-    /// Every request is looked at, since closing a load balancer even once would be an outage.
-    #[inline(never)]
-    fn look_for_forwarder(&mut self, request: &impl Request, shared: &dyn SharedData, now: Time) {
-        let is_untrusted_forwarder = |peer: IpAddr| {
-            address::is_private(peer)
-                && !self.config().client_ip.trusts(peer)
-                && client::forwards_for_others(request, peer)
-        };
-        let peer = match request.source_address().and_then(address::parse) {
-            Some((_, Some(0))) => None,
-            Some((peer, _)) if is_untrusted_forwarder(peer) => Some(peer),
-            _ => return,
-        };
-        Site { edge: &mut self.edge, shared, now }.note_forwarder(peer);
-    }
-
-    /// Counts the signs that addresses are not what the operator thinks they are.
-    #[inline]
-    fn inspect_address(
-        &mut self,
-        caller: &Caller<impl Request>,
-        shared: &dyn SharedData,
-        now: Time,
-    ) {
-        if self.looks_for_forwarders {
-            self.look_for_forwarder(caller.request, shared, now);
-        }
-        match caller.address_if_used() {
-            Some(None) => self.edge.tally.add(Event::UnverifiedAddress, 1),
-            Some(Some(peer)) if matches!(self.edge.config.client_ip, ClientIp::Peer) => {
-                let second = now.0 / 1_000;
-                let made =
-                    if self.forwarder_checks.0 == second { self.forwarder_checks.1 } else { 0 };
-                if made < FORWARDER_CHECKS_PER_SECOND && address::is_private(peer) {
-                    self.forwarder_checks = (second, made + 1);
-                    let forwards = client::forwards_for_others(caller.request, peer);
-                    self.edge.tally.add(Event::UntrustedForwarder, forwards.into());
-                }
-            }
-            _ => {}
-        }
     }
 }

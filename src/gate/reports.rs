@@ -1,22 +1,20 @@
-//! What a worker shows of its traffic: reports to the limiter, the refusal log, and a caller's own usage.
+//! What a worker shows of its traffic: reports to the limiter, and the refusal log.
 
 use alloc::rc::Rc;
 
 use super::Gate;
-use super::asks::is_listed;
-use super::visits::Visit;
-use crate::account::{AccountId, subject_hash};
+use crate::account::AccountId;
 use crate::address::Prefixes;
 use crate::connections::Closed;
 use crate::edge::Site;
-use crate::key::{self, Caller, Key, Part};
+use crate::key::{self, Caller, Part};
 use crate::policy::Action;
 use crate::prelude::*;
-use crate::report::{Kind, Report, Reset, Sighting, UsageQuestion};
+use crate::report::{Kind, Report, Reset, Sighting};
 use crate::table::SharedData;
 use crate::watch::{REPORT_INTERVAL, Watch};
-use crate::wire::{self, Payer};
-use crate::{Outcome, Request, Span, Time, Verdict, fleet, request};
+use crate::wire;
+use crate::{Outcome, Request, Span, Time, Verdict, request};
 
 impl Gate {
     /// Makes it report to the limiter. `name` is the proxy's.
@@ -144,55 +142,6 @@ impl Gate {
 
     pub fn is_limiter_healthy(&self) -> bool {
         self.fleet.as_ref().is_none_or(|fleet| fleet.is_healthy())
-    }
-
-    #[inline(always)]
-    pub fn is_for_usage(&self, request: &impl Request) -> bool {
-        self.config()
-            .usage_path
-            .as_ref()
-            .is_some_and(|path| path.as_bytes() == request::path(request))
-    }
-
-    /// For a request to the usage path, the question for the limiter or else its refusal. The gate
-    /// [`follows`](Gate::follows) the request from then on.
-    #[cold]
-    pub fn ask_usage(
-        &mut self,
-        id: u32,
-        request: &impl Request,
-        shared: &dyn SharedData,
-        now: Time,
-    ) -> Result<UsageQuestion, Verdict> {
-        let config = Rc::clone(&self.edge.config);
-        let (caller, mut verdict) = (Caller::new(request, &config), Verdict::default());
-        let credential = fleet::credential(&caller, &config);
-        self.matches.clear();
-        if is_listed(&config.deny, &caller, true) {
-            verdict.outcome = Outcome::Denied;
-        } else if credential.is_err() {
-            verdict.outcome = Outcome::RepeatedKey;
-        } else if !is_listed(&config.exempt, &caller, false) {
-            self.matcher.find(&config.policies, request, &mut self.matches);
-            self.apply_plain_policies_apart(&config, &caller, shared, now, &mut verdict);
-        }
-        self.edge.tally.add_verdict(&verdict);
-        if verdict.outcome != Outcome::Admitted {
-            return Err(verdict);
-        }
-        self.visits.insert(
-            id,
-            Visit::Forwarded { decided_at: now, standings: Vec::new(), charges: verdict.charges },
-        );
-        let by_key = Key { parts: vec![Part::ApiKey], prefixes: Default::default() };
-        let has_key = caller.api_key().is_ok_and(|key| key.is_some())
-            && Caller::new(request, &config).subject(&by_key, &mut self.subject).is_ok();
-        Ok(UsageQuestion {
-            payer: Payer { credential: credential.unwrap_or_default(), address: caller.address() },
-            key_parts: has_key.then(|| subject_hash(&self.subject)),
-            wants_html: request.header("accept").starts_with(b"text/html"),
-            timeout: config.central.timeout,
-        })
     }
 
     #[inline(never)]

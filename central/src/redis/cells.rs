@@ -146,3 +146,38 @@ fn parsed<T: redis::FromRedisValue>(reply: Reply) -> Result<T, RedisError> {
 fn time((seconds, microseconds): (u64, u64)) -> Time {
     Time(seconds * 1_000 + microseconds / 1_000)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::redis::{Address, Passwords};
+
+    #[test]
+    fn keys_and_values_of_format_1_are_found_and_read_whole() {
+        let topology =
+            Topology::new(Address::parse("redis://localhost", Passwords::default()).unwrap())
+                .unwrap();
+        let read = |line: &str| {
+            let (name, digits) = line.split_once(' ').unwrap();
+            let cell = Bytes(hex::decode(digits).unwrap()).decode().unwrap();
+            let record = cell.record.unwrap();
+            assert_eq!(
+                (&*topology.name_of(record.key()), cell.lineage, record.expiry()),
+                (name, 77, Time(1_798_761_660_000))
+            );
+            match record {
+                Record::Meter { amount, .. } => (amount, cell.leases.len()),
+                Record::Log { entries, .. } => {
+                    (entries.iter().map(|(_, units)| u64::from(*units)).sum(), 0)
+                }
+                Record::Holders { entries, .. } => (entries[0].0, 0),
+                Record::LogChange { .. } => panic!("only the journal has these"),
+            }
+        };
+        assert!(include_str!("../../tests/fixtures/redis-v1.txt").lines().map(read).eq([
+            (42, 1),
+            (3, 0),
+            (9, 0)
+        ]));
+    }
+}

@@ -29,7 +29,7 @@ pub struct Options {
 
 #[derive(clap::Args)]
 pub struct About {
-    /// The account's name. `usage` takes an address too
+    /// The account's name
     account: String,
     #[command(flatten)]
     options: Options,

@@ -18,7 +18,7 @@ use crate::terminal::printable_json;
 pub struct Arguments {
     /// The policy file
     #[arg(long, value_name = "FILE")]
-    config: PathBuf,
+    pub config: PathBuf,
     /// Where you have pushed the module's image, such as registry.example.com/levee-module:0.1.0
     #[arg(long, value_name = "URL", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     image: String,

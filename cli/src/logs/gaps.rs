@@ -111,11 +111,13 @@ pub fn without_gaps(text: &str, config: &Config, traffic: &mut Traffic) -> Resul
         })?;
     }
     let mut file: Value = serde_json::from_str(text)?;
-    let mut left_out = 0;
+    let (mut left_out, mut named) = (0, std::collections::HashSet::new());
     for (entry, policy) in crate::policy_json::policies(&mut file).iter_mut().zip(&config.policies)
     {
         if let Some(what) = gap(policy, config, traffic) {
-            log::warn!("the policy {} is left out, because the log lacks {what}", policy.name);
+            if named.insert(&policy.name) {
+                log::warn!("the policy {} is left out, because the log lacks {what}", policy.name);
+            }
             // Removing it could leave other fields without effect, which would be an error.
             entry["hosts"] = json!("left-out.invalid");
             left_out += 1;

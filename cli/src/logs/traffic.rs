@@ -179,7 +179,7 @@ impl Traffic {
                  use_remote_address: true, or log %DOWNSTREAM_REMOTE_ADDRESS% as JSON and use --field"
             ),
             (Some(problem), _) => bail!(
-                "no line is readable. Of the first, {problem}. Try --format, or --field for other JSON"
+                "no line is readable. The first is not, as {problem}. Try --format, or for JSON with one object a line --field"
             ),
             (None, _) => Ok(()),
         }

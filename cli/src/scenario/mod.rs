@@ -24,7 +24,8 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let mut out = std::io::stdout().lock();
+    crate::output::ensure_spared(arguments.junit.as_ref(), &arguments.scenarios)?;
+    let mut out = crate::output::Unheeded(std::io::stdout().lock());
     let (mut failures, mut errors, mut cases) = (0, 0, String::new());
     for path in &arguments.scenarios {
         // What a scenario's result is called here, and in JUnit.
@@ -50,12 +51,14 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         cases += "</testcase>\n";
     }
     let total = arguments.scenarios.len();
-    writeln!(out, "{} passed, {} failed", total - failures - errors, failures + errors)?;
+    let unreadable =
+        if errors > 0 { format!(", {errors} could not be run") } else { String::new() };
+    writeln!(out, "{} passed, {failures} failed{unreadable}", total - failures - errors)?;
     if let Some(path) = &arguments.junit {
         let suite = format!(
             r#"<testsuite name="levee" tests="{total}" failures="{failures}" errors="{errors}">"#
         );
-        crate::export::write_to(
+        crate::output::write_to(
             Some(path),
             format!("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n{suite}\n{cases}</testsuite>\n")
                 .as_bytes(),

@@ -110,7 +110,7 @@ fn reasons(
     harness: &mut Harness,
 ) -> Vec<String> {
     if request.is_connection {
-        return crate::check::describe_connections(config).into_iter().collect();
+        return crate::describe::describe_connections(config).into_iter().collect();
     }
     let last = answers.last.iter().filter(|(number, _)| {
         answers.first_refused.as_ref().is_none_or(|(first, _)| first != number)
@@ -132,7 +132,7 @@ fn reasons(
         lines.push(format!(
             "{}: {}",
             policy.name,
-            crate::check::describe_policy(policy, config).join(" ")
+            crate::describe::describe_policy(policy, config).join(" ")
         ));
     }
     harness.advance(std::time::Duration::from_secs(1));

@@ -16,6 +16,7 @@ use survey::Survey;
 
 use crate::input_file::{PolicyFile, load_keys};
 use crate::logs::{self, Source, Traffic};
+use crate::output::{Unheeded, ensure_spared};
 use crate::peaks::{self, Peak};
 use crate::summary::{Summary, counted};
 use crate::{policy_json, replay, report};
@@ -54,6 +55,10 @@ fn number(text: &str, least: f64, most: f64) -> Result<f64, String> {
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    // The proposal may replace the policy file that it keeps the policies of.
+    let inputs = || arguments.source.logs.iter().chain(&arguments.keys);
+    ensure_spared(arguments.output.as_ref(), inputs())?;
+    ensure_spared(arguments.report.as_ref(), inputs().chain(&arguments.config))?;
     let given = arguments.config.as_deref().map(PolicyFile::load).transpose()?;
     let keys = arguments.keys.as_deref().map(load_keys).transpose()?.map(|(_, bytes)| bytes);
     let mut traffic = Traffic::read(&arguments.source, given.iter().map(|given| &given.config))?;
@@ -69,7 +74,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         peaks.iter().any(|clients| !clients.is_empty()),
         "no policy can be tuned: each has a plan, matches no request, or needs what the log lacks"
     );
-    let mut err = std::io::stderr().lock();
+    let mut err = Unheeded(std::io::stderr().lock());
     propose(&mut file, &draft, &peaks, arguments, &traffic, &mut err)?;
 
     let proposal = parsed(&file).context("the proposed limits do not fit the policy file")?;
@@ -88,7 +93,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     if let Some(path) = &arguments.report {
         report::write(path, "Levee tune", &proposal.config, &peaks, &summary, &traffic, &cautions)?;
     }
-    crate::export::write_to(arguments.output.as_deref(), proposal.text.as_bytes())?;
+    crate::output::write_to(arguments.output.as_deref(), proposal.text.as_bytes())?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -73,3 +73,43 @@ fn the_schema_has_the_parser_s_fields_and_rejects_others() {
         );
     }
 }
+
+#[test]
+fn no_command_overwrites_its_input() {
+    let (policy, log) =
+        (r#"{"policies": [{"limit": 1, "window": "1m"}]}"#, r#"{"time": 1798761600, "ip": "::1"}"#);
+    let folder = Folder::with(&[("levee.json", policy), ("log", log)]);
+    for arguments in [
+        "tune -o ./log log",
+        "replay --config levee.json --report log log",
+        "export limits --config levee.json -o levee.json",
+        "test --junit log log",
+    ] {
+        folder.levee(arguments).failed(2, "would be overwritten");
+    }
+    assert_eq!(
+        ["levee.json", "log"].map(|name| std::fs::read_to_string(folder.path(name)).unwrap()),
+        [policy, log]
+    );
+}
+
+#[test]
+fn a_failed_scenario_fails_even_if_nobody_reads_the_output() {
+    let scenario =
+        r#"{"config": "levee.json", "steps": [{"send": {}, "expect": {"status": 429}}]}"#;
+    let (folder, (reader, writer)) = (
+        Folder::with(&[("levee.json", r#"{"policies": []}"#), ("a.json", scenario)]),
+        std::io::pipe().unwrap(),
+    );
+    drop(reader);
+    assert_eq!(folder.command("test a.json").stdout(writer).status().unwrap().code(), Some(1));
+}
+
+#[test]
+fn a_missing_plural_is_the_first_suggestion() {
+    let folder = Folder::with(&[(
+        "levee.json",
+        r#"{"policies": [{"host": "a", "limit": 1, "window": "1m"}]}"#,
+    )]);
+    folder.levee("check levee.json").failed(1, r#"did you mean "hosts"?"#);
+}

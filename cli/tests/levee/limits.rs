@@ -70,7 +70,8 @@ fn a_keys_file_a_log_and_a_scenario_past_their_limits() {
     std::fs::File::create(folder.path("keys.json")).unwrap().set_len((1 << 30) + 9).unwrap();
     capped(&folder, "serve --config levee.json --keys keys.json --store memory --listen 0")
         .failed(2, "1 GiB");
-    capped(&folder, "test long.json").failed(2, "100000000");
+    let ran = capped(&folder, "test long.json");
+    assert!(ran.status == 2 && ran.out.contains("to 100000000"), "{}", ran.out);
 
     let mut megabyte = GzEncoder::new(Vec::new(), flate2::Compression::fast());
     megabyte.write_all(&[b'a'; 1 << 20]).unwrap();

@@ -37,10 +37,11 @@ impl Service {
         name: &str,
         purpose: Purpose,
     ) -> Result<Lookup, (u16, String)> {
-        let (name, who) = (
-            name.trim(),
-            self.find(name.trim(), purpose).map_err(|(status, why)| (status, why.into()))?,
-        );
+        // As `exempt` and `deny` spell it, unless an account is really called so.
+        let is_listed = self.directory().holder(AccountId::of(name.trim().as_bytes())).is_some();
+        let name =
+            name.trim().strip_prefix("account:").filter(|_| !is_listed).unwrap_or(name.trim());
+        let who = self.find(name, purpose).map_err(|(status, why)| (status, why.into()))?;
         let (account, address) = match who {
             Who::Account(id, _) => (Some(id), None),
             Who::Address(address) => (None, Some(address)),

@@ -1,5 +1,7 @@
 //! How one account or address stands under each limit that applies to it.
 
+mod page;
+
 use std::net::IpAddr;
 
 use jiff::Timestamp;
@@ -9,10 +11,10 @@ use levee::policy::{Action, Share};
 use levee::report::UsageQuestion;
 use levee::wire::{Claim, Credential, Decision, Failure, Item, Payer, Purpose, Ruling};
 use levee::{Policy, Time, Units};
+pub use page::allowance;
 use serde::{Deserialize, Serialize};
 
 use crate::Rules;
-use crate::markup::escaped;
 
 #[derive(Clone, Copy)]
 pub enum Who {
@@ -135,33 +137,6 @@ impl Survey {
         })
     }
 
-    /// The body of the answer to a proxy, with the status and the page for its caller.
-    pub fn page(&self, results: &[Result<Decision, Failure>], now: Time) -> Vec<u8> {
-        let is_html = matches!(self.who, Who::Caller(question) if question.wants_html);
-        let is_stranger =
-            results.iter().flatten().any(|decision| decision.identity.account.is_none());
-        let failure = |status: u16, word: &str, sentence: &str| match is_html {
-            true => (status, format!("{PAGE}<p>{sentence}</p>")),
-            false => (status, format!(r#"{{"error": "{word}"}}"#)),
-        };
-        let (status, page) = match self.statement(results, now) {
-            None => failure(
-                503,
-                "limiter_unavailable",
-                "Usage cannot be read just now. Try again in a moment.",
-            ),
-            Some(_) if is_stranger => {
-                failure(401, "invalid_key", "This page needs a valid API key.")
-            }
-            Some(statement) if statement.access == "denied" => {
-                failure(403, "denied", "This account is denied.")
-            }
-            Some(statement) if is_html => (200, statement.to_html()),
-            Some(statement) => (200, serde_json::to_string(&statement).unwrap_or_default()),
-        };
-        [levee::wire::ANSWER_MARK, &status.to_le_bytes(), page.as_bytes()].concat()
-    }
-
     fn line(
         &self,
         policy: &Policy,
@@ -219,58 +194,5 @@ impl Survey {
                 .map(|left| left.whole_seconds()),
             note,
         }
-    }
-}
-
-const PAGE: &str = r#"<!doctype html><html lang="en"><meta charset="utf-8"><title>Your usage</title>
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<meta name="viewport" content="width=device-width"><style>body { font: 16px/1.5 system-ui, sans-serif; margin: 2rem }
-td, th { text-align: left; padding: .2rem 1.5rem .2rem 0 }</style><h1>Your usage</h1>"#;
-
-impl Statement {
-    pub const COLUMNS: [&str; 7] =
-        ["Policy", "Routes", "Limit", "Used", "Left", "Resets (UTC)", "Note"];
-
-    /// Under [`COLUMNS`](Statement::COLUMNS).
-    pub fn rows(&self) -> impl Iterator<Item = [String; 7]> {
-        let figure = |units: Option<Units>| units.map_or("-".into(), |units| units.to_string());
-        self.limits.iter().map(move |line| {
-            let blocked = line.blocked_seconds.map(|seconds| format!("blocked for {seconds} s"));
-            let tier =
-                (self.tier.is_none() && !line.tier.is_empty()).then(|| format!("on {}", line.tier));
-            [
-                line.policy.clone(),
-                if line.routes.is_empty() { "all".into() } else { line.routes.join(" ") },
-                allowance(line.limit, line.burst, line.window.as_deref()),
-                figure(line.used),
-                figure(line.remaining),
-                line.resets_at.as_deref().unwrap_or("-").replace('T', " ").replace('Z', ""),
-                [blocked, tier, line.note.clone()]
-                    .into_iter()
-                    .flatten()
-                    .collect::<Vec<_>>()
-                    .join(", "),
-            ]
-        })
-    }
-
-    fn to_html(&self) -> String {
-        let plan = self
-            .tier
-            .as_ref()
-            .map(|tier| format!("<p>Plan: {}</p>", escaped(tier)))
-            .unwrap_or_default();
-        let table = crate::markup::table(Statement::COLUMNS, self.rows());
-        format!("{PAGE}{plan}{}", if table.is_empty() { "<p>No limits apply.</p>" } else { &table })
-    }
-}
-
-/// A limit in a few words. Without a window it is for requests in flight.
-pub fn allowance(limit: Option<Units>, burst: Units, window: Option<&str>) -> String {
-    match (limit, window) {
-        (None, _) => "unlimited".into(),
-        (Some(limit), None) => format!("{limit} at a time"),
-        (Some(limit), Some(window)) if burst == 0 => format!("{limit} per {window}"),
-        (Some(limit), Some(window)) => format!("{limit} per {window}, burst {burst}"),
     }
 }

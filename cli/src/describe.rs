@@ -1,0 +1,265 @@
+//! A policy file in plain words.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+
+use levee::client::ClientIp;
+use levee::config::CallerList;
+use levee::key::{ApiKeySource, Key, Part};
+use levee::plans::Central;
+use levee::policy::{Action, CentralScope, OnFailure, Share};
+use levee::response::TAG_HEADER;
+use levee::route::Pattern;
+use levee::{Algorithm, Config, Policy, Rule, Window};
+
+pub fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
+    let mut sentences = vec![format!("Applies to {}.", coverage(policy))];
+    let Some(rule) = policy.rule() else {
+        sentences.push("Admits them all.".into());
+        return sentences;
+    };
+    let is_weighted =
+        policy.cost.response_header.is_some() || policy.cost.all().any(|cost| cost != 1);
+    sentences.push(allowance(&rule, if is_weighted { "unit" } else { "request" }));
+    let place = if policy.central.is_some() { "across all proxies" } else { "on each proxy alone" };
+    sentences.push(format!("Counts {}, {place}.", subject(&policy.key, config)));
+    sentences.extend(policy.central.map(describe_central));
+    if is_weighted {
+        let priced =
+            policy.cost.routes.iter().map(|(route, cost)| format!("; {} costs {cost}", route.text));
+        sentences.push(format!(
+            "A request costs {}{}.",
+            policy.cost.default,
+            priced.collect::<String>()
+        ));
+    }
+    if let Some(header) = &policy.cost.response_header {
+        sentences.push(format!(
+            "The origin's header {header} then gives the real cost, and is removed."
+        ));
+    }
+    sentences.extend(describe_consequences(policy, config));
+    match policy.enforced {
+        Share::ALL => {}
+        Share::NONE => sentences.push("In shadow: it reports refusals and makes none.".into()),
+        Share(share) => sentences.push(format!(
+            "Enforced for {}% of keys, and in shadow for the rest.",
+            f64::from(share) / 100.0
+        )),
+    }
+    if policy.advertise {
+        sentences.push("Sends rate-limit headers on admitted requests too.".into());
+    }
+    sentences
+}
+
+fn describe_consequences(policy: &Policy, config: &Config) -> impl Iterator<Item = String> {
+    let count = policy.count.as_ref().map(|count| {
+        let reserve =
+            if count.reserves { ", and requests until they have their answer" } else { "" };
+        format!("Counts only answers with status {}{reserve}.", listed(&count.statuses, "or"))
+    });
+    let is_tag = policy.action == Action::Tag;
+    let tag = is_tag
+        .then(|| format!("Over the limit it forwards all the same, with the header {TAG_HEADER}."));
+    let penalty = policy.penalty.as_ref().map(|penalty| {
+        let blocks: Vec<String> = penalty.blocks.iter().map(ToString::to_string).collect();
+        format!(
+            "{} a client that goes over for {}, and forgets that after a quiet {}.",
+            if is_tag { "Keeps tagging" } else { "Blocks" },
+            blocks.join(", then "),
+            penalty.longest()
+        )
+    });
+    let closes = policy.blocks_whole_addresses().then(|| match config.closing_policies().next() {
+        Some(_) => "The connection filter closes a blocked peer's new connections.".into(),
+        None => "No connection is closed for it, since a peer may be a load balancer or an exempt caller.".into(),
+    });
+    [count, tag, penalty, closes].into_iter().flatten()
+}
+
+fn describe_central(scope: CentralScope) -> String {
+    let failure = match scope.on_failure {
+        OnFailure::Local => "each proxy enforces it alone",
+        OnFailure::Open => "it admits all",
+        OnFailure::Closed => "it answers 503",
+    };
+    format!(
+        "{}Without the limiter, {failure}.",
+        if scope.is_strict { "Asks the limiter every time. " } else { "" }
+    )
+}
+
+fn coverage(policy: &Policy) -> String {
+    let paths = |routes: &[Pattern]| listed(routes.iter().map(|route| &route.text), "or");
+    let mut text = match policy.methods.is_empty() {
+        true => "all requests".into(),
+        false => format!("{} requests", listed(&policy.methods, "and")),
+    };
+    if !policy.routes.is_empty() {
+        text += &format!(" for {}", paths(&policy.routes));
+    }
+    if !policy.hosts.is_empty() {
+        text += &format!(" on {}", listed(&policy.hosts, "or"));
+    }
+    if let tiers @ [_, ..] = policy.tiers.named() {
+        text += &format!(" from the tier {}", listed(tiers.iter().map(|(_, name)| name), "or"));
+    }
+    if !policy.except_routes.is_empty() {
+        text += &format!(", except those for {}", paths(&policy.except_routes));
+    }
+    text
+}
+
+fn allowance(rule: &Rule, unit: &str) -> String {
+    let Rule { limit, window, .. } = rule;
+    let words = match (rule.algorithm, window) {
+        _ if *limit == 0 => return "Refuses them all.".into(),
+        (_, Window::Month) => "in each calendar month, UTC".into(),
+        (Algorithm::FixedWindow, _) => format!("in each {window}, aligned to the clock"),
+        (Algorithm::SlidingCounter, _) => format!("per sliding {window}"),
+        (Algorithm::SlidingLog, _) => format!("in any {window}"),
+        (Algorithm::Concurrency, _) => {
+            format!("in flight, and frees a dead proxy's within {window}")
+        }
+        (Algorithm::LeakyBucket, _) if rule.burst == 0 => {
+            format!("per {window} at an even pace, and lets none wait")
+        }
+        (Algorithm::LeakyBucket, _) => {
+            format!(
+                "per {window} at an even pace, and lets {} wait up to {}",
+                rule.burst,
+                rule.longest_wait()
+            )
+        }
+        (Algorithm::TokenBucket, _) => {
+            format!("per {window}, and up to {} at once", rule.capacity())
+        }
+    };
+    let plural = if *limit == 1 { "" } else { "s" };
+    format!("Admits {limit} {unit}{plural} {words} ({}).", rule.algorithm.name())
+}
+
+fn subject(key: &Key, config: &Config) -> String {
+    let address = match key.prefixes.ipv4 {
+        32 => format!("address (IPv6 by /{})", key.prefixes.ipv6),
+        bits => format!("network (IPv4 by /{bits}, IPv6 by /{})", key.prefixes.ipv6),
+    };
+    let parts = key.parts.iter().map(|part| match (part, &config.api_key) {
+        (Part::Ip | Part::Global, _) => address.clone(),
+        (Part::ApiKey, ApiKeySource::Bearer) => "bearer token".into(),
+        (Part::ApiKey, ApiKeySource::Header(name)) => format!("API key in the header {name}"),
+        (Part::ApiKey, ApiKeySource::Query(name)) => {
+            format!("API key in the query parameter {name}")
+        }
+        (Part::Header(name), _) => format!("value of the header {name}"),
+        (Part::Query(name), _) => format!("value of the query parameter {name}"),
+        (Part::Cookie(name), _) => format!("value of the cookie {name}"),
+        (Part::Claim(name), _) => format!("value of the JWT claim {name}"),
+        (Part::Account, _) => "account".into(),
+        (Part::ClientCert, _) => "client certificate".into(),
+    });
+    match key.parts[..] {
+        [Part::Global] => "everybody together".into(),
+        [Part::Ip] => format!("each {address}"),
+        [Part::Account] => "each account, and callers without one by address".into(),
+        _ => format!(
+            "each {}, with the address in place of what a request lacks",
+            listed(parts, "and")
+        ),
+    }
+}
+
+pub fn describe_callers(config: &Config) -> Vec<String> {
+    let mut sentences = vec![match &config.client_ip {
+        ClientIp::Peer => "The client's address is the connection's peer.".into(),
+        ClientIp::TrustHost => "The client's address is the one that the proxy works out.".into(),
+        ClientIp::Forwarded { proxies, header } => format!(
+            "The client's address comes from {header} when the peer is in {}.",
+            listed(proxies.as_slice(), "or")
+        ),
+    }];
+    for (list, fate) in [(&config.exempt, "Never limited"), (&config.deny, "Denied with 403")] {
+        let members = members(list);
+        if !members.is_empty() {
+            sentences.push(format!("{fate}: {}.", listed(members, "and")));
+        }
+    }
+    sentences.extend(describe_connections(config));
+    sentences.extend(describe_plans(config));
+    sentences.push(format!("Each proxy holds up to {} counters.", config.slots));
+    sentences
+}
+
+pub fn describe_connections(config: &Config) -> Option<String> {
+    let rate =
+        config.connections.rate.map(|rule| format!("open {} per {}", rule.limit, rule.window));
+    let concurrent = config.connections.concurrent.map(|rule| format!("keep {} open", rule.limit));
+    let limits: Vec<String> = rate.into_iter().chain(concurrent).collect();
+    let mode = if config.is_shadow { ", in shadow" } else { "" };
+    (!limits.is_empty()).then(|| {
+        format!(
+            "Connections{mode}: each address (IPv6 by /64) may {}, on each proxy.",
+            listed(limits, "and")
+        )
+    })
+}
+
+fn describe_plans(config: &Config) -> impl Iterator<Item = String> {
+    let plans = &config.plans;
+    let source = match &plans.identity {
+        Some(claims) => Some(format!("A caller's account is the JWT claim {}.", claims.account)),
+        None => config
+            .needs_key_directory()
+            .then(|| "A caller's account and tier come from the key directory (--keys).".into()),
+    };
+    let anonymous = plans.anonymous_tier.and_then(|tier| plans.tiers.get(&tier));
+    let anonymous = anonymous.map(|tier| {
+        format!("Callers with no account, or a tier that no policy names, get the tier {tier}.")
+    });
+    let overrides = (!plans.overrides.is_empty())
+        .then(|| format!("Accounts with limits of their own: {}.", plans.overrides.len()));
+    let Central { cluster, timeout, speaks_rls, domain, .. } = &config.central;
+    let limiter = config.needs_limiter().then(|| {
+        let server = match speaks_rls {
+            true => format!("a rate-limit server, whose own limits for the domain {domain} count,"),
+            false => "`levee serve`".into(),
+        };
+        format!("Proxies ask {server} through the cluster {cluster}, and wait up to {timeout}.")
+    });
+    let reports = (config.has_limiter() && !config.needs_limiter()).then(|| {
+        format!("Proxies report their traffic to `levee serve` through the cluster {cluster}.")
+    });
+    let usage = config
+        .usage_path
+        .as_ref()
+        .map(|path| format!("Callers can read their own usage at {path}."));
+    let log = config
+        .logs_refusals
+        .then(|| "Refusals are logged, up to 10 a second on each worker.".into());
+    [source, anonymous, overrides, limiter, reports, usage, log].into_iter().flatten()
+}
+
+fn members(list: &CallerList) -> Vec<String> {
+    let identities = list.spiffe_ids.iter().map(|id| id.escape_ascii().to_string());
+    let accounts =
+        list.accounts.values().map(|name| format!("the account {}", name.escape_debug()));
+    let identities: BTreeSet<String> = identities.chain(accounts).collect();
+    list.networks.as_slice().iter().map(ToString::to_string).chain(identities).collect()
+}
+
+/// "a, b and c", with a long list cut short.
+fn listed(items: impl IntoIterator<Item = impl Display>, conjunction: &str) -> String {
+    const MOST: usize = 8;
+    let mut items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    if items.len() > MOST + 1 {
+        let more = items.split_off(MOST).len();
+        items.push(format!("{more} more"));
+    }
+    match items.split_last() {
+        Some((last, rest)) if !rest.is_empty() => {
+            format!("{} {conjunction} {last}", rest.join(", "))
+        }
+        _ => items.concat(),
+    }
+}
