@@ -210,6 +210,11 @@ impl World {
         for (index, limit) in
             self.limits.iter().enumerate().filter(|(_, limit)| limit.algorithm == "concurrency")
         {
+            if self.weather == Weather::Unhinged {
+                // After a step back, a dead holder's time runs from the next request.
+                fleet.send(request(index, 0).on_proxy(0));
+                fleet.advance(millis(limits::TTL));
+            }
             let tickets: Vec<_> = (0..limit.limit + 2)
                 .map(|_| fleet.begin(request(index, 0).on_proxy(0).takes(millis(1_000))))
                 .collect();
