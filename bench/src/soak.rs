@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::LEVEE;
 use crate::limiter::{self, Limiter};
 use crate::load::api_key;
-use crate::machine::resident_bytes;
+use crate::machine::memory as memory_of;
 
 /// In seconds. The limiter can be frozen, killed and stopped once in each.
 const CYCLE: u64 = 120;
@@ -85,8 +85,9 @@ pub fn run(minutes: u64) {
             _ => {}
         }
         if second % 60 == 55 {
+            // Without pages of files, which the kernel takes back at will.
             let sizes = [envoy, limiter.id(), valkey.process.id()]
-                .map(|process| resident_bytes(process) / 1e6);
+                .map(|process| memory_of(process, "RssAnon:").unwrap() / 1e6);
             println!(
                 "{:>6}{:>11.1}{:>13.1}{:>12.1}",
                 second / 60 + 1,

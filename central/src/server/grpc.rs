@@ -10,8 +10,9 @@ use hyper::{Request, Response};
 use tokio::time::Instant;
 use tonic::Status;
 use tonic::body::Body;
+use tonic::codec::{BufferSettings, Codec};
 use tonic::server::{Grpc, UnaryService};
-use tonic_prost::ProstCodec;
+use tonic_prost::{ProstDecoder, ProstEncoder};
 
 use super::{Service, routes};
 use crate::rls::CallError;
@@ -19,6 +20,24 @@ use crate::rls::messages::{RateLimitRequest, RateLimitResponse};
 
 /// Far above the 60 KiB of headers that Envoy takes by default.
 const MAX_CALL_BYTES: usize = 1 << 20;
+
+/// tonic's default is two buffers of 8 KiB for each call, which are cold in the cache every time.
+struct SmallBuffers;
+
+impl Codec for SmallBuffers {
+    type Encode = RateLimitResponse;
+    type Decode = RateLimitRequest;
+    type Encoder = ProstEncoder<RateLimitResponse>;
+    type Decoder = ProstDecoder<RateLimitRequest>;
+
+    fn encoder(&mut self) -> Self::Encoder {
+        ProstEncoder::new(BufferSettings::new(256, MAX_CALL_BYTES))
+    }
+
+    fn decoder(&mut self) -> Self::Decoder {
+        ProstDecoder::new(BufferSettings::new(256, MAX_CALL_BYTES))
+    }
+}
 
 struct ShouldRateLimit {
     service: Arc<Service>,
@@ -51,10 +70,7 @@ pub async fn answer(
         .into_http();
     }
     let method = ShouldRateLimit { timeout: timeout(header("grpc-timeout")), service };
-    Grpc::new(ProstCodec::default())
-        .max_decoding_message_size(MAX_CALL_BYTES)
-        .unary(method, request)
-        .await
+    Grpc::new(SmallBuffers).max_decoding_message_size(MAX_CALL_BYTES).unary(method, request).await
 }
 
 impl UnaryService<RateLimitRequest> for ShouldRateLimit {

@@ -64,11 +64,10 @@ impl Stream {
     pub fn encode_request_headers(&self, out: &mut Vec<u8>) {
         let mut forwarded_for = self.request.value(FORWARDED_FOR).unwrap_or_default().to_vec();
         if let Some(peer) = self.request.peer.filter(|_| self.use_remote_address) {
-            let separator = if forwarded_for.is_empty() { "" } else { "," };
-            let _ = write!(
-                forwarded_for,
-                "{separator}{}",
-                if peer.is_loopback() { MACHINE_ADDRESS } else { peer }
+            forwarded_for.extend((!forwarded_for.is_empty()).then_some(b','));
+            write_address(
+                if peer.is_loopback() { MACHINE_ADDRESS } else { peer },
+                &mut forwarded_for,
             );
         }
         let others = self.request.headers.iter().filter(|(name, _)| name != FORWARDED_FOR);
@@ -83,7 +82,12 @@ impl Stream {
     pub fn property(&self, path: &[u8], out: &mut Vec<u8>) -> Option<()> {
         match path {
             b"source\0address" => match self.source_address() {
-                Some(address) => write!(out, "{address}").ok()?,
+                Some(address @ SocketAddr::V6(_)) => write!(out, "{address}").ok()?,
+                Some(address) => {
+                    write_address(address.ip(), out);
+                    out.push(b':');
+                    out.extend(itoa::Buffer::new().format(address.port()).bytes());
+                }
                 None => out.extend(b"/run/envoy.sock"),
             },
             b"connection\0uri_san_peer_certificate" => {
@@ -158,6 +162,17 @@ impl Stream {
             );
         believed.or(self.request.peer.map(|peer| SocketAddr::new(peer, CLIENT_PORT)))
     }
+}
+
+/// `Display` takes a twentieth of a replay's time for IPv4.
+fn write_address(address: IpAddr, out: &mut Vec<u8>) {
+    let IpAddr::V4(v4) = address else { return out.extend(address.to_string().bytes()) };
+    out.reserve(16);
+    for octet in v4.octets() {
+        out.extend_from_slice(itoa::Buffer::new().format(octet).as_bytes());
+        out.push(b'.');
+    }
+    out.pop();
 }
 
 /// Envoy keeps some headers in one slot, and joins their repeats.

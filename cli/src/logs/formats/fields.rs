@@ -68,10 +68,9 @@ impl<'a> Fields<'a> {
     /// `GET /path HTTP/1.1`. Servers also log what was no request at all, which has no path.
     pub fn set_request_line(&mut self, line: &'a str) {
         if let Some((method, rest)) = line.split_once(' ') {
-            let target = rest
-                .rsplit_once(" HTTP/")
-                .or(rest.rsplit_once(" -"))
-                .map_or(rest, |(target, _)| target);
+            let is_protocol = |(_, last): &(&str, &str)| last.starts_with("HTTP/") || *last == "-";
+            let target =
+                rest.rsplit_once(' ').filter(is_protocol).map_or(rest, |(target, _)| target);
             (self.method, self.target) = (present(method), present(target));
         }
     }

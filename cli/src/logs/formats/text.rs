@@ -26,10 +26,13 @@ fn words(mut rest: &str) -> impl Iterator<Item = &str> {
             return Some(word).filter(|word| !word.is_empty());
         };
         let (bytes, mut end) = (quoted.as_bytes(), 0);
-        while end < bytes.len()
-            && !(bytes[end] == b'"' && bytes.get(end + 1).is_none_or(|next| *next == b' '))
-        {
-            end += if bytes[end] == b'\\' { 2 } else { 1 };
+        loop {
+            let ahead = bytes.get(end..).unwrap_or_default();
+            end += memchr::memchr2(b'"', b'\\', ahead).unwrap_or(ahead.len());
+            match bytes.get(end..).unwrap_or_default() {
+                [] | [b'"'] | [b'"', b' ', ..] => break,
+                [first, ..] => end += if *first == b'\\' { 2 } else { 1 },
+            }
         }
         rest = quoted.get(end + 1..).unwrap_or_default();
         Some(quoted.get(..end).unwrap_or(quoted))
@@ -38,7 +41,9 @@ fn words(mut rest: &str) -> impl Iterator<Item = &str> {
 
 /// `[VHOST:PORT] CLIENT IDENT USER [TIME] "REQUEST" STATUS BYTES ["REFERER" "AGENT" …]`
 pub fn combined(line: &str) -> Option<Fields<'_>> {
-    let (before, rest) = line.split_once(" [")?;
+    let bracket =
+        memchr::memchr_iter(b'[', line.as_bytes()).find(|at| line[..*at].ends_with(' '))?;
+    let (before, rest) = (&line[..bracket], &line[bracket + 1..]);
     let (when, rest) = rest.split_once(']')?;
     let mut fields =
         Fields { time: Some(common_time(when).or_else(|| time(when))?), ..Fields::default() };
