@@ -151,7 +151,7 @@ impl Gate {
         };
         self.inspect_address(&caller, shared, now);
         let Some(verdict) = verdict else {
-            self.visits.insert(id, Visit::Asking);
+            self.visits.insert(id, Visit::Asking(now));
             return None;
         };
         self.conclude(id, verdict, shared, now)

@@ -15,8 +15,8 @@ use crate::{Outcome, Span, Standing, Time, Units, Verdict, response};
 
 /// A request or connection that the worker is not yet done with.
 pub(super) enum Visit {
-    /// It waits for the limiter.
-    Asking,
+    /// It has waited for the limiter since then.
+    Asking(Time),
     Queued {
         turn: Span,
         verdict: Box<Verdict>,
@@ -47,7 +47,11 @@ impl Gate {
         while let Some((id, mut verdict)) =
             self.fleet.as_mut().and_then(|fleet| fleet.next_verdict(only))
         {
-            if self.visits.remove(&id).is_none() {
+            let visit = self.visits.remove(&id);
+            if let Some(Visit::Asking(since)) = visit.as_ref().filter(|_| self.has_sequels) {
+                self.shorten_delays(&mut verdict, now - *since);
+            }
+            if visit.is_none() {
                 self.edge.tally.add_verdict(&verdict);
                 let ending = if verdict.outcome == Outcome::Admitted {
                     Ending::Over
@@ -153,7 +157,7 @@ impl Gate {
         let mut site = Site { edge: &mut self.edge, shared, now };
         for (id, visit) in &mut self.visits {
             let charges = match visit {
-                Visit::Asking => continue,
+                Visit::Asking(_) => continue,
                 Visit::Queued { verdict, .. } => &mut verdict.charges,
                 Visit::Forwarded { charges, .. } => charges,
             };
@@ -165,6 +169,16 @@ impl Gate {
                     (Ledger::Slot(slot), Some(fleet)) => fleet.renew_slot(*id, slot, *cost, now),
                     _ => {}
                 }
+            }
+        }
+    }
+
+    /// A plain policy's queue gave the request its turn before the limiter was asked, and that turn stands.
+    #[inline(never)]
+    fn shorten_delays(&self, verdict: &mut Verdict, waited: Span) {
+        for standing in &mut verdict.standings {
+            if self.config().policies.get(standing.policy).is_some_and(crate::Policy::is_plain) {
+                standing.delay = Span(standing.delay.0.saturating_sub(waited.0));
             }
         }
     }
@@ -260,7 +274,7 @@ impl Gate {
     fn abandon(&mut self, id: u32, visit: Visit, shared: &dyn SharedData, now: Time) -> Time {
         let mut charges = match visit {
             // Its charges are closed when its verdict comes.
-            Visit::Asking => Vec::new(),
+            Visit::Asking(_) => Vec::new(),
             Visit::Queued { turn, verdict } => {
                 self.queue.remove(id, turn);
                 verdict.charges

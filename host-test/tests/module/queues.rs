@@ -116,3 +116,15 @@ fn a_client_that_the_limiter_refuses_takes_no_turns() {
     assert_eq!(proxy.admitted(50, &Request::get("/a")), 0);
     assert_eq!(delays(&at_once(&mut proxy, 2, &stranger(1))), [0, 334]);
 }
+
+#[test]
+fn a_proxy_s_queue_keeps_its_pace_while_the_limiter_decides_another_policy() {
+    let queue = r#""algorithm": "leaky_bucket", "limit": 10, "window": "1s", "burst": 5"#;
+    let mut proxy = Harness::new(policy(&format!(
+        r#"{queue}}}, {{"name": "fleet", "scope": "central", "limit": 99, "window": "1h""#
+    )));
+    proxy.set_delay(millis(1)..=millis(20));
+    let delays: Vec<_> =
+        at_once(&mut proxy, 5, &Request::get("/")).into_iter().map(|answer| answer.delay).collect();
+    assert_eq!(delays[1..], [100, 200, 300, 400].map(millis));
+}

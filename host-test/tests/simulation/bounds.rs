@@ -135,7 +135,7 @@ fn check_ending(world: &World, sent: &Sent) -> Result<(), String> {
 }
 
 /// The most that can be admitted from `from` to `to`, or `None` if no one bound covers that span.
-fn allowance(limit: &Limit, from: u64, to: u64) -> Option<u64> {
+fn allowance(world: &World, limit: &Limit, from: u64, to: u64) -> Option<u64> {
     let refill = |span: u64| (span * limit.limit).div_ceil(limit.window);
     match limit.algorithm {
         "fixed_window" | "sliding_counter" => {
@@ -147,8 +147,8 @@ fn allowance(limit: &Limit, from: u64, to: u64) -> Option<u64> {
                 + refill(to - from)
                 + if limit.is_leased() { limit.capacity() / 8 } else { 0 },
         ),
-        // Central turns are as even as the delay of the limiter's answers.
-        _ => Some(1 + refill(to - from + if limit.on_failure.is_some() { 50 } else { 1 })),
+        // No request goes before the limiter has answered for it, which can take twice the timeout.
+        _ => Some(1 + refill(to - from + if world.is_stormy() { 100 } else { SETTLING })),
     }
 }
 
@@ -186,8 +186,8 @@ fn check_admissions(world: &World, limit: &Limit, requests: &[&Sent]) -> Result<
         let mut units = 0;
         for sent in admitted.iter().filter(|sent| began(sent) >= from) {
             units += sent.weight(limit).0;
-            let most =
-                allowance(limit, from, sent.decided_by()).map_or(u64::MAX, |most| times * most);
+            let most = allowance(world, limit, from, sent.decided_by())
+                .map_or(u64::MAX, |most| times * most);
             ensure(units <= most, || {
                 format!("{units} units passed from {from} to {}, over {most}", sent.decided_by())
             })?;
