@@ -104,7 +104,8 @@ pub fn run(minutes: u64) {
     let counts: Value = serde_json::from_slice(&std::fs::read(&summary).unwrap()).unwrap();
     let usage: Value =
         serde_json::from_str(&send(proxy, &Request::get("/usage").key(&api_key(0))).body).unwrap();
-    println!("{counts}\n{} reloads", levee.output().matches("levee: applied").count());
+    let reloads = levee.output().matches("levee: applied").count() as u64;
+    println!("{counts}\n{reloads} reloads");
     let count = |name: &str, outcome: &str| counts[format!("{name}_{outcome}")].as_u64().unwrap();
     let [leased, strict, capped] =
         [0, 1, 2].map(|index| usage["limits"][index]["used"].as_u64().unwrap());
@@ -135,6 +136,12 @@ pub fn run(minutes: u64) {
             && count("spray", "refused") == 0
             && count("leased", "refused") == 0
     );
+    assert!(
+        ["spray", "invented", "flood", "leased"]
+            .iter()
+            .all(|name| count(name, "closed") == 0 && count(name, "admitted") > 0)
+    );
+    assert!(count("strict", "admitted") > 4 * count("strict", "closed") && reloads >= 14 * minutes);
     // A frozen limiter may carry out a call after its request has been failed.
     assert!(
         (0..=count("strict", "closed")).contains(&strict.wrapping_sub(count("strict", "admitted")))

@@ -89,13 +89,15 @@ struct EnvoyArguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let config = match &arguments.what {
-        What::Envoy(envoy) => Some(&envoy.config),
-        What::Istio(cluster) | What::EnvoyGateway(cluster) => Some(&cluster.config),
-        What::Limits { config } => Some(config),
-        What::Module | What::Completions { .. } | What::Schema { .. } => None,
+    let inputs: Vec<&PathBuf> = match &arguments.what {
+        What::Envoy(envoy) => {
+            [&envoy.config, &envoy.module].into_iter().chain(&envoy.limiter_ca).collect()
+        }
+        What::Istio(cluster) | What::EnvoyGateway(cluster) => vec![&cluster.config],
+        What::Limits { config } => vec![config],
+        What::Module | What::Completions { .. } | What::Schema { .. } => Vec::new(),
     };
-    ensure_spared(arguments.output.as_ref(), config)?;
+    ensure_spared(arguments.output.as_ref(), inputs)?;
     let bytes: Vec<u8> = match &arguments.what {
         What::Module if arguments.output.is_none() && std::io::stdout().is_terminal() => {
             bail!("the module is not text; add --output levee.wasm")

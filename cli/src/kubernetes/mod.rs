@@ -137,22 +137,22 @@ impl Arguments {
             .to_lowercase()
             .replace(['_', '/'], "-");
         let values = context! {
-        name => self.name.as_ref().unwrap_or(&derived),
-                    policy => policy.split('\n').map(printable_json).collect::<Vec<_>>().join("\n"),
-                    image => quoted(&self.image),
-                    gateway => self.gateway,
-                    selector => self.selector.as_ref().map(|(key, value)| format!("{key}={value}")),
-                    namespace => self.namespace,
-                    pull_secret => self.pull_secret,
-                    limiter => config.has_limiter().then(|| tcp_address(&self.limiter)),
-                    cluster => quoted(&config.central.cluster),
-                    own_cluster => config.has_limiter() && !is_of_mesh(file),
-                    http2 => config.central.speaks_rls.then(|| HTTP2.trim_start()),
-                    topology => (!topology.is_empty()).then(|| Value::from(topology).to_string()),
-                    proxy_protocol => self.proxy_protocol,
-                    hops => self.trusted_hops,
-                    ..own
-                };
+            name => self.name.as_ref().unwrap_or(&derived),
+            policy => policy.split('\n').map(printable_json).collect::<Vec<_>>().join("\n"),
+            image => quoted(&self.image),
+            gateway => self.gateway,
+            selector => self.selector.as_ref().map(|(key, value)| format!("{key}={value}")),
+            namespace => self.namespace,
+            pull_secret => self.pull_secret,
+            limiter => config.has_limiter().then(|| tcp_address(&self.limiter)),
+            cluster => quoted(&config.central.cluster),
+            own_cluster => config.has_limiter() && !is_of_mesh(file),
+            http2 => config.central.speaks_rls.then(|| HTTP2.trim_start()),
+            topology => (!topology.is_empty()).then(|| Value::from(topology).to_string()),
+            proxy_protocol => self.proxy_protocol,
+            hops => self.trusted_hops,
+            ..own
+        };
         let mut templates = Environment::new();
         templates.set_trim_blocks(true);
         templates.set_keep_trailing_newline(true);

@@ -25,6 +25,12 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     crate::output::ensure_spared(arguments.junit.as_ref(), &arguments.scenarios)?;
+    // The files that scenarios name are not known yet, and they are all JSON.
+    let is_json = arguments
+        .junit
+        .as_ref()
+        .is_some_and(|path| path.extension().is_some_and(|ending| ending == "json"));
+    anyhow::ensure!(!is_json, "--junit writes XML, and a JSON file would be overwritten");
     let mut out = crate::output::Unheeded(std::io::stdout().lock());
     let (mut failures, mut errors, mut cases) = (0, 0, String::new());
     for path in &arguments.scenarios {

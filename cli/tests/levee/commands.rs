@@ -84,6 +84,7 @@ fn no_command_overwrites_its_input() {
         "replay --config levee.json --report log log",
         "export limits --config levee.json -o levee.json",
         "test --junit log log",
+        "test --junit levee.json log",
     ] {
         folder.levee(arguments).failed(2, "would be overwritten");
     }

@@ -37,10 +37,7 @@ impl Service {
         name: &str,
         purpose: Purpose,
     ) -> Result<Lookup, (u16, String)> {
-        // As `exempt` and `deny` spell it, unless an account is really called so.
-        let is_listed = self.directory().holder(AccountId::of(name.trim().as_bytes())).is_some();
-        let name =
-            name.trim().strip_prefix("account:").filter(|_| !is_listed).unwrap_or(name.trim());
+        let name = name.trim();
         let who = self.find(name, purpose).map_err(|(status, why)| (status, why.into()))?;
         let (account, address) = match who {
             Who::Account(id, _) => (Some(id), None),
