@@ -99,7 +99,7 @@ fn with_routes(first: Value, total: usize) -> Vec<Value> {
 }
 
 pub fn local_ratelimit(tokens: u32) -> Option<Value> {
-    let bucket = |tokens: u32| json!({"max_tokens": tokens, "tokens_per_fill": tokens.max(1), "fill_interval": "60s"});
+    let bucket = |tokens: u32| json!({"max_tokens": tokens, "tokens_per_fill": tokens.max(1), "fill_interval": "86400s"});
     let always = json!({"default_value": {"numerator": 100}, "runtime_key": "bench"});
     let config = json!({
         "stat_prefix": "local", "filter_enabled": always, "filter_enforced": always,

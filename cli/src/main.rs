@@ -33,10 +33,6 @@ use std::process::ExitCode;
 use clap::Parser;
 use clap::error::{ContextKind, ContextValue};
 
-/// The limiter and replay make many small allocations, a fifth of their time with the system's.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// A rate limiter that runs inside the proxy.
 #[derive(Parser)]
 #[command(name = "levee", version, after_help = EXIT_STATUS)]
