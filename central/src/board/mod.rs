@@ -14,7 +14,8 @@ use levee::tally::COLUMNS;
 use levee::{Span, Time, Units};
 use serde::{Deserialize, Serialize};
 
-pub const STEP: Span = Span(5_000);
+/// Two reports from each worker. With a part of one, steady traffic would be drawn as a sawtooth.
+pub const STEP: Span = Span(6_000);
 pub const HISTORY: Span = Span::MINUTE.times(15);
 /// What top clients and totals cover, in whole minutes.
 pub const LATELY: Span = Span::MINUTE.times(5);
