@@ -4,6 +4,7 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use ipnet::IpNet;
 
+use crate::order::sorted;
 use crate::prelude::*;
 
 /// The well-known NAT64 prefix, 64:ff9b::/96.
@@ -108,9 +109,9 @@ pub struct Networks {
 }
 
 impl Networks {
-    pub fn new(mut networks: Vec<IpNet>) -> Networks {
+    pub fn new(networks: Vec<IpNet>) -> Networks {
         // This order puts a network right before the ones inside it.
-        networks.sort_unstable();
+        let mut networks = sorted(networks);
         networks.dedup_by(|later, earlier| earlier.contains(&*later));
         Networks { disjoint: networks }
     }

@@ -24,6 +24,7 @@ mod edge;
 pub mod fleet;
 mod gate;
 pub mod key;
+mod order;
 pub mod penalty;
 pub mod plans;
 pub mod policy;

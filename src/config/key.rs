@@ -4,6 +4,7 @@ use super::fault::suggestion;
 use super::json::{Node, Object};
 use crate::address::Prefixes;
 use crate::key::{ApiKeySource, Key, Part};
+use crate::order::sorted;
 use crate::prelude::*;
 
 const MAX_PARTS: usize = 8;
@@ -22,8 +23,7 @@ const KINDS: [&str; 9] = [
 pub fn key(policy: &Object) -> Option<Key> {
     let default = if policy.get("tier").is_some() { Part::Account } else { Part::Ip };
     let parts = policy.optional("key", vec![default], |list| {
-        let mut parts = list.nonempty_list(MAX_PARTS, |node| node.parsed(part))?;
-        parts.sort();
+        let mut parts = sorted(list.nonempty_list(MAX_PARTS, |node| node.parsed(part))?);
         parts.dedup();
         if parts.len() > 1 && parts.contains(&Part::Global) {
             return list.fault(

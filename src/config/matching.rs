@@ -3,6 +3,7 @@
 use super::fault::{quoted, suggestion};
 use super::json::{Node, Object};
 use super::key::header_name;
+use crate::order::sorted;
 use crate::policy::Cost;
 use crate::prelude::*;
 use crate::route::Pattern;
@@ -149,8 +150,10 @@ fn priced_routes(
             }
         }
     });
-    let mut priced: Vec<_> = priced.collect::<Vec<_>>().into_iter().collect::<Option<_>>()?;
+    let priced: Vec<_> = priced.collect::<Vec<_>>().into_iter().collect::<Option<_>>()?;
     // Never by their order in the file, which control planes do not keep.
-    priced.sort_by_cached_key(|(pattern, cost)| core::cmp::Reverse((pattern.specificity(), *cost)));
-    Some(priced)
+    let ranks = priced.iter().zip(0usize..).map(|((pattern, cost), place)| {
+        (core::cmp::Reverse((pattern.specificity(), *cost)), place)
+    });
+    sorted(ranks.collect()).into_iter().map(|(_, place)| priced.get(place).cloned()).collect()
 }

@@ -5,6 +5,7 @@ use hashbrown::HashMap;
 use super::fault::quoted;
 use super::json::Object;
 use crate::key::{Key, Part};
+use crate::order::sorted;
 use crate::plans::Tiers;
 use crate::policy::stable_hash;
 use crate::prelude::*;
@@ -75,9 +76,7 @@ pub fn derived(
 }
 
 fn slugs<'t>(texts: impl Iterator<Item = &'t String>) -> Vec<String> {
-    let mut slugs: Vec<String> = texts.map(|text| slug(text)).collect();
-    slugs.sort();
-    slugs
+    sorted(texts.map(|text| slug(text)).collect())
 }
 
 fn slug(text: &str) -> String {

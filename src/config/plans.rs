@@ -8,6 +8,7 @@ use super::json::{Node, Object};
 use super::{duration, key, rule};
 use crate::account::{AccountId, TierId};
 use crate::key::Part;
+use crate::order::sorted;
 use crate::plans::{Central, IdentityClaims, Plans, Tiers};
 use crate::policy::{CentralScope, OnFailure};
 use crate::prelude::*;
@@ -75,8 +76,7 @@ pub fn plans(file: &Object, policies: Option<&[Policy]>) -> Option<Plans> {
 
 fn anonymous_tier(file: &Object, tiers: &HashMap<TierId, String>) -> Option<Option<TierId>> {
     let find = |name: &str| Some(TierId::of(name.as_bytes())).filter(|id| tiers.contains_key(id));
-    let mut names: Vec<String> = tiers.values().cloned().collect();
-    names.sort();
+    let names = sorted(tiers.values().cloned().collect());
     let names: Vec<&str> = names.iter().map(String::as_str).collect();
     match (file.get("anonymous_tier"), &names[..]) {
         (_, []) => {

@@ -46,6 +46,7 @@ impl Site<'_> {
     }
 
     /// Copies what the limiter said of a subject, in answer to a call that left at `sent_at`.
+    #[inline(never)]
     pub fn mirror_record(&mut self, id: CounterId, penalty: &Penalty, told: Record, sent_at: Time) {
         self.change_record(id, penalty, &|stored, own| match (told.blocked_for, own.blocked_for) {
             (Some(_), _) => {

@@ -12,10 +12,13 @@ use crate::prelude::*;
 use crate::tally::{Column, Event};
 use crate::verdict::Ledger;
 use crate::wire::{self, Answer, Credential, Decision, Failure, Item, Purpose, Ruling};
-use crate::{Meter, Outcome, Policy, Span, Standing, Time, Usage};
+use crate::{Meter, Outcome, Policy, Span, Standing, Time, Units, Usage};
+
+/// A copy that lags by less than one part in so many of what remains is not worth a write.
+const MIRROR_PARTS: Units = 10_000;
 
 impl Fleet {
-    #[inline(never)]
+    #[inline]
     pub fn end_call(&mut self, id: CallId, answer: Result<&[u8], CallFailure>, site: &mut Site) {
         let Some(index) = self.open_calls.iter().position(|open| open.id == id) else { return };
         let open = self.open_calls.remove(index);
@@ -49,6 +52,7 @@ impl Fleet {
         }
     }
 
+    #[inline(never)]
     pub(super) fn fail(&mut self, open: OpenCall, cause: CallFailure, site: &mut Site) {
         self.link.fail(cause, site.now);
         site.edge.tally.add(Event::of(cause), 1);
@@ -67,6 +71,7 @@ impl Fleet {
         }
     }
 
+    #[inline]
     fn distribute(
         &mut self,
         open: OpenCall,
@@ -111,6 +116,7 @@ impl Fleet {
     }
 
     /// Queues again what has rested this long.
+    #[inline(never)]
     pub(super) fn retry_bounced(&mut self, rest: Span, site: &mut Site) {
         for (item, sent_at) in core::mem::take(&mut self.bounced) {
             match sent_at.is_within(rest, site.now) {
@@ -121,6 +127,7 @@ impl Fleet {
     }
 
     /// Puts back a chore that certainly was not carried out.
+    #[inline(never)]
     fn keep(&mut self, item: Item, sent_at: Time, site: &mut Site) {
         let Purpose::Charge(age) = item.purpose else { return self.chores.push(item) };
         for claim in item.claims {
@@ -130,6 +137,7 @@ impl Fleet {
     }
 
     /// Remembers what will spare later calls, and what will be needed if the limiter goes away.
+    #[inline]
     pub(super) fn learn(
         &mut self,
         item: &Item,
@@ -190,6 +198,7 @@ impl Fleet {
         }
     }
 
+    #[inline]
     fn apply(
         &mut self,
         mut pending: Pending,
@@ -203,6 +212,7 @@ impl Fleet {
         self.conclude(pending)
     }
 
+    #[inline]
     pub(super) fn take_rulings(&self, pending: &mut Pending, decision: &Decision, site: &mut Site) {
         for ask in core::mem::take(&mut pending.asks) {
             let ruling =
@@ -229,6 +239,7 @@ impl Fleet {
     }
 
     /// Notes a charge that the request's answer or end will have to correct.
+    #[inline(never)]
     fn keep_charge(
         &self,
         pending: &mut Pending,
@@ -259,6 +270,7 @@ impl Fleet {
 
 /// Copies the limiter's count into the proxy's table, which is where `local` will start from.
 /// `left_at` is the first instant that is certain to be no earlier than the call.
+#[inline]
 fn mirror(counter: Counter, ruling: &Ruling, sent_at: Time, left_at: Time, site: &mut Site) {
     let (rule, now) = (counter.rule, site.now);
     let told = match ruling.amount {
@@ -269,6 +281,8 @@ fn mirror(counter: Counter, ruling: &Ruling, sent_at: Time, left_at: Time, site:
     site.counters().update(counter, &|stored, current| {
         // Another worker's answer may be the later one, if it was stored after this call left.
         let may_be_stale = stored.at >= left_at && current.used() >= told.used();
-        (!may_be_stale).then_some(told)
+        let lag = told.used().checked_sub(current.used());
+        let is_close = lag.is_some_and(|lag| lag < u64::from(told.remaining() / MIRROR_PARTS));
+        (!may_be_stale && !is_close).then_some(told)
     });
 }

@@ -58,7 +58,7 @@ impl Fleet {
         Some(call)
     }
 
-    #[inline(never)]
+    #[inline]
     fn open_call(&mut self, is_tick: bool, now: Time) -> Option<(CallId, Vec<u8>)> {
         let has_chores = !(self.chores.is_empty() && self.debts.is_empty());
         let (items, requests) = if !self.link.is_healthy() {
@@ -88,6 +88,7 @@ impl Fleet {
         Some((self.register(call, requests, now), body))
     }
 
+    #[inline]
     pub(super) fn register(&mut self, call: Call, requests: Vec<Pending>, now: Time) -> CallId {
         self.last_call.0 = self.last_call.0.wrapping_add(1);
         self.open_calls.push(OpenCall { id: self.last_call, sent_at: now, call, requests });
@@ -99,6 +100,7 @@ impl Fleet {
     }
 
     /// Refunds and debts come first, so that the requests after them see their effect.
+    #[inline]
     fn gather(&mut self, now: Time) -> (Vec<Item>, Vec<Pending>) {
         let mut items: Vec<Item> =
             self.chores.drain(..self.chores.len().min(MAX_ITEMS / 4)).collect();
@@ -117,6 +119,7 @@ impl Fleet {
         (items, requests)
     }
 
+    #[inline]
     pub(super) fn item_for(&self, pending: &Pending) -> Item {
         // Policies of scope `proxy` come before central ones, so with any the call only asks who it is.
         let only_identifies = pending.asks.iter().any(|ask| self.is_counted_at_proxy(ask));
@@ -130,6 +133,7 @@ impl Fleet {
         }
     }
 
+    #[inline]
     fn add_wishes(&mut self, item: &mut Item, now: Time) {
         let account = match (item.purpose, item.payer.credential) {
             (Purpose::Decide | Purpose::Renew, Credential::Account(account)) => Some(account),
@@ -149,6 +153,7 @@ impl Fleet {
         }
     }
 
+    #[inline(never)]
     fn give_up_overdue_calls(&mut self, site: &mut Site) {
         let (now, patience) = (site.now, self.config.central.timeout + GRACE);
         while let Some(overdue) = self.open_calls.iter().find(|call| now - call.sent_at > patience)

@@ -56,6 +56,7 @@ impl Debts {
     }
 
     /// Moves debts into `items` until that holds about `most`.
+    #[inline(never)]
     pub fn collect(&mut self, items: &mut Vec<Item>, most: usize, now: Time) {
         for (bill, spells) in
             self.0.extract_if(|_, _| true).take(most.saturating_sub(items.len()) / 2)

@@ -38,6 +38,7 @@ impl Keys {
         known.asked_at.is_within(FRESH, now).then_some((known.identity, is_due))
     }
 
+    #[inline]
     pub fn learn(&mut self, key: KeyHash, identity: Identity, asked_at: Time) {
         let (home, other) = match identity.account {
             Some(_) => (&mut self.valid, &mut self.invalid),

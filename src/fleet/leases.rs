@@ -123,6 +123,7 @@ impl Leases {
     }
 
     /// The `want` and `holding` of a claim that is being sent. `cost` is that of a typical request.
+    #[inline]
     pub fn wish(&mut self, key: &CounterKey, cost: Units, now: Time) -> (Units, Option<Units>) {
         let holding = Some(self.holding(key));
         let has_room = self.leases.len() < MAX_LEASES || self.leases.contains_key(key);
@@ -145,6 +146,7 @@ impl Leases {
     }
 
     /// Takes in the answer to a claim. `wished` says whether that claim wanted a lease.
+    #[inline]
     pub fn learn(
         &mut self,
         key: CounterKey,
@@ -170,6 +172,7 @@ impl Leases {
     }
 
     /// Drops the grants that have ended, and adds a refund for what is left of each.
+    #[inline(never)]
     pub fn sweep(&mut self, refunds: &mut Vec<Item>, now: Time) {
         self.leases.retain(|_, lease| {
             if lease.grants.iter().all(|grant| grant.is_live(now)) {

@@ -156,6 +156,7 @@ impl Fleet {
         }
     }
 
+    #[inline]
     pub fn next_verdict(&mut self, only: Option<u32>) -> Option<(u32, Verdict)> {
         let index = self.decided.iter().position(|(id, _)| only.is_none_or(|only| only == *id))?;
         self.decided.remove(index)
@@ -251,6 +252,7 @@ pub(crate) fn credential(
 }
 
 /// Where the proxy counts a subject, or mirrors what the limiter says of it.
+#[inline]
 fn counted<'s>(
     policy: &Policy,
     account: Option<Account>,

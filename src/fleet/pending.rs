@@ -90,7 +90,7 @@ impl Fleet {
         self.queue(pending, site)
     }
 
-    #[inline(never)]
+    #[inline]
     fn queue(&mut self, mut pending: Pending, site: &mut Site) -> Option<Verdict> {
         if self.config.central.speaks_rls {
             // A server would take a cost of 0 for 1.

@@ -68,6 +68,7 @@ impl Gate {
     pub const TICK: Span = Span(100);
 
     /// `file` is the text of `config`, and `worker` a random number.
+    #[inline(never)]
     pub fn new(config: Config, file: &[u8], table: Table, worker: u64) -> Gate {
         let matcher = Matcher::new(&config.policies);
         let edge = Edge::new(config, table);
@@ -192,6 +193,7 @@ impl Gate {
     }
 
     /// Takes the body of the limiter's answer, or the reason that there is none.
+    #[inline]
     pub fn end_call(
         &mut self,
         call: CallId,
@@ -205,6 +207,7 @@ impl Gate {
     }
 
     /// How soon [`next_call`](Gate::next_call) and [`next_verdict`](Gate::next_verdict) should get a tick, if at all.
+    #[inline(never)]
     pub fn next_tick(&self, now: Time) -> Option<Span> {
         let report = (!self.edge.tally.is_empty()).then_some(Gate::TICK);
         let calls = self.fleet.as_ref().and_then(|fleet| fleet.next_tick(now));

@@ -103,6 +103,7 @@ impl Gate {
     }
 
     /// The body of a report, if one is due.
+    #[inline(never)]
     pub fn next_report(&mut self, now: Time) -> Option<Vec<u8>> {
         let is_due = |watch: &&mut Box<Watch>| {
             !watch.reported_at.is_within(Span(REPORT_INTERVAL.0 - Gate::TICK.0), now)
@@ -123,6 +124,7 @@ impl Gate {
     }
 
     /// Takes the answer to a report, and clears what this proxy holds of each account that was reset.
+    #[inline(never)]
     pub fn take_resets(&mut self, answer: &[u8], shared: &dyn SharedData, now: Time) {
         let config = Rc::clone(&self.edge.config);
         let resets: Vec<Reset> = wire::decode(answer).unwrap_or_default();
@@ -133,6 +135,7 @@ impl Gate {
     }
 
     /// How much of the table is in use, in percent, if it is time to look again.
+    #[inline(never)]
     pub fn measure_table(&mut self, shared: &dyn SharedData, now: Time) -> Option<u32> {
         (!self.table_use.0.is_within(REPORT_INTERVAL, now)).then(|| {
             self.table_use = (now, self.edge.table.percent_used(shared, now));

@@ -38,6 +38,7 @@ enum Ending {
 
 impl Gate {
     /// A request that waited and may now be answered or resumed: `only` that one, or else any.
+    #[inline]
     pub fn next_verdict(
         &mut self,
         only: Option<u32>,
@@ -148,6 +149,7 @@ impl Gate {
     }
 
     /// Keeps the slots of requests that are still in flight from lapsing.
+    #[inline(never)]
     pub(super) fn renew_slots(&mut self, shared: &dyn SharedData, now: Time) {
         let Some(interval) = self.renewal_interval else { return };
         if self.renewed_at.is_within(interval, now) {

@@ -7,6 +7,7 @@ mod tree;
 pub use pattern::Pattern;
 use tree::Tree;
 
+use crate::order::sorted;
 use crate::prelude::*;
 use crate::request::{self, Request};
 use crate::{Policy, Units};
@@ -91,7 +92,7 @@ impl Matcher {
             self.find_hits_of_each_spelling(sent)
         };
         if !self.hits.is_sorted() {
-            self.hits.sort_unstable();
+            self.hits = sorted(core::mem::take(&mut self.hits));
         }
         spellings
     }

@@ -99,9 +99,8 @@ impl Bucket {
     /// A missing value is an empty bucket. It takes its full size at once, because values that grew
     /// slot by slot would leave the host's allocator with freed blocks of every smaller size.
     #[inline]
-    pub fn new(mut stored: Vec<u8>) -> Bucket {
-        stored.resize(SLOTS * SLOT_BYTES, 0);
-        Bucket(stored)
+    pub fn new(stored: Vec<u8>) -> Bucket {
+        Bucket(super::or_blank(stored, SLOTS * SLOT_BYTES))
     }
 
     pub fn bytes(&self) -> &[u8] {

@@ -1,6 +1,6 @@
 //! The account that each valid key last had, for all workers to go by while the limiter is away.
 
-use super::{ATTEMPTS, SharedData, Shelf, Table};
+use super::{ATTEMPTS, SharedData, Shelf, Table, or_blank};
 use crate::account::{Access, Account, AccountId, Identity, KeyHash, TierId};
 use crate::{Span, Time};
 
@@ -12,6 +12,7 @@ const REFRESH: Span = Span::MINUTE.times(10);
 /// The key's tag, the time last seen with the access, the tier, and two words of account.
 type Entry = [[u8; 8]; 5];
 
+#[inline]
 fn pack(tag: [u8; 8], account: Account, access: Access, now: Time) -> Entry {
     let [low, high] = [0, 64].map(|shift| (u128::from_le_bytes(account.id.0) >> shift) as u64);
     let [seen, tier, low, high] =
@@ -19,6 +20,7 @@ fn pack(tag: [u8; 8], account: Account, access: Access, now: Time) -> Entry {
     [tag, seen, tier, low, high]
 }
 
+#[inline]
 fn unpack(entry: &Entry) -> (Identity, Time) {
     let [_, seen, tier, low, high] = entry.map(u64::from_le_bytes);
     let id = AccountId((u128::from(high) << 64 | u128::from(low)).to_le_bytes());
@@ -42,6 +44,7 @@ impl Table {
     }
 
     /// An invalid key takes no room: it only removes what it had when it was valid.
+    #[inline]
     pub fn remember_key(
         &self,
         shared: &dyn SharedData,
@@ -51,8 +54,8 @@ impl Table {
     ) {
         let (shared_key, tag) = self.place_of(key);
         for _ in 0..ATTEMPTS {
-            let (mut stored, version) = shared.get(&shared_key);
-            stored.resize(ENTRIES * size_of::<Entry>(), 0);
+            let (stored, version) = shared.get(&shared_key);
+            let mut stored = or_blank(stored, ENTRIES * size_of::<Entry>());
             let entries: &mut [Entry] = stored.as_chunks_mut().0.as_chunks_mut().0;
             let own_or_oldest = |[present, seen, ..]: &Entry| {
                 (*present != tag).then_some(u64::from_le_bytes(*seen))
@@ -75,6 +78,7 @@ impl Table {
         }
     }
 
+    #[inline]
     fn place_of(&self, key: &KeyHash) -> (super::SharedKey, [u8; 8]) {
         let id = self.counter(Shelf::Keys, 0, key);
         (

@@ -238,3 +238,8 @@ impl Entry {
         shared.swap(&self.key, self.bucket.bytes(), self.version).then_some(evicted).ok_or(Conflict)
     }
 }
+
+#[inline]
+fn or_blank(stored: Vec<u8>, length: usize) -> Vec<u8> {
+    if stored.len() == length { stored } else { vec![0; length] }
+}
