@@ -78,9 +78,7 @@ impl Valkey {
         let primary = Valkey::start("repl-diskless-sync-delay 0");
         let port = primary.address.port();
         let replica = Valkey::start(&format!("replicaof 127.0.0.1 {port}"));
-        wait_until("the replica follows", || {
-            replica.ask::<String>("INFO replication").contains("link_status:up")
-        });
+        replica.wait_until_following();
         let settings = format!(
             "sentinel monitor main 127.0.0.1 {port} 1\nsentinel down-after-milliseconds main 1000\nsentinel failover-timeout main 3000"
         );
@@ -91,12 +89,9 @@ impl Valkey {
 
     /// Three primaries with a third of the slots each.
     pub fn cluster() -> [Valkey; 3] {
-        let buses = [(); 3].map(|()| free_address().port());
-        let nodes = buses.map(|bus| {
-            Valkey::start(&format!(
-                "cluster-enabled yes\ncluster-port {bus}\ncluster-require-full-coverage no"
-            ))
-        });
+        let started = [(); 3].map(|()| Valkey::cluster_node());
+        let buses = started.each_ref().map(|(_, bus)| *bus);
+        let nodes = started.map(|(node, _)| node);
         for (index, node) in nodes.iter().enumerate() {
             node.ask::<()>(&format!(
                 "CLUSTER ADDSLOTSRANGE {} {}",
@@ -122,11 +117,38 @@ impl Valkey {
         nodes
     }
 
+    /// A new node of this one's cluster, that follows it.
+    pub fn add_cluster_replica(&self) -> Valkey {
+        let (replica, bus) = Valkey::cluster_node();
+        self.ask::<()>(&format!("CLUSTER MEET 127.0.0.1 {} {bus}", replica.address.port()));
+        let follow = format!("CLUSTER REPLICATE {}", self.ask::<String>("CLUSTER MYID"));
+        wait_until("it knows its primary", || replica.try_ask::<()>(&follow).is_ok());
+        replica.wait_until_following();
+        replica
+    }
+
+    /// With the port of its bus.
+    fn cluster_node() -> (Valkey, u16) {
+        let bus = free_address().port();
+        let settings = format!(
+            "cluster-enabled yes\ncluster-port {bus}\ncluster-require-full-coverage no\nrepl-diskless-sync-delay 0"
+        );
+        (Valkey::start(&settings), bus)
+    }
+
+    fn wait_until_following(&self) {
+        wait_until("the replica follows", || {
+            self.ask::<String>("INFO replication").contains("link_status:up")
+        });
+    }
+
     /// The names of the counters that it holds.
     pub fn counters(&self) -> Vec<String> {
         self.ask::<Vec<String>>("KEYS *")
             .into_iter()
-            .filter(|name| !name.contains(":probe:") && !name.ends_with(":board"))
+            .filter(|name| {
+                !name.contains(":probe:") && !name.ends_with(":board") && !name.ends_with(":turn")
+            })
             .collect()
     }
 }

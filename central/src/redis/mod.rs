@@ -12,6 +12,7 @@ mod job;
 mod node;
 mod round;
 mod topology;
+mod turns;
 
 use std::sync::{Arc, Mutex};
 

@@ -126,6 +126,26 @@ fn a_cluster_moves_the_counter_s_slot() {
 }
 
 #[test]
+fn a_cluster_fails_over() {
+    let mut nodes = Valkey::cluster();
+    let mut fleet = Fleet::start(&nodes[0].url());
+    fleet.sites[0].send(&Request::get("/").key("k-pro"));
+    let index = nodes.iter().position(|node| !node.counters().is_empty()).unwrap();
+    let replica = nodes[index].add_cluster_replica();
+    let id: String = replica.ask("CLUSTER MYID");
+    for node in nodes.iter().chain([&replica]) {
+        node.ask::<()>("CONFIG SET cluster-node-timeout 1500");
+        wait_until("it knows the replica", || {
+            let known: String = node.ask("CLUSTER NODES");
+            known.lines().any(|line| line.starts_with(&id) && line.contains("slave"))
+        });
+    }
+    let (lost, failed) = fleet.survive(|_, _| nodes[index].kill());
+    assert!(lost < 200 && failed > 0, "{lost} lost, {failed} failed");
+    assert!(replica.ask::<String>("INFO replication").contains("role:master"));
+}
+
+#[test]
 fn a_primary_is_demoted_and_stays_up() {
     let [primary, _replica, sentinel] = Valkey::with_sentinel();
     Fleet::start(&format!("redis+sentinel://{}/main", sentinel.address)).survive(|_, _| {
