@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::limiter::{self, Limiter};
-use crate::load::Traffic;
 use crate::proxy;
 use crate::rounds::{self, Variant};
+use crate::traffic::Traffic;
 
 /// Each feature's name, and its fields beside a limit.
 fn features() -> [(&'static str, Value); 6] {
@@ -25,7 +25,7 @@ pub fn run(rounds: usize) {
     let limiter = Limiter::start(folder.path(), &[]);
     for (scope, server) in [("proxy", None), ("central", Some(limiter.process.id()))] {
         println!("\nEach feature with scope {scope}, 1,000 clients");
-        let traffic = |status| Traffic { clients: 1_000, keys: 0, status };
+        let traffic = |status| Traffic::even(1_000, 0, status);
         let variants: [Variant; 13] = std::array::from_fn(|index| {
             let Some(index) = index.checked_sub(1) else {
                 return Variant {

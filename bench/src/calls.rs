@@ -9,7 +9,7 @@ use levee_envoy_example::{Connection, TOKEN};
 use levee_host_test::Request;
 use serde_json::Value;
 
-use crate::load::api_key;
+use crate::traffic::api_key;
 
 pub const BATCH: usize = 32;
 

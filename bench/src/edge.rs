@@ -3,19 +3,19 @@
 use serde_json::{Value, json};
 
 use crate::limiter::{self, Limiter};
-use crate::load::Traffic;
 use crate::proxy::Proxy;
 use crate::rounds::{self, Variant};
+use crate::traffic::Traffic;
 use crate::{EMPTY_MODULE, MODULE, judge, proxy};
 
-const GENEROUS: u32 = 1_000_000;
+pub const GENEROUS: u32 = 1_000_000;
 
 pub fn run(rounds: usize) {
     println!("\nPer-address limits, 1,000 clients");
     let variant = |name, filter, status| Variant {
         name,
         filter,
-        traffic: Traffic { clients: 1_000, keys: 0, status },
+        traffic: Traffic::even(1_000, 0, status),
         server: None,
     };
     let levee = |name, policies: Vec<Value>| proxy::levee(name, json!({ "policies": policies }));
@@ -46,20 +46,27 @@ pub fn run(rounds: usize) {
     ];
     let folder = limiter::files(&json!({"policies": []}), 0);
     let limiter = Limiter::start(folder.path(), &[]);
-    let proxy = rounds::start(&variants, vec![proxy::cluster("levee", limiter.address)]);
     for connections in [32, 1] {
         let [_, _, _, empty, one, fifty, _, reporting, ..] =
-            rounds::compare(&proxy, &variants, connections, rounds);
+            rounds::over_starts(&variants, connections, || {
+                let proxy =
+                    rounds::start(&variants, vec![proxy::cluster("levee", limiter.address)]);
+                let figures = rounds::measure(&proxy, &variants, connections, rounds / 2);
+                let requests =
+                    u64::from(rounds::WARM_UP) + (rounds / 2) as u64 * u64::from(rounds::SLICE);
+                levee_envoy_example::wait_until("the filters have counted every request", || {
+                    let allowed = |policy| {
+                        proxy.envoy.stat(&format!("wasmcustom.levee.policy.{policy}.allowed"))
+                    };
+                    (allowed("flood"), allowed("search"))
+                        == (Some(4 * requests), Some(2 * requests))
+                });
+                figures
+            });
         judge("one policy against the empty filter", one.added / empty.added, 2.1);
         judge("fifty policies against one", fifty.added / one.added, 1.3);
         judge("reporting against not", reporting.added / one.added, 1.03);
     }
-    let requests = 2 * (u64::from(rounds::WARM_UP) + rounds as u64 * u64::from(rounds::SLICE));
-    levee_envoy_example::wait_until("the filters have counted every request", || {
-        let allowed =
-            |policy| proxy.envoy.stat(&format!("wasmcustom.levee.policy.{policy}.allowed"));
-        (allowed("flood"), allowed("search")) == (Some(4 * requests), Some(2 * requests))
-    });
     judge("levee.wasm in KB", std::fs::metadata(MODULE).unwrap().len() as f64 / 1e3, 500.0);
 }
 
@@ -69,7 +76,7 @@ pub fn contend(rounds: usize) {
     let variant = |name, filter, clients| Variant {
         name,
         filter,
-        traffic: Traffic { clients, keys: 0, status: 200 },
+        traffic: Traffic::even(clients, 0, 200),
         server: None,
     };
     let levee =

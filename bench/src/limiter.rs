@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::calls::{BATCH, Caller};
-use crate::load::api_key;
 use crate::machine::{cpu_time, resident_bytes};
+use crate::traffic::api_key;
 use crate::{LEVEE, judge};
 
 pub struct Limiter {

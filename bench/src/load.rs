@@ -1,8 +1,7 @@
 //! A closed loop of keep-alive connections: each sends its next request when it has an answer.
 
 use std::cell::{Cell, RefCell};
-use std::io::Write;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -11,37 +10,7 @@ use tokio::net::TcpStream;
 use tokio::runtime::Runtime;
 use tokio::task::{JoinSet, LocalSet};
 
-/// Who sends which request, by its number in the run.
-#[derive(Clone, Copy)]
-pub struct Traffic {
-    pub clients: u32,
-    /// With none, requests carry no API key.
-    pub keys: u32,
-    /// What every answer must be, so that a filter which did nothing shows.
-    pub status: u16,
-}
-
-impl Traffic {
-    fn write(&self, number: u32, out: &mut Vec<u8>) {
-        // A large prime stride visits every client and key once before any comes again.
-        let pick = |among: u32| (u64::from(number) * 2_147_483_647 % u64::from(among)) as u32;
-        let client = Ipv4Addr::from_bits(0x2000_0000 + pick(self.clients));
-        let head = "host: api.example.com\r\nuser-agent: levee-bench\r\naccept: */*";
-        write!(
-            out,
-            "GET /api/v1/search?q={number} HTTP/1.1\r\n{head}\r\nx-forwarded-for: {client}\r\n"
-        )
-        .unwrap();
-        if self.keys > 0 {
-            write!(out, "x-api-key: {}\r\n", api_key(pick(self.keys))).unwrap();
-        }
-        out.extend(b"\r\n");
-    }
-}
-
-pub fn api_key(number: u32) -> String {
-    format!("key-{number:028}")
-}
+use crate::traffic::Traffic;
 
 pub struct Load {
     runtime: Runtime,

@@ -9,6 +9,7 @@ mod limiter;
 mod load;
 mod machine;
 mod memory;
+mod mixed;
 mod plans;
 mod proxy;
 mod replay;
@@ -16,6 +17,7 @@ mod rls;
 mod rounds;
 mod served;
 mod soak;
+mod traffic;
 mod valkey;
 
 use std::net::SocketAddr;
@@ -50,6 +52,7 @@ enum Suite {
     Abuse,
     Handshakes,
     Plans,
+    Mixed,
     Limiter,
     Rls,
     Valkey,
@@ -81,6 +84,7 @@ fn main() {
             Suite::Abuse => abuse::run(rounds),
             Suite::Handshakes => handshakes::run(rounds),
             Suite::Plans => plans::run(rounds, rls.zip(rls_pid)),
+            Suite::Mixed => mixed::run(rounds),
             Suite::Limiter => limiter::run(),
             Suite::Rls => served::run(rounds),
             Suite::Valkey => valkey::run(rounds),

@@ -3,9 +3,10 @@
 use serde_json::json;
 
 use crate::judge;
-use crate::load::{Load, Traffic};
+use crate::load::Load;
 use crate::machine::resident_bytes;
 use crate::proxy::{self, Proxy};
+use crate::traffic::Traffic;
 
 /// Four times the default, so that the allocator's own steps of 2 MiB matter less.
 const SLOTS: u32 = 1 << 20;
@@ -15,8 +16,7 @@ pub fn run() {
     let file =
         json!({"table": {"slots": SLOTS}, "policies": [{"limit": 1_000_000, "window": "1h"}]});
     let proxy = Proxy::start(&[proxy::levee("levee", file)], vec![]);
-    let load =
-        |clients| Load::connect(proxy.listeners[0], 32, Traffic { clients, keys: 0, status: 200 });
+    let load = |clients| Load::connect(proxy.listeners[0], 32, Traffic::even(clients, 0, 200));
     load(1).send(50_000);
     let before = resident_bytes(proxy.envoy.process.id());
     let mut spray = load(1 << 28);

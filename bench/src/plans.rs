@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use serde_json::{Value, json};
 
 use crate::limiter::{self, Limiter};
-use crate::load::Traffic;
 use crate::rounds::{self, Variant};
+use crate::traffic::Traffic;
 use crate::{EMPTY_MODULE, judge, proxy};
 
 const QUIET_KEYS: u32 = 100_000;
@@ -31,7 +31,7 @@ pub fn run(rounds: usize, peer: Option<(SocketAddr, u32)>) {
     let variant = |name, filter, keys, server| Variant {
         name,
         filter,
-        traffic: Traffic { clients: 1_000, keys, status: 200 },
+        traffic: Traffic::even(1_000, keys, 200),
         server,
     };
     let variants = [

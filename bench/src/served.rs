@@ -4,24 +4,27 @@ use levee_envoy_example::free_address;
 use serde_json::json;
 
 use crate::limiter::{self, Limiter};
-use crate::load::Traffic;
 use crate::plans::{grpc_cluster, ratelimit};
 use crate::rounds::{self, Variant};
+use crate::traffic::Traffic;
 use crate::{judge, proxy};
 
-const KEYS: u32 = 100_000;
-
 pub fn run(rounds: usize) {
-    println!("\nRLS, with a monthly quota on disk for each of 100,000 keys");
+    compare(100_000, &[32, 1], rounds);
+    compare(1_000_000, &[32], rounds);
+}
+
+fn compare(keys: u32, connections: &[usize], rounds: usize) {
+    println!("\nRLS, with a monthly quota on disk for each of {keys} keys");
     let (always_ok, always_ok_address) = crate::rls::start();
     let policy = json!({"policies": [{"name": "quota", "tier": "*", "limit": 1_000_000, "window": "month"}]});
-    let (folder, address) = (limiter::files(&policy, KEYS), free_address());
+    let (folder, address) = (limiter::files(&policy, keys), free_address());
     let levee = Limiter::start(folder.path(), &["--rls", &address.to_string()]);
-    levee.decide_all(&policy, KEYS);
+    levee.decide_all(&policy, keys);
 
     let calling = json!({"central": {"protocol": "rls", "cluster": "ok", "timeout": "1s"},
         "policies": [{"scope": "central", "key": "api_key", "limit": 1_000_000, "window": "1m", "on_failure": "closed"}]});
-    let traffic = Traffic { clients: 1_000, keys: KEYS, status: 200 };
+    let traffic = Traffic::even(1_000, keys, 200);
     let variant = |name, filter, server| Variant { name, filter, traffic, server };
     let variants = [
         variant("bare proxy", None, None),
@@ -41,7 +44,7 @@ pub fn run(rounds: usize) {
         &variants,
         vec![grpc_cluster("ok", always_ok_address), grpc_cluster("levee", address)],
     );
-    for connections in [32, 1] {
+    for &connections in connections {
         let [_, floor, served, _] = rounds::compare(&proxy, &variants, connections, rounds);
         judge(
             "a call to Levee against one to the server that says OK",
@@ -50,7 +53,7 @@ pub fn run(rounds: usize) {
         );
         judge(
             "a batched decision against a call to Levee",
-            levee.decide_all(&policy, KEYS) / served.in_server,
+            levee.decide_all(&policy, keys) / served.in_server,
             0.1,
         );
     }

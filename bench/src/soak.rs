@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 
 use crate::LEVEE;
 use crate::limiter::{self, Limiter};
-use crate::load::api_key;
 use crate::machine::memory as memory_of;
+use crate::traffic::api_key;
 
 /// In seconds. The limiter can be frozen, killed and stopped once in each.
 const CYCLE: u64 = 120;

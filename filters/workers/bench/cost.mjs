@@ -20,6 +20,10 @@ const STARTS = 15;
 
 const ROOMY = { limit: 1_000_000_000, window: "1m" };
 const PER_ADDRESS = { policies: [ROOMY] };
+/** @param {number} total */
+const withRoutes = (total) => ({
+  policies: [ROOMY, ...Array.from({ length: total - 1 }, (_, n) => ({ ...ROOMY, route: n ? `/r${n}/*` : "/" }))],
+});
 /** @param {boolean} strict */
 const plan = (strict) => ({
   central: { timeout: "10s" },
@@ -31,6 +35,8 @@ const VARIANTS = [
   { name: "Bare Worker" },
   { name: "Bare again (control)" },
   { name: "Per address", policy: PER_ADDRESS },
+  { name: "50 policies", policy: withRoutes(50) },
+  { name: "500 policies", policy: withRoutes(500) },
   { name: "Central, leased", policy: plan(false), isCentral: true },
   { name: "Central, strict", policy: plan(true), isCentral: true },
 ];
