@@ -21,6 +21,7 @@ mod rules;
 #[cfg(feature = "server")]
 pub mod server;
 mod store;
+mod token;
 pub mod usage;
 mod watch;
 

@@ -2,17 +2,16 @@
 
 use std::sync::{Arc, Mutex};
 
-use levee::account::{KeyHash, key_hash};
 use levee::policy::Share;
 use levee::wire::{self, Answer, Call, Decision, Failure, Item};
 use levee::{Config, Time};
-use subtle::ConstantTimeEq;
 
 use crate::directory::Resolution;
 use crate::engine::{Engine, Unwritten};
 use crate::files::{Files, Own};
 use crate::rls::Complaints;
 use crate::store::{self, Store, StoreError};
+use crate::token::Token;
 use crate::watch::Boards;
 use crate::{Rules, locked};
 
@@ -44,8 +43,7 @@ impl Rejection {
 }
 
 pub struct Limiter {
-    /// Hashed, so that comparing takes the same time whatever the length.
-    authorization: KeyHash,
+    token: Token,
     files: Mutex<Files>,
     share: Share,
     pub(crate) engine: Mutex<Engine>,
@@ -55,11 +53,10 @@ pub struct Limiter {
 
 impl Limiter {
     pub fn new(config: Config, store: Store, token: &str) -> Limiter {
-        let authorization = key_hash(format!("Bearer {token}").as_bytes());
         let boards = Mutex::new(Boards::of(&store));
         let (files, engine) = (Mutex::new(Files::new(config)), Mutex::new(Engine::new(store)));
         Limiter {
-            authorization,
+            token: Token::new(token),
             files,
             share: Share::ALL,
             engine,
@@ -75,11 +72,7 @@ impl Limiter {
 
     /// `header` is the value of the call's `authorization`.
     pub fn authorize(&self, header: &[u8]) -> Result<(), Rejection> {
-        if key_hash(header).ct_eq(&self.authorization).into() {
-            Ok(())
-        } else {
-            Err(Rejection::WrongToken)
-        }
+        self.token.is_in(header).then_some(()).ok_or(Rejection::WrongToken)
     }
 
     pub fn read(body: &[u8]) -> Result<Call, Rejection> {

@@ -53,4 +53,6 @@ fn every_fault_is_listed_with_its_line_and_no_key_is_shown() {
     ] {
         assert!(!KeyFile::parse(other.as_bytes()).err().unwrap().to_string().contains("s3cret"));
     }
+    let comma = KeyFile::parse(br#"{"keys": [{},]}"#).err().unwrap();
+    assert_eq!(comma.listed[0].message, "not valid JSON: trailing comma");
 }

@@ -12,6 +12,8 @@ use levee::response::TAG_HEADER;
 use levee::route::Pattern;
 use levee::{Algorithm, Config, Policy, Rule, Window};
 
+use crate::terminal::counted;
+
 pub fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
     let mut sentences = vec![format!("Applies to {}.", coverage(policy))];
     let Some(rule) = policy.rule() else {
@@ -136,8 +138,7 @@ fn allowance(rule: &Rule, unit: &str) -> String {
             format!("per {window}, and up to {} at once", rule.capacity())
         }
     };
-    let plural = if *limit == 1 { "" } else { "s" };
-    format!("Admits {limit} {unit}{plural} {words} ({}).", rule.algorithm.name())
+    format!("Admits {} {words} ({}).", counted((*limit).into(), unit), rule.algorithm.name())
 }
 
 fn subject(key: &Key, config: &Config) -> String {

@@ -10,6 +10,8 @@ use levee::Config;
 use levee::config::{Fault, Faults, MAX_FILE_BYTES};
 use levee_central::directory::{KeyFile, MAX_KEY_FILE_BYTES};
 
+use crate::terminal::counted;
+
 pub struct PolicyFile {
     /// Without a byte-order mark.
     pub text: String,
@@ -61,13 +63,7 @@ fn place(path: &Path, fault: &Fault) -> String {
 
 impl fmt::Display for Invalid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let count = self.faults.count();
-        write!(
-            f,
-            "{} has {count} fault{}:",
-            self.path.display(),
-            if count == 1 { "" } else { "s" }
-        )?;
+        write!(f, "{} has {}:", self.path.display(), counted(self.faults.count() as u64, "fault"))?;
         for fault in &self.faults.listed {
             write!(f, "\n{}: {}", place(&self.path, fault), fault.message)?;
         }

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use levee::Config;
 use levee::policy::Share;
-use levee_central::Limiter;
 use levee_central::directory::Endpoint;
 use levee_central::rls::entries;
 use levee_central::server::{Directory, Place, Port, Protocol, Server};
+use levee_central::{Limiter, StoreError};
 
 use crate::input_file::load_keys;
 use crate::watch::Watch;
@@ -22,9 +22,9 @@ pub struct Options {
     /// The key directory: a keys file, or the URL of your endpoint, which is sent LEVEE_KEYS_TOKEN if that is set
     #[arg(long, value_name = "FILE|URL")]
     pub keys: Option<String>,
-    /// The folder that usage is kept in, `memory` to keep nothing, or a Redis or Valkey that replicas share
-    #[arg(long, value_name = "DIR|memory|URL", default_value = "levee-data")]
-    pub store: String,
+    /// The folder that usage is kept in, `memory` to keep nothing, or a Redis or Valkey that replicas share [default: levee-data, beside the policy file]
+    #[arg(long, value_name = "DIR|memory|URL")]
+    pub store: Option<String>,
     /// Where the dashboard, /metrics and commands are served [default: 127.0.0.1:7451, or else a free port]
     #[arg(long, value_name = "ADDR", value_parser = crate::endpoint::listen_address)]
     pub admin: Option<SocketAddr>,
@@ -62,6 +62,7 @@ pub fn random_token() -> Result<String> {
 impl Running {
     pub fn start(
         options: &Options,
+        policy_file: &Path,
         config: Config,
         ports: Vec<Port>,
         token: &str,
@@ -87,7 +88,11 @@ impl Running {
         let has_directory = options.keys.is_some();
         let serves_rls = ports.iter().any(|port| matches!(port.protocol, Protocol::Rls { .. }));
         warn_of_gaps(&config, has_directory, serves_rls);
-        let place = crate::store::place("--store", &options.store)?;
+        let place = match &options.store {
+            Some(store) => crate::store::place("--store", store)?,
+            // Not in the current folder, where a start from elsewhere would find no usage.
+            None => Place::Folder(policy_file.with_file_name("levee-data")),
+        };
         let folder = if let Place::Folder(folder) = &place {
             Some(std::path::absolute(folder)?)
         } else {
@@ -95,7 +100,14 @@ impl Running {
         };
         let limiter = |store| Limiter::new(config, store, token).with_share(share);
         let server =
-            Server::start(ports, place, limiter, directory).map_err(|error| anyhow!(error))?;
+            Server::start(ports, place, limiter, directory).map_err(|error| {
+                match error.downcast_ref() {
+                    Some(StoreError::Io { .. }) if options.store.is_none() => {
+                        anyhow!("{error}; name a folder for usage with --store")
+                    }
+                    _ => anyhow!(error),
+                }
+            })?;
         folder.inspect(|folder| log::info!("usage is kept in {}", folder.display()));
         Ok(Running { server, keys_file, has_directory, serves_rls })
     }

@@ -110,7 +110,14 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let (rls_port, rls_url) = rls.transpose()?.unzip();
     let admin = AdminPort::bind(arguments.limiter.admin, &token)?;
     let ports = [port, admin.port()?].into_iter().chain(rls_port).collect();
-    let mut running = Running::start(&arguments.limiter, config, ports, &token, arguments.share)?;
+    let mut running = Running::start(
+        &arguments.limiter,
+        &arguments.config,
+        config,
+        ports,
+        &token,
+        arguments.share,
+    )?;
     admin.announce();
     rls_url.inspect(|url| log::info!("RLS is served on {url}"));
     log::info!("the limiter is listening on {url}");

@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use levee_central::redis::{Address, Passwords};
 use levee_central::server::{self, Copied, Place};
 
-use crate::summary::counted;
+use crate::terminal::counted;
 
 pub const PASSWORD_HELP: &str = "A Redis password can be in LEVEE_REDIS_PASSWORD instead of the URL. That of Sentinel itself is in LEVEE_SENTINEL_PASSWORD.";
 

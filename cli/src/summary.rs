@@ -9,6 +9,7 @@ use levee_host_test::Response;
 use serde_json::{Value, json};
 
 use crate::logs::{self, Traffic, moment};
+use crate::terminal::counted;
 
 const UNNAMED: &str = "(refused by another too)";
 const CLIENTS_SHOWN: usize = 5;
@@ -256,8 +257,4 @@ impl Summary {
 /// In earnest or in shadow.
 pub fn would_refuse(response: &Response) -> bool {
     !response.forwarded || !response.shadow.is_empty()
-}
-
-pub fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -1,4 +1,4 @@
-//! Other people's text in a terminal.
+//! Text for a terminal: tables, counts, and other people's text made safe.
 
 /// What would move the cursor, start an escape sequence or reorder a line.
 fn is_unsafe(character: char) -> bool {
@@ -43,4 +43,9 @@ pub fn table<const N: usize>(
     let lines: String = rows.iter().map(|row| line(row.each_ref().map(String::as_str))).collect();
     let title = if title.is_empty() { String::new() } else { format!("{title}\n") };
     if rows.is_empty() { lines } else { format!("\n{title}{}{lines}", line(columns)) }
+}
+
+/// "1 client", "2 clients"
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

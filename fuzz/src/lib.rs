@@ -103,7 +103,7 @@ fn wire(bytes: &[u8]) {
     let Some((kind, body)) = bytes.split_first() else { return };
     let (limiter, keys) =
         (Limiter::new(CONFIG.clone(), Store::in_memory(1), "token"), KeyFile::default());
-    match kind % 6 {
+    match kind % 7 {
         0 if let Ok(mut call) = Limiter::read(body) => {
             call.digest = CONFIG.digest;
             for now in [NOW, NOW + levee::Span(700)] {
@@ -130,9 +130,17 @@ fn wire(bytes: &[u8]) {
         4 | 5 => {
             const RLS: &str = r#"{"central": {"protocol": "rls"}, "policies": [{"scope": "central", "limit": 5, "window": "1m"}]}"#;
             let config =
-                if kind % 6 == 4 { CONFIG.clone() } else { Config::parse(RLS.as_bytes()).unwrap() };
+                if kind % 7 == 4 { CONFIG.clone() } else { Config::parse(RLS.as_bytes()).unwrap() };
             let mut proxy = Proxy::new(config, b"");
             (0..2).for_each(|_| proxy.serve(&Request::of(b"203.0.113.7:1", b"/api/a", b"k"), body));
+        }
+        // As replicas share it through Redis.
+        6 if let Some(shared) = levee::wire::decode(body) => {
+            let mut board = limiter.board(NOW);
+            board.merge(shared);
+            board.trim(NOW);
+            let overview = board.overview(0, &|_| None, NOW);
+            overview.policies.iter().for_each(|row| drop(board.history(row, NOW)));
         }
         _ => {}
     }

@@ -1,11 +1,9 @@
 //! The least of a host that takes the core through a request.
 
 use std::borrow::Cow;
-use std::cell::RefCell;
-use std::collections::HashMap;
 
 use levee::response::Reply;
-use levee::table::{SharedData, Table};
+use levee::table::{Table, Unshared};
 use levee::{Config, Gate, Span, Time};
 
 pub struct Request<'a> {
@@ -51,29 +49,15 @@ impl levee::Response for Request<'_> {
     fn set_header(&mut self, _: &str, _: &str) {}
 }
 
-#[derive(Default)]
-struct Shared(RefCell<HashMap<Vec<u8>, Vec<u8>>>);
-
-impl SharedData for Shared {
-    fn get(&self, key: &[u8]) -> (Vec<u8>, Option<u32>) {
-        (self.0.borrow().get(key).cloned().unwrap_or_default(), None)
-    }
-
-    fn swap(&self, key: &[u8], value: &[u8], _: Option<u32>) -> bool {
-        self.0.borrow_mut().insert(key.into(), value.into());
-        true
-    }
-}
-
 pub struct Proxy {
     gate: Gate,
-    shared: Shared,
+    shared: Unshared,
     now: Time,
 }
 
 impl Proxy {
     pub fn new(config: Config, file: &[u8]) -> Proxy {
-        let shared = Shared::default();
+        let shared = Unshared::default();
         let table = Table::open(&shared, b"", config.slots, [7; 16], crate::NOW).unwrap();
         Proxy { gate: Gate::new(config, file, table, 0), shared, now: crate::NOW }
     }

@@ -5,6 +5,7 @@
 mod bucket;
 mod callers;
 mod header;
+mod unshared;
 
 use core::hash::Hasher;
 
@@ -13,6 +14,7 @@ use siphasher::sip128::{Hasher128, SipHasher13};
 pub use bucket::Rank;
 use bucket::{Bucket, Slot};
 use header::Header;
+pub use unshared::Unshared;
 
 use crate::policy::{Action, stable_hash};
 use crate::prelude::*;

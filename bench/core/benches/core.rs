@@ -1,7 +1,6 @@
 //! The core beside `governor`, `pingora-limits` and `limitador`, natively and on one thread.
 
 use std::borrow::Cow;
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::hint::black_box;
 use std::net::{IpAddr, Ipv4Addr};
@@ -10,27 +9,12 @@ use std::time::Duration;
 
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
 use governor::{Quota, RateLimiter};
-use levee::table::{SharedData, Table};
+use levee::table::{Table, Unshared};
 use levee::{Algorithm, Config, Gate, Meter, Request, Rule, Span, Time, Usage, Window};
 use limitador::limit::Limit;
 
 const START: Time = Time(1_800_000_000_000);
 const QUOTA: Quota = Quota::per_second(NonZeroU32::new(1_000_000_000).unwrap());
-
-/// Copies values in and out, as a proxy's shared data does.
-#[derive(Default)]
-struct Shared(RefCell<HashMap<Vec<u8>, Vec<u8>>>);
-
-impl SharedData for Shared {
-    fn get(&self, key: &[u8]) -> (Vec<u8>, Option<u32>) {
-        (self.0.borrow().get(key).cloned().unwrap_or_default(), None)
-    }
-
-    fn swap(&self, key: &[u8], value: &[u8], _: Option<u32>) -> bool {
-        self.0.borrow_mut().insert(key.into(), value.into());
-        true
-    }
-}
 
 struct Peer(String);
 
@@ -86,7 +70,7 @@ fn by_address(criterion: &mut Criterion) {
         let config =
             Config::parse(br#"{"policies": [{"limit": 1000000000, "window": "1s", "burst": 0}]}"#)
                 .unwrap();
-        let shared = Shared::default();
+        let shared = Unshared::default();
         let table = Table::open(&shared, b"", config.slots, [7; 16], START).unwrap();
         let (mut edge, mut peers) = (Gate::new(config, b"", table, 0), peers.iter().cycle());
         group.bench_function(BenchmarkId::new("levee", clients), |bencher| {

@@ -26,7 +26,7 @@ pub struct Overview {
 #[derive(Serialize, Deserialize)]
 pub struct PolicyRow {
     pub policy: String,
-    pub tier: String,
+    pub tier: Option<String>,
     pub allowed: u64,
     pub refused: u64,
     pub shadow_refused: u64,
@@ -36,8 +36,8 @@ pub struct PolicyRow {
 #[derive(Serialize, Deserialize)]
 pub struct ClientRow {
     pub client: String,
-    /// Empty among the busiest.
-    pub policy: String,
+    /// `None` among the busiest.
+    pub policy: Option<String>,
     pub requests: u64,
     pub is_estimate: bool,
 }
@@ -53,7 +53,7 @@ pub struct BlockRow {
 pub struct QuotaRow {
     pub client: String,
     pub policy: String,
-    pub tier: String,
+    pub tier: Option<String>,
     pub limit: Units,
     pub remaining: Units,
     pub reset_seconds: u64,
@@ -107,7 +107,8 @@ impl Board {
 
     /// One policy's counts in each step, up to the last that is over.
     pub fn history(&self, row: &PolicyRow, now: Time) -> Vec<Counts> {
-        let (series, end) = ((row.policy.clone(), row.tier.clone()), start_of(STEP, now));
+        let (series, end) =
+            ((row.policy.clone(), row.tier.clone().unwrap_or_default()), start_of(STEP, now));
         let first = self.timeline.keys().next().map_or(end, |first| *first).min(end - Span::MINUTE);
         let counts = |step| self.timeline.get(&Time(step))?.get(&series).copied();
         (first.0..end.0)
@@ -157,7 +158,7 @@ impl Board {
         }
         let row = |((policy, tier), counts): (&Series, Counts)| PolicyRow {
             policy: policy.clone(),
-            tier: tier.clone(),
+            tier: unless_empty(tier),
             allowed: counts[Column::Allowed as usize],
             refused: counts[Column::Refused as usize],
             shadow_refused: counts[Column::ShadowRefused as usize],
@@ -181,7 +182,7 @@ impl Board {
         });
         let row = |(client, requests): (&Client, &Requests)| ClientRow {
             client: name(client),
-            policy: client.policy.clone(),
+            policy: unless_empty(&client.policy),
             requests: requests.count,
             is_estimate: requests.is_estimate,
         };
@@ -201,7 +202,7 @@ impl Board {
             QuotaRow {
                 client: name(sighted.get(&Some(*id)).copied().unwrap_or(&unnamed)),
                 policy: policy.clone(),
-                tier: quota.tier.clone(),
+                tier: unless_empty(&quota.tier),
                 limit: quota.limit,
                 remaining: quota.remaining,
                 reset_seconds: (quota.ends - now).whole_seconds(),
@@ -240,4 +241,8 @@ fn plain_label(label: &str) -> String {
         Some(name) => percent_encoding::percent_decode_str(name).decode_utf8_lossy().into(),
         None => label.into(),
     }
+}
+
+fn unless_empty(name: &str) -> Option<String> {
+    (!name.is_empty()).then(|| name.into())
 }

@@ -45,7 +45,7 @@ impl KeyFile {
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         let (mut keys, mut faults) = (HashMap::new(), Faults::default());
         let entries = entries(bytes).unwrap_or_else(|(offset, message)| {
-            faults.add(offset, || message.into());
+            faults.add(offset, || message);
             Vec::new()
         });
         keys.reserve(entries.len());
@@ -87,24 +87,28 @@ impl KeyFile {
     }
 }
 
-fn entries(bytes: &[u8]) -> Result<Vec<&RawValue>, (usize, &'static str)> {
+fn entries(bytes: &[u8]) -> Result<Vec<&RawValue>, (usize, String)> {
     if bytes.len() > MAX_KEY_FILE_BYTES {
-        return Err((0, "the file is larger than the limit of 1 GiB"));
+        return Err((0, "the file is larger than the limit of 1 GiB".into()));
     }
-    let text = str::from_utf8(bytes)
-        .map_err(|error| (error.valid_up_to(), "this is not UTF-8; save the file as UTF-8"))?;
+    let text = str::from_utf8(bytes).map_err(|error| {
+        (error.valid_up_to(), "this is not UTF-8; save the file as UTF-8".into())
+    })?;
     const SHAPE: &str =
         r#"expected just {"keys": [{"key": "...", "account": "...", "tier": "..."}, ...]}"#;
     if !text.trim_start().starts_with('{') {
-        return Err((0, SHAPE));
+        return Err((0, SHAPE.into()));
     }
     serde_json::from_str::<File>(text).map(|file| file.keys).map_err(|error| {
         let before: usize =
             text.split_inclusive('\n').take(error.line().saturating_sub(1)).map(str::len).sum();
-        (
-            before + error.column().saturating_sub(1),
-            if error.is_data() { SHAPE } else { "not valid JSON" },
-        )
+        // Unlike the others, an error of syntax quotes nothing.
+        let cause = error
+            .to_string()
+            .replace(&format!(" at line {} column {}", error.line(), error.column()), "");
+        let message =
+            if error.is_data() { SHAPE.into() } else { format!("not valid JSON: {cause}") };
+        (before + error.column().saturating_sub(1), message)
     })
 }
 

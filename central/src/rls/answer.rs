@@ -31,7 +31,7 @@ impl Inquiry {
             statuses: self.places.iter().map(status).collect(),
             ..Default::default()
         };
-        let mut add = |key: &str, value: &str| {
+        let mut add = |key: &'static str, value: &str| {
             answer
                 .response_headers_to_add
                 .push(HeaderValue { key: key.into(), value: value.into() })

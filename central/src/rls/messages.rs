@@ -84,8 +84,8 @@ pub struct Duration {
 
 #[derive(Clone, Message)]
 pub struct HeaderValue {
-    #[prost(string, tag = "1")]
-    pub key: String,
+    #[prost(bytes = "bytes", tag = "1")]
+    pub key: Bytes,
     #[prost(string, tag = "2")]
     pub value: String,
 }

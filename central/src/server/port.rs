@@ -104,18 +104,22 @@ async fn serve(
     watcher: Watcher,
 ) {
     let mut http = Builder::new(TokioExecutor::new());
-    http.http1().timer(TokioTimer::new()).header_read_timeout(IDLE);
+    // Proxies have no use for the date, and would parse it for each call.
+    let is_dated = matches!(protocol, Protocol::Admin(_));
+    http.http1().timer(TokioTimer::new()).header_read_timeout(IDLE).auto_date_header(is_dated);
+    http.http2().auto_date_header(is_dated);
     let answer = service_fn(move |request| {
         let service = Arc::clone(&service);
         async move {
             Ok::<_, Infallible>(match protocol {
+                // Boxed, since HTTP/2 copies the whole future into a task for each call.
                 Protocol::Levee => {
-                    routes::answer(service, request).await.map(tonic::body::Body::new)
+                    Box::pin(routes::answer(service, request)).await.map(tonic::body::Body::new)
                 }
                 Protocol::Rls { is_open } => grpc::answer(service, request, is_open).await,
-                Protocol::Admin(guard) => {
-                    admin::answer(service, request, guard).await.map(tonic::body::Body::new)
-                }
+                Protocol::Admin(guard) => Box::pin(admin::answer(service, request, guard))
+                    .await
+                    .map(tonic::body::Body::new),
             })
         }
     });

@@ -43,7 +43,7 @@ pub struct Statement {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Line {
     pub policy: String,
-    pub tier: String,
+    pub tier: Option<String>,
     pub routes: Vec<String>,
     /// `None` is unlimited.
     pub limit: Option<Units>,
@@ -173,7 +173,7 @@ impl Survey {
         };
         Line {
             policy: policy.name.clone(),
-            tier: policy.tiers.label(),
+            tier: Some(policy.tiers.label()).filter(|label| !label.is_empty()),
             routes: policy.routes.iter().map(|route| route.text.clone()).collect(),
             limit: rule.map(|rule| rule.limit),
             burst: rule.map_or(0, |rule| rule.burst),

@@ -50,7 +50,7 @@ impl Statement {
         self.limits.iter().map(move |line| {
             let blocked = line.blocked_seconds.map(|seconds| format!("blocked for {seconds} s"));
             let tier =
-                (self.tier.is_none() && !line.tier.is_empty()).then(|| format!("on {}", line.tier));
+                line.tier.as_ref().filter(|_| self.tier.is_none()).map(|tier| format!("on {tier}"));
             [
                 line.policy.clone(),
                 if line.routes.is_empty() { "all".into() } else { line.routes.join(" ") },

@@ -121,7 +121,7 @@ fn describe_overview(overview: Overview) -> String {
             [
                 format!("{}{}", if row.is_estimate { "~" } else { "" }, row.requests),
                 row.client,
-                row.policy,
+                row.policy.unwrap_or_default(),
             ]
         };
         table(title, ["Requests", "Client", "Policy"], rows.into_iter().map(row))
@@ -152,7 +152,7 @@ fn describe_overview(overview: Overview) -> String {
         let [allowed, refused, shadow, tagged] =
             [row.allowed, row.refused, row.shadow_refused, row.tagged]
                 .map(|count| count.to_string());
-        [row.policy, row.tier, allowed, refused, shadow, tagged]
+        [row.policy, row.tier.unwrap_or_default(), allowed, refused, shadow, tagged]
     });
     let blocks = overview
         .blocks

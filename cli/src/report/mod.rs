@@ -7,11 +7,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use levee::{Algorithm, Config};
+use levee_central::markup::{escaped, table};
+use levee_central::usage::allowance;
 
 use crate::logs::{Traffic, moment};
 use crate::peaks::Peak;
 use crate::summary::Summary;
-use levee_central::markup::{escaped, table};
 
 const CLIENTS_SHOWN: usize = 10;
 const POLICIES_DRAWN: usize = 20;
@@ -68,8 +69,8 @@ pub fn write(
         measured.filter(|(.., peaks)| !peaks.is_empty()).take(POLICIES_DRAWN)
     {
         let (threshold, window) = (rule.capacity(), rule.window);
-        let burst = if rule.burst > 0 { format!(", burst {}", rule.burst) } else { String::new() };
-        write!(page, "<h2>{}: {} per {window}{burst}</h2>", policy.name, rule.limit)?;
+        let allowed = allowance(Some(rule.limit), rule.burst, Some(&window.to_string()));
+        write!(page, "<h2>{}: {allowed}</h2>", policy.name)?;
         if !matches!(rule.algorithm, Algorithm::FixedWindow | Algorithm::SlidingCounter) {
             page += "<p>For this algorithm, peaks are a sliding counter's estimate. The refusals above are exact.</p>";
         }

@@ -14,6 +14,7 @@ use crate::limiter::{self, Options, Running};
 
 pub struct Central<'a> {
     options: &'a Options,
+    policy_file: &'a Path,
     pub address: Endpoint,
     pub token: String,
     pub speaks_rls: bool,
@@ -27,6 +28,7 @@ pub struct Central<'a> {
 impl<'a> Central<'a> {
     pub fn new(
         options: &'a Options,
+        policy_file: &'a Path,
         elsewhere: Option<&Endpoint>,
         speaks_rls: bool,
     ) -> Result<Central<'a>> {
@@ -43,7 +45,16 @@ impl<'a> Central<'a> {
                 (listener.local_addr()?.into(), token, Some((listener, admin)))
             }
         };
-        Ok(Central { options, address, token, speaks_rls, ports, running: None, has_store: false })
+        Ok(Central {
+            options,
+            policy_file,
+            address,
+            token,
+            speaks_rls,
+            ports,
+            running: None,
+            has_store: false,
+        })
     }
 
     /// `folder` is private.
@@ -65,13 +76,20 @@ impl<'a> Central<'a> {
         }
         let options = match config.needs_limiter() {
             true => self.options.clone(),
-            false => Options { keys: None, store: "memory".into(), admin: None },
+            false => Options { keys: None, store: Some("memory".into()), admin: None },
         };
         let protocol =
             if self.speaks_rls { Protocol::Rls { is_open: false } } else { Protocol::Levee };
         let ports =
             vec![Port { listener: listener.try_clone()?, tls: None, protocol }, admin.port()?];
-        let started = Running::start(&options, config.clone(), ports, &self.token, Share::ALL)?;
+        let started = Running::start(
+            &options,
+            self.policy_file,
+            config.clone(),
+            ports,
+            &self.token,
+            Share::ALL,
+        )?;
         self.has_store = config.needs_limiter();
         self.running.replace(started).map_or(Ok(()), Running::stop)
     }

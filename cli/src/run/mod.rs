@@ -81,6 +81,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let policy = PolicyFile::load(&arguments.config)?;
     let mut central = Central::new(
         &arguments.own_limiter,
+        &arguments.config,
         arguments.limiter.as_ref(),
         policy.config.central.speaks_rls,
     )?;

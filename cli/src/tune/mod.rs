@@ -18,7 +18,8 @@ use crate::input_file::{PolicyFile, load_keys};
 use crate::logs::{self, Source, Traffic};
 use crate::output::{Unheeded, ensure_spared};
 use crate::peaks::{self, Peak};
-use crate::summary::{Summary, counted};
+use crate::summary::Summary;
+use crate::terminal::counted;
 use crate::{policy_json, replay, report};
 
 const OUTLIERS_SHOWN: usize = 5;

@@ -9,7 +9,7 @@ use levee::{Config, address};
 
 use crate::logs::Traffic;
 use crate::peaks::Presented;
-use crate::summary::counted;
+use crate::terminal::counted;
 
 const SENSITIVE_WORDS: [&str; 14] = [
     "login",

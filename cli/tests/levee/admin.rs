@@ -3,7 +3,8 @@
 use std::net::SocketAddr;
 
 use levee_envoy_example::{
-    Origin, Process, TOKEN, Valkey, admitted, free_address, send, wait_until,
+    Connection, Origin, Process, TOKEN, Valkey, admitted, free_address, is_closed_at_accept, send,
+    wait_until,
 };
 use levee_host_test::Request;
 use nix::sys::signal::Signal;
@@ -113,6 +114,7 @@ fn a_reset_survives_a_kill_and_leaves_other_accounts_alone() {
         ],
         [3, 5]
     );
+    assert_eq!(admitted(site.address, 3, &ann("/here")), 1);
     let label = levee::key::account_label(levee::account::AccountId::of(b"ann"));
     assert_eq!(watched.json(&format!("reset {label}"))["account"], "ann");
     watched.limiter.process.stop(Signal::SIGKILL);
@@ -127,12 +129,44 @@ fn a_reset_survives_a_kill_and_leaves_other_accounts_alone() {
         (limits[1]["used"].as_u64(), limits[1]["blocked_seconds"].as_u64())
     };
     assert_eq!([used("k-free"), used("k-pro")], [(Some(0), None), (Some(5), None)]);
+    wait_until("the proxy has heard of the reset", || site.send(&ann("/here")).forwarded);
     assert_eq!(site.send(&Request::get("/usage").key("invented")).status, 401);
     let log = site.envoy.process.output();
     assert!(
         log.contains(r#""policy":"quota","client":"account#"#) && !log.contains("k-free"),
         "{log}"
     );
+}
+
+#[test]
+fn the_refusal_log_keeps_to_its_rate_and_closed_connections_show_in_top() {
+    const FLOOD: &str = r#"{"central": {}, "log_refusals": true, "policies": [
+        {"name": "everything", "limit": 1, "window": "1h", "burst": 0, "penalty": "2h"}]}"#;
+    let watched = Watched::start(KEYS, "--store memory");
+    let site = watched.limiter.site(FLOOD, 1);
+    let mut open = Connection::open(site.address, "127.0.0.66".parse().ok());
+    assert_eq!((0..301).filter(|_| open.send(&Request::get("/")).status == 429).count(), 300);
+    assert!((0..5).all(|_| is_closed_at_accept(site.address, "127.0.0.66")));
+    wait_until("top shows both", || {
+        let top = watched.json("top");
+        top["refused"][0]["requests"] == 305
+            && top["policies"][1]
+                == json!({"policy": "closed connections", "tier": null, "allowed": 0, "refused": 5, "shadow_refused": 0, "tagged": 0})
+    });
+    let mut seconds = Vec::new();
+    wait_until("the log accounts for every refusal", || {
+        let log = site.envoy.process.output();
+        let lines = log
+            .lines()
+            .filter_map(|line| serde_json::from_str(line.rsplit_once("levee: ")?.1).ok());
+        let lines: Vec<Value> = lines.collect();
+        let refusals = lines.iter().filter(|line| line["policy"] == "everything");
+        seconds = refusals.map(|line| line["time"].as_f64().unwrap() as u64).collect();
+        seconds.len() as u64
+            + lines.iter().map(|line| line["left_out"].as_u64().unwrap()).sum::<u64>()
+            == 300
+    });
+    assert!(seconds.chunk_by(u64::eq).all(|second| second.len() <= 10));
 }
 
 #[test]

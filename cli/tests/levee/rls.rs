@@ -256,7 +256,8 @@ fn the_filter_calls_levee_s_front_end_remembers_refusals_and_falls_back() {
 /// The answers are written from the two servers' source.
 #[test]
 fn the_filter_reads_the_answers_of_limitador_and_envoyproxy_ratelimit() {
-    let header = |key: &str, value: &str| HeaderValue { key: key.into(), value: value.into() };
+    let header =
+        |key: &'static str, value: &str| HeaderValue { key: key.into(), value: value.into() };
     let limitador = |overall_code, response_headers_to_add| RateLimitResponse {
         overall_code,
         response_headers_to_add,

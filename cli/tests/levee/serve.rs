@@ -149,6 +149,20 @@ fn a_kill_loses_no_quota_and_a_stop_no_short_counter_and_memory_keeps_nothing() 
 }
 
 #[test]
+fn a_start_from_another_folder_finds_the_same_usage() {
+    let mut limiter = Limiter::start(&plans(5, 100));
+    assert_eq!(standing(limiter.address, "k"), (5, 4));
+    limiter.process.stop(Signal::SIGKILL);
+    let (file, address) = (limiter.folder.path("levee.json"), free_address());
+    let elsewhere = Folder::with(&[]);
+    let mut command =
+        elsewhere.command(&format!("serve --config {} --listen {address}", file.display()));
+    let mut moved = Process::start(command.env("LEVEE_TOKEN", TOKEN));
+    moved.wait_for("listening on", 1);
+    assert_eq!(standing(address, "k"), (5, 3));
+}
+
+#[test]
 fn a_store_in_use_or_damaged_is_refused() {
     let mut limiter = Limiter::start(&plans(5, 100));
     let again = |folder: &Folder| {
@@ -158,6 +172,8 @@ fn a_store_in_use_or_damaged_is_refused() {
     limiter.process.stop(Signal::SIGTERM);
     limiter.folder.write("levee-data/usage.levee", "something else");
     again(&limiter.folder).failed(2, "is damaged at byte 0, and was left as it is");
+    again(&Folder::with(&[("levee.json", &plans(5, 100)), ("levee-data", "")]))
+        .failed(2, "name a folder for usage with --store");
 }
 
 #[test]

@@ -146,12 +146,9 @@ impl Limiter {
                     Some(status) => CallFailure::of_grpc(status),
                     None => CallFailure::of(has_headers.then(host::call_status).flatten(), &body),
                 };
-                let was_healthy = gate.is_limiter_healthy();
+
                 gate.end_call(call, answer.ok_or_else(failure), &Shared, now);
                 meters.time_call(now - sent_at);
-                if gate.is_limiter_healthy() != was_healthy {
-                    meters.report_breaker(!was_healthy);
-                }
             }
             Errand::Report => {
                 answer.into_iter().for_each(|answer| gate.take_resets(answer, &Shared, now))

@@ -13,6 +13,7 @@ pub struct Meters {
     counters: Vec<Option<u32>>,
     table_use: Option<u32>,
     breaker: Option<u32>,
+    was_healthy: bool,
     latency: Option<u32>,
     advised: Vec<Event>,
 }
@@ -27,6 +28,7 @@ impl Meters {
             table_use: host::define_metric(Metric::Gauge, "levee.table.used_percent"),
             breaker: host::define_metric(Metric::Gauge, "levee.central.breaker_open"),
             latency: host::define_metric(Metric::Histogram, "levee.central.call_milliseconds"),
+            was_healthy: true,
             advised: Vec::new(),
         }
     }
@@ -38,7 +40,8 @@ impl Meters {
     pub fn report(&mut self, gate: &mut Gate, now: Time) {
         let (digest, is_healthy) = (gate.config().digest, gate.is_limiter_healthy());
         let (tally, table) = gate.tally_and_table();
-        let mut has_news_of_limiter = false;
+        let mut has_news_of_limiter =
+            std::mem::replace(&mut self.was_healthy, is_healthy) != is_healthy;
         tally.drain(|position, count, event| {
             if let Some(&Some(metric)) = self.counters.get(position) {
                 host::increment_counter(metric, count);
@@ -57,15 +60,11 @@ impl Meters {
         });
         // Workers share the gauge, so it shows what the last of them to try has found.
         if has_news_of_limiter {
-            self.report_breaker(is_healthy);
+            host::record_metric(self.breaker, (!is_healthy).into());
         }
         if let Some(line) = gate.closing_log_line(now) {
             host::log(Level::Warn, &line);
         }
-    }
-
-    pub fn report_breaker(&self, is_healthy: bool) {
-        host::record_metric(self.breaker, (!is_healthy).into());
     }
 
     /// On ticks only, so that no request waits for it.

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::Host;
 
@@ -34,7 +35,8 @@ impl Clock {
 pub struct Process {
     pub host: Host,
     pub random: Pcg64Mcg,
-    pub shared_data: FxHashMap<Vec<u8>, (Vec<u8>, u32)>,
+    /// Keys are inline, which spares a replay a cache miss for each counter.
+    pub shared_data: FxHashMap<SmallVec<[u8; 24]>, (Vec<u8>, u32)>,
     last_version: u32,
     pub swap_conflicts: f64,
     /// Requests on other workers that are to run in the middle of someone's read and swap.

@@ -92,6 +92,18 @@ fn local_starts_from_the_last_known_tier_and_units_on_any_worker() {
 }
 
 #[test]
+fn local_starts_within_a_ten_thousandth_of_a_large_quota() {
+    for spent in [1, 99, 100, 250] {
+        let mut fleet =
+            one_proxy(two_plans("", 2, 1_000_000, r#""window": "month", "strict": true"#));
+        assert_eq!(fleet.admitted(spent, &with_key("pro")), spent);
+        fleet.stop_limiter();
+        let surplus = remaining(&mut fleet, "pro") - (1_000_000 - spent as u64);
+        assert!(surplus < 100, "{surplus} too many after {spent}");
+    }
+}
+
+#[test]
 fn a_spent_key_stays_refused_on_every_proxy_that_saw_it_refused() {
     let mut fleet = fleet(two_plans("", 2, 2_000, MONTHLY));
     for _ in 0..5 {

@@ -241,8 +241,12 @@ fn each_shadow_names_the_client_by_its_own_key() {
     let mut proxy = Setup::new(file(r#""mode": "shadow","#, &shadows)).keys(KEYS).start().unwrap();
     proxy.admitted(3, &with_key("pro"));
     proxy.advance(seconds(4));
-    let named: Vec<_> =
-        proxy.top().shadow_refused.into_iter().map(|row| row.policy + " " + &row.client).collect();
+    let named: Vec<_> = proxy
+        .top()
+        .shadow_refused
+        .into_iter()
+        .map(|row| row.policy.unwrap() + " " + &row.client)
+        .collect();
     assert_eq!(named, ["one 192.0.2.1", "plan acme"]);
 }
 

@@ -13,34 +13,30 @@ use hyper::body::{Bytes, Incoming};
 use hyper::header::{self, HeaderValue};
 use hyper::http::uri::Authority;
 use hyper::{Method, Request, Response};
-use levee::account::{KeyHash, key_hash};
 use levee::wire::Purpose;
 pub use lookups::Lookup;
 use serde::Serialize;
 use serde_json::json;
-use subtle::ConstantTimeEq;
 
 use super::Service;
 use super::routes::{HEALTH_PATH, health, response};
 use crate::board::Board;
 use crate::board::overview::Overview;
 use crate::locked;
+use crate::token::Token;
 
 const CHARTS_DRAWN: usize = 12;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Guard {
-    /// Of the whole header. `None` lets nobody in.
-    authorization: Option<KeyHash>,
+    /// `None` lets nobody in.
+    token: Option<Token>,
     is_on_loopback: bool,
 }
 
 impl Guard {
     pub fn new(token: Option<&str>, is_on_loopback: bool) -> Guard {
-        Guard {
-            authorization: token.map(|token| key_hash(format!("Bearer {token}").as_bytes())),
-            is_on_loopback,
-        }
+        Guard { token: token.map(Token::new), is_on_loopback }
     }
 }
 
@@ -48,9 +44,7 @@ type Answer = Response<Full<Bytes>>;
 
 pub async fn answer(service: Arc<Service>, request: Request<Incoming>, guard: Guard) -> Answer {
     let header = |name| request.headers().get(name).map_or(&[][..], HeaderValue::as_bytes);
-    let is_allowed = guard
-        .authorization
-        .is_some_and(|own| own.ct_eq(&key_hash(header(header::AUTHORIZATION))).into());
+    let is_allowed = guard.token.is_some_and(|token| token.is_in(header(header::AUTHORIZATION)));
     let query = request.uri().query().unwrap_or_default().as_bytes();
     let parameter = |name: &str| {
         form_urlencoded::parse(query)
@@ -78,7 +72,7 @@ pub async fn answer(service: Arc<Service>, request: Request<Incoming>, guard: Gu
         ),
         // It holds no data, and asks for the token.
         (&Method::GET, "/") => page(if is_allowed { 200 } else { 401 }),
-        _ if guard.authorization.is_none() => {
+        _ if guard.token.is_none() => {
             failure(401, "the limiter was started without LEVEE_ADMIN_TOKEN")
         }
         _ if !is_allowed => failure(401, "the token is not the limiter's LEVEE_ADMIN_TOKEN"),

@@ -1,8 +1,8 @@
 // The dashboard. Whatever the limiter sends goes into the page as text nodes, and never as markup.
 
 /** @typedef {string | Node} Cell */
-/** @typedef {{client: string, policy: string, requests: number, is_estimate: boolean}} Client */
-/** @typedef {{policy: string, tier: string, allowed: number, refused: number, shadow_refused: number, tagged: number}} Policy */
+/** @typedef {{client: string, policy: string | null, requests: number, is_estimate: boolean}} Client */
+/** @typedef {{policy: string, tier: string | null, allowed: number, refused: number, shadow_refused: number, tagged: number}} Policy */
 /** @typedef {{name: string, silent_seconds: number, has_same_file: boolean, table_percent: number | null, problems: string[]}} Member */
 /**
  * @typedef {object} Overview
@@ -24,7 +24,7 @@
  * @property {string | null} tier
  * @property {string} access
  * @property {string[]} [not_reset]
- * @property {{policy: string, tier: string, routes: string[], limit: number | null, burst: number, window: string | null,
+ * @property {{policy: string, tier: string | null, routes: string[], limit: number | null, burst: number, window: string | null,
  *   used: number | null, remaining: number | null, reset_seconds: number | null, blocked_seconds: number | null,
  *   note: string | null}[]} limits
  */
@@ -87,7 +87,7 @@ function showClients(id, ifEmpty, clients) {
   const hasPolicy = clients.some(({ policy }) => policy);
   const rows = clients.map(({ client, policy, requests, is_estimate }) => [
     link(client),
-    ...(hasPolicy ? [policy] : []),
+    ...(hasPolicy ? [policy ?? ""] : []),
     (is_estimate ? "≈" : "") + figure(requests),
   ]);
   showTable(id, ifEmpty, ["Client", ...(hasPolicy ? ["Policy"] : []), "Requests"], rows);
