@@ -35,6 +35,10 @@ pub fn run(rounds: usize) {
     println!("  bytes a counter in Valkey: {:.0}", valkey.stat("used_memory") / f64::from(KEYS));
 
     let slice = |keys: u32, count: usize| {
+        // With as many keys as replicas, each replica has its own, and none contend.
+        let pick = move |caller: u32, key: u32| {
+            if keys as usize == count { caller % keys } else { key % keys }
+        };
         let spent = || {
             [
                 valkey.stat("total_reads_processed"),
@@ -57,7 +61,7 @@ pub fn run(rounds: usize) {
                             (
                                 sent + BATCH,
                                 admitted
-                                    + caller.decide((first..).take(BATCH).map(|key| key % keys)),
+                                    + caller.decide((first..).take(BATCH).map(|key| pick(n, key))),
                             )
                         })
                     })
@@ -79,7 +83,8 @@ pub fn run(rounds: usize) {
             100.0 * (1.0 - admitted / sent as f64),
         ]
     };
-    let variants = [KEYS, 1].into_iter().flat_map(|keys| [1, 2, 4].map(|count| (keys, count)));
+    let variants =
+        [KEYS, 1].into_iter().flat_map(|keys| [1, 2, 4].map(|count| (keys, count))).chain([(4, 4)]);
     let slices: Vec<Vec<[f64; 5]>> = (0..rounds / 5)
         .map(|_| variants.clone().map(|(keys, count)| slice(keys, count)).collect())
         .collect();
@@ -100,5 +105,9 @@ pub fn run(rounds: usize) {
         "the hot key's rate with one replica against four",
         median(&|round| round[3][0] / round[5][0]),
         1.25,
+    );
+    println!(
+        "  the same where each replica has a key of its own: {:.2}",
+        median(&|round| round[3][0] / round[6][0])
     );
 }

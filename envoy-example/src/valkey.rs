@@ -146,9 +146,7 @@ impl Valkey {
     pub fn counters(&self) -> Vec<String> {
         self.ask::<Vec<String>>("KEYS *")
             .into_iter()
-            .filter(|name| {
-                !name.contains(":probe:") && !name.ends_with(":board") && !name.ends_with(":turn")
-            })
+            .filter(|name| !name.contains(":probe:") && !name.ends_with(":board"))
             .collect()
     }
 }

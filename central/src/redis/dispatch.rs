@@ -7,25 +7,22 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use hashbrown::{HashMap, HashSet};
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::time::Instant;
 
 use super::Shared;
 use super::job::Job;
 use super::round::{Ended, Fresh, Round};
-use super::turns::Contention;
 use crate::store::Key;
 
 /// Runs until the sender is dropped. Jobs leave the queue once their call's timeout has passed, which bounds it.
 pub async fn dispatch(shared: &Shared, mut arrivals: UnboundedReceiver<Vec<Job>>) {
     let (mut waiting, mut busy) = (VecDeque::new(), HashSet::new());
-    let (mut rounds, mut contention) = (FuturesUnordered::new(), Contention::new());
+    let mut rounds = FuturesUnordered::new();
     loop {
         let mut fresh = Fresh::default();
         tokio::select! {
             biased;
             Some(ended) = rounds.next() => {
-                let Ended { keys, next, contended, .. } = ended;
-                contended.into_iter().for_each(|key| contention.note(key, Instant::now()));
+                let Ended { keys, next, .. } = ended;
                 keys.iter().for_each(|key| _ = busy.remove(key));
                 next.into_iter().rev().for_each(|job| waiting.push_front(job));
                 fresh = ended.fresh;
@@ -38,7 +35,7 @@ pub async fn dispatch(shared: &Shared, mut arrivals: UnboundedReceiver<Vec<Job>>
         while let Ok(jobs) = arrivals.try_recv() {
             waiting.extend(jobs);
         }
-        for round in gather(shared, &mut waiting, &busy, &contention) {
+        for round in gather(shared, &mut waiting, &busy) {
             busy.extend(round.keys.keys());
             let known = fresh.take(&round.keys);
             rounds.push(round.run(shared, known));
@@ -46,15 +43,9 @@ pub async fn dispatch(shared: &Shared, mut arrivals: UnboundedReceiver<Vec<Job>>
     }
 }
 
-/// Takes every job that can start. Those of one round need the same servers and the same turn, so that
-/// neither holds up jobs that do not need it. No job passes an earlier one for the same counter.
-fn gather(
-    shared: &Shared,
-    waiting: &mut VecDeque<Job>,
-    busy: &HashSet<Key>,
-    contention: &Contention,
-) -> Vec<Round> {
-    let now = Instant::now();
+/// Takes every job that can start. Those of one round need the same servers, so a slow server holds
+/// up only the jobs that need it. No job passes an earlier one for the same counter.
+fn gather(shared: &Shared, waiting: &mut VecDeque<Job>, busy: &HashSet<Key>) -> Vec<Round> {
     let mut rounds: Vec<(Vec<usize>, Round)> = Vec::new();
     // The round that has each key, or `None` if a job that stays behind wants it.
     let mut claimed: HashMap<Key, Option<usize>> = HashMap::new();
@@ -72,10 +63,7 @@ fn gather(
             Some(Some(index)) if job.keys().all(|key| held(key).is_some()) => {
                 Some(index).filter(|index| rounds[*index].1.has_room())
             }
-            _ => {
-                let hot = job.keys().find(|key| contention.is_hot(key, now));
-                admit(shared, &job, hot, first.flatten(), &mut rounds)
-            }
+            _ => admit(shared, &job, first.flatten(), &mut rounds),
         };
         claimed.extend(job.keys().map(|key| (key, place)));
         match place {
@@ -86,11 +74,10 @@ fn gather(
     rounds.into_iter().map(|(_, round)| round).collect()
 }
 
-/// Adds a job's keys to the round that needs the same servers and turn, unless it is `bound` to another by one of them.
+/// Adds a job's keys to the round that needs the same servers, unless it is `bound` to another by one of them.
 fn admit(
     shared: &Shared,
     job: &Job,
-    hot: Option<Key>,
     bound: Option<usize>,
     rounds: &mut Vec<(Vec<usize>, Round)>,
 ) -> Option<usize> {
@@ -99,12 +86,10 @@ fn admit(
     let mut servers: Vec<usize> = primaries.map(|node| Arc::as_ptr(&node).addr()).collect();
     servers.sort_unstable();
     servers.dedup();
-    let fitting = rounds
-        .iter()
-        .position(|(needed, round)| *needed == servers && round.hot == hot && round.has_room());
+    let fitting = rounds.iter().position(|(needed, round)| *needed == servers && round.has_room());
     let index = Some(fitting.unwrap_or(rounds.len()))
         .filter(|index| bound.is_none_or(|bound| bound == *index))?;
-    rounds.extend(fitting.is_none().then(|| (servers, Round { hot, ..Round::default() })));
+    rounds.extend(fitting.is_none().then(|| (servers, Round::default())));
     rounds[index].1.keys.extend(job.keys().zip(names));
     Some(index)
 }

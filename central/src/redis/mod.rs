@@ -12,7 +12,6 @@ mod job;
 mod node;
 mod round;
 mod topology;
-mod turns;
 
 use std::sync::{Arc, Mutex};
 

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use futures_util::future::{OptionFuture, join};
 use hashbrown::HashMap;
 use levee::Time;
 use levee::wire::Failure;
@@ -10,7 +9,6 @@ use levee::wire::Failure;
 use super::Shared;
 use super::cells::{Bytes, Cell, Swap, Swapped};
 use super::job::{Fate, Job};
-use super::turns::Turn;
 use crate::engine::Engine;
 use crate::store::{Key, Store};
 
@@ -24,8 +22,6 @@ pub struct Round {
     pub jobs: Vec<Job>,
     /// Each key's name.
     pub keys: HashMap<Key, String>,
-    /// A hot counter that all its jobs have.
-    pub hot: Option<Key>,
 }
 
 /// Values that a swap has just shown to be current, which spare the next round its read.
@@ -37,8 +33,6 @@ pub struct Ended {
     /// Jobs that have to go again, and refunds.
     pub next: Vec<Job>,
     pub fresh: Fresh,
-    /// The counters that another replica was changing too.
-    pub contended: Vec<Key>,
 }
 
 impl Fresh {
@@ -57,16 +51,14 @@ impl Round {
     }
 
     pub async fn run(self, shared: &Shared, known: Option<(Vec<Bytes>, Time)>) -> Ended {
-        let Round { jobs, keys, hot } = self;
+        let Round { jobs, keys } = self;
         let mut ended = Ended {
             keys: keys.keys().copied().collect(),
             next: Vec::new(),
             fresh: Fresh::default(),
-            contended: Vec::new(),
         };
         let names: Vec<&str> = keys.values().map(String::as_str).collect();
-        let turn = OptionFuture::from(hot.map(|key| Turn::wait_for(key, &shared.topology))).await;
-        let read = match known.filter(|_| turn.is_none()) {
+        let read = match known {
             Some(known) => Ok(known),
             None => shared.topology.read(&names).await,
         };
@@ -111,20 +103,11 @@ impl Round {
             .iter()
             .map(|(_, name, old, new, lifetime)| Swap { name, old, new, lifetime: *lifetime })
             .collect();
-        let ending = OptionFuture::from(turn.as_ref().map(|turn| turn.end(&shared.topology)));
-        let (results, _) = join(shared.topology.swap(&swaps), ending).await;
-        // Replicas that only read a counter, as while it refuses a flood, need no turns.
-        let has_waited = turn.is_some_and(|turn| turn.had_to_wait);
-        ended
-            .contended
-            .extend(hot.filter(|hot| has_waited && changes.iter().any(|(key, ..)| key == hot)));
+        let results = shared.topology.swap(&swaps).await;
         for ((key, _, _, new, _), swapped) in changes.into_iter().zip(results) {
             match swapped {
                 Swapped::Yes(time) => drop(ended.fresh.0.insert(key, (new, time))),
-                Swapped::Conflict => {
-                    fates.insert(key, Fate::Conflict);
-                    ended.contended.push(key);
-                }
+                Swapped::Conflict => drop(fates.insert(key, Fate::Conflict)),
                 Swapped::Failed(failure, error) => {
                     shared.note_failure(&error);
                     fates.insert(key, Fate::Failed(failure));
@@ -142,7 +125,7 @@ impl Round {
             }
         }
         // Replicas that retry at once stay in step, and all but one of them waste each attempt.
-        if hot.is_none() && ended.next.iter().any(|job| job.has_met_conflict) {
+        if ended.next.iter().any(|job| job.has_met_conflict) {
             tokio::time::sleep(rand::random_range(Duration::ZERO..LONGEST_BACKOFF)).await;
             ended.fresh = Fresh::default();
         }

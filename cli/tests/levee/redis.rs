@@ -127,22 +127,6 @@ fn nothing_is_refunded_to_a_counter_that_lost_the_charge() {
 }
 
 #[test]
-fn replicas_take_turns_at_a_hot_counter_and_go_on_past_a_turn_that_never_ends() {
-    let valkey = Valkey::start("");
-    let replicas = Replicas::start(3, &format!("--store {}", valkey.url()));
-
-    let mut admitted = 0;
-    wait_until("a turn has ended", || {
-        admitted += replicas.race("hot", &["large"]);
-        valkey.ask::<String>("INFO commandstats").contains("cmdstat_del:")
-    });
-    valkey.ask::<()>(&format!("SET {}:turn 1", valkey.counters()[0]));
-    admitted += (0..3).map(|_| replicas.race("hot", &["large"])).sum::<usize>();
-    assert!(admitted >= 4 * 320);
-    assert_eq!(replicas.remaining("hot", "large") as usize, 8_000 - admitted);
-}
-
-#[test]
 fn a_value_that_levee_cannot_read_is_left_alone_and_fails_only_its_own_item() {
     let valkey = Valkey::start("");
     let replicas = on(&valkey.url());

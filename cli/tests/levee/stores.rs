@@ -85,7 +85,7 @@ impl Replicas {
     }
 
     /// Sends 320 such requests from eight threads, and counts those that are admitted.
-    pub fn race(&self, account: &str, policies: &[&str]) -> usize {
+    fn race(&self, account: &str, policies: &[&str]) -> usize {
         let send = |_| self.call(1, (0..4).map(|_| request(account, policies)).collect());
         let racer = || {
             (0..10)
