@@ -25,9 +25,9 @@ impl Tiers {
         }
     }
 
-    /// Their names, which for every caller is nothing.
-    pub fn label(&self) -> String {
-        self.named().iter().map(|(_, name)| name.as_str()).collect::<Vec<_>>().join(", ")
+    /// None for every caller.
+    pub fn names(&self) -> Vec<String> {
+        self.named().iter().map(|(_, name)| name.clone()).collect()
     }
 
     /// `tier` is from [`Plans::tier_of`].

@@ -16,7 +16,7 @@ pub const USAGE_PATH: &str = "/v1/usage";
 pub const MAX_POLICIES: usize = 200;
 
 /// A policy's name, its tiers, and a count for each of [`COLUMNS`].
-pub type PolicyCounts = (String, String, [u64; COLUMNS.len()]);
+pub type PolicyCounts = (String, Vec<String>, [u64; COLUMNS.len()]);
 
 /// One worker's traffic since its last report.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -275,7 +275,7 @@ impl Tally {
         }
         for (policy, counts) in policies.iter().zip(of_policies.as_chunks().0) {
             if *counts != [0; COLUMNS.len()] && counted.len() < MAX_POLICIES {
-                counted.push((policy.name.clone(), policy.tiers.label(), *counts));
+                counted.push((policy.name.clone(), policy.tiers.names(), *counts));
             }
         }
         self.totals.fill(0);

@@ -39,6 +39,12 @@ impl PolicyFile {
 
 /// The keys, and the file's bytes.
 pub fn load_keys(path: &Path) -> Result<(KeyFile, Vec<u8>)> {
+    // It may be a URL with a password, and so must not be quoted.
+    let may_be_url = path.to_string_lossy().contains(['@', '?', ':']);
+    ensure!(
+        !may_be_url || path.exists(),
+        "--keys names no file. Only serve and run take a URL, which starts with http:// or https://"
+    );
     let is_huge = path.metadata().is_ok_and(|file| file.len() > MAX_KEY_FILE_BYTES as u64);
     ensure!(!is_huge, "{} is larger than the limit of 1 GiB", path.display());
     load(path, MAX_KEY_FILE_BYTES, KeyFile::parse)

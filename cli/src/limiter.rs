@@ -10,7 +10,7 @@ use levee::policy::Share;
 use levee_central::directory::Endpoint;
 use levee_central::rls::entries;
 use levee_central::server::{Directory, Place, Port, Protocol, Server};
-use levee_central::{Limiter, StoreError};
+use levee_central::{Limiter, Store, StoreError};
 
 use crate::input_file::load_keys;
 use crate::watch::Watch;
@@ -70,7 +70,11 @@ impl Running {
     ) -> Result<Running> {
         let mut keys_file = None;
         let directory = match options.keys.as_deref() {
-            Some(url) if url.starts_with("http://") || url.starts_with("https://") => {
+            Some(url)
+                if url.split_once("://").is_some_and(|(scheme, _)| {
+                    ["http", "https"].contains(&&*scheme.to_lowercase())
+                }) =>
+            {
                 let endpoint = Endpoint::new(
                     url,
                     std::env::var("LEVEE_KEYS_TOKEN").ok().map(|token| token.trim().into()),
@@ -94,7 +98,7 @@ impl Running {
             None => Place::Folder(policy_file.with_file_name("levee-data")),
         };
         let folder = if let Place::Folder(folder) = &place {
-            Some(std::path::absolute(folder)?)
+            Some((folder.clone(), !Store::exists(folder)))
         } else {
             None
         };
@@ -108,7 +112,10 @@ impl Running {
                     _ => anyhow!(error),
                 }
             })?;
-        folder.inspect(|folder| log::info!("usage is kept in {}", folder.display()));
+        if let Some((folder, is_new)) = folder {
+            let state = if is_new { "a new, empty store" } else { "the store" };
+            log::info!("usage is kept in {state} at {}", folder.canonicalize()?.display());
+        }
         Ok(Running { server, keys_file, has_directory, serves_rls })
     }
 

@@ -44,7 +44,8 @@ pub fn place(option: &str, text: &str) -> Result<Place> {
         Some(value.trim_end_matches(['\r', '\n']).to_owned()).filter(|value| !value.is_empty())
     };
     Ok(match text {
-        "memory" => Place::Memory,
+        "" => bail!("{option} is empty"),
+        word if word.eq_ignore_ascii_case("memory") => Place::Memory,
         url if url.contains("://") || url.starts_with("redis:") => {
             let passwords = Passwords {
                 server: variable("LEVEE_REDIS_PASSWORD"),

@@ -12,9 +12,9 @@ use crate::prelude::*;
 use crate::tally::{Column, Event};
 use crate::verdict::Ledger;
 use crate::wire::{self, Answer, Credential, Decision, Failure, Item, Purpose, Ruling};
-use crate::{Meter, Outcome, Policy, Span, Standing, Time, Units, Usage};
+use crate::{Algorithm, Meter, Outcome, Policy, Span, Standing, Time, Units, Usage};
 
-/// A copy that lags by less than one part in so many of what remains is not worth a write.
+/// A fixed window's copy that lags by less than one part in so many of what remains is not worth a write.
 const MIRROR_PARTS: Units = 10_000;
 
 impl Fleet {
@@ -278,10 +278,12 @@ fn mirror(counter: Counter, ruling: &Ruling, sent_at: Time, left_at: Time, site:
         None => Meter::read(rule, Usage::default(), now)
             .charge(rule.capacity().saturating_sub(ruling.standing.remaining)),
     };
+    // Any other counter drains from the time of its last write, so that time has to be right.
+    let may_lag = rule.algorithm == Algorithm::FixedWindow && ruling.standing.wait.is_none();
     site.counters().update(counter, &|stored, current| {
         // Another worker's answer may be the later one, if it was stored after this call left.
         let may_be_stale = stored.at >= left_at && current.used() >= told.used();
-        let lag = told.used().checked_sub(current.used());
+        let lag = told.used().checked_sub(current.used()).filter(|_| may_lag);
         let is_close = lag.is_some_and(|lag| lag < u64::from(told.remaining() / MIRROR_PARTS));
         (!may_be_stale && !is_close).then_some(told)
     });

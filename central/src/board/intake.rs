@@ -13,11 +13,17 @@ use super::*;
 const NEAR_PARTS: Units = 5;
 /// Far above what the filter writes.
 const MAX_NAME_BYTES: usize = 512;
+const MAX_TIERS_BYTES: usize = 4_096;
 
 impl Board {
     pub fn take_report(&mut self, report: Report, now: Time) {
-        for (policy, tiers, counts) in report.policies {
-            self.add_counts((shortened(policy), shortened(tiers)), counts, now);
+        for (policy, mut tiers, counts) in report.policies {
+            let mut bytes = 0;
+            tiers.retain(|tier| {
+                bytes += size_of::<String>() + tier.len();
+                bytes <= MAX_TIERS_BYTES
+            });
+            self.add_counts((shortened(policy), tiers), counts, now);
         }
         report.sightings.into_iter().for_each(|sighting| self.add_sighting(sighting, now));
         for (name, count) in report.events {
@@ -27,7 +33,7 @@ impl Board {
             {
                 let mut counts = Counts::default();
                 counts[Column::Refused as usize] = count;
-                self.add_counts(("closed connections".into(), String::new()), counts, now);
+                self.add_counts(("closed connections".into(), Vec::new()), counts, now);
             }
             if Event::ALL.iter().any(|event| event.name() == name && event.advice().is_some()) {
                 self.troubles.insert((report.proxy, name), (now, ()));

@@ -31,7 +31,7 @@ const MAX_LISTED: usize = 200;
 const MAX_MEMBERS: usize = 2_000;
 
 /// A policy's name, and its tiers.
-type Series = (String, String);
+type Series = (String, Vec<String>);
 pub type Counts = [u64; COLUMNS.len()];
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

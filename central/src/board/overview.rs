@@ -26,7 +26,8 @@ pub struct Overview {
 #[derive(Serialize, Deserialize)]
 pub struct PolicyRow {
     pub policy: String,
-    pub tier: Option<String>,
+    /// Empty if it applies to every caller.
+    pub tiers: Vec<String>,
     pub allowed: u64,
     pub refused: u64,
     pub shadow_refused: u64,
@@ -46,7 +47,7 @@ pub struct ClientRow {
 pub struct BlockRow {
     pub client: String,
     pub policy: String,
-    pub seconds_left: u64,
+    pub blocked_seconds: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -85,10 +86,10 @@ impl Board {
             .map(|(client, (_, ends))| BlockRow {
                 client: name(client),
                 policy: client.policy.clone(),
-                seconds_left: (*ends - now).whole_seconds(),
+                blocked_seconds: (*ends - now).whole_seconds(),
             })
             .collect();
-        blocks.sort_by_key(|block| Reverse(block.seconds_left));
+        blocks.sort_by_key(|block| Reverse(block.blocked_seconds));
         let (proxies, limiters) =
             self.members(digest, now).partition(|member| member.table_percent.is_some());
         Overview {
@@ -107,8 +108,7 @@ impl Board {
 
     /// One policy's counts in each step, up to the last that is over.
     pub fn history(&self, row: &PolicyRow, now: Time) -> Vec<Counts> {
-        let (series, end) =
-            ((row.policy.clone(), row.tier.clone().unwrap_or_default()), start_of(STEP, now));
+        let (series, end) = ((row.policy.clone(), row.tiers.clone()), start_of(STEP, now));
         let first = self.timeline.keys().next().map_or(end, |first| *first).min(end - Span::MINUTE);
         let counts = |step| self.timeline.get(&Time(step))?.get(&series).copied();
         (first.0..end.0)
@@ -156,9 +156,9 @@ impl Board {
                 );
             }
         }
-        let row = |((policy, tier), counts): (&Series, Counts)| PolicyRow {
+        let row = |((policy, tiers), counts): (&Series, Counts)| PolicyRow {
             policy: policy.clone(),
-            tier: unless_empty(tier),
+            tiers: tiers.clone(),
             allowed: counts[Column::Allowed as usize],
             refused: counts[Column::Refused as usize],
             shadow_refused: counts[Column::ShadowRefused as usize],

@@ -22,7 +22,7 @@ impl Limiter {
                 let (policy, mut counts) =
                     (&inquiry.rules.file.policies[standing.policy], Counts::default());
                 counts[column as usize] = 1;
-                board.add_counts((policy.name.clone(), policy.tiers.label()), counts, now);
+                board.add_counts((policy.name.clone(), policy.tiers.names()), counts, now);
                 let kind = match column {
                     Column::Refused => Kind::Refused,
                     Column::ShadowRefused => Kind::Shadow,

@@ -1,18 +1,20 @@
 //! The RLS front end behind gRPC.
+//!
+//! It has one unary method, and the core frames its messages already. A gRPC library would add
+//! nothing but a tenth to the cost of each call.
 
-use std::pin::Pin;
-use std::sync::Arc;
+use std::convert::Infallible;
 use std::time::Duration;
 
-use hyper::body::Incoming;
-use hyper::header::{AUTHORIZATION, HeaderValue};
-use hyper::{Request, Response};
+use futures_util::stream::{self, Iter};
+use http_body_util::{BodyExt, Either, Full, Limited, StreamBody};
+use hyper::body::{Bytes, Frame, Incoming};
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderName, HeaderValue};
+use hyper::{HeaderMap, Request, Response};
+use levee::rls::{PATH, frame, unframe};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use prost::Message;
 use tokio::time::Instant;
-use tonic::Status;
-use tonic::body::Body;
-use tonic::codec::{BufferSettings, Codec};
-use tonic::server::{Grpc, UnaryService};
-use tonic_prost::{ProstDecoder, ProstEncoder};
 
 use super::{Service, routes};
 use crate::rls::CallError;
@@ -20,76 +22,93 @@ use crate::rls::messages::{RateLimitRequest, RateLimitResponse};
 
 /// Far above the 60 KiB of headers that Envoy takes by default.
 const MAX_CALL_BYTES: usize = 1 << 20;
+const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+const ESCAPED_IN_MESSAGES: &AsciiSet = &CONTROLS.add(b'%');
 
-/// tonic's default is two buffers of 8 KiB for each call, which are cold in the cache every time.
-struct SmallBuffers;
+const INVALID_ARGUMENT: u16 = 3;
+const RESOURCE_EXHAUSTED: u16 = 8;
+const UNIMPLEMENTED: u16 = 12;
+const UNAVAILABLE: u16 = 14;
+const UNAUTHENTICATED: u16 = 16;
 
-impl Codec for SmallBuffers {
-    type Encode = RateLimitResponse;
-    type Decode = RateLimitRequest;
-    type Encoder = ProstEncoder<RateLimitResponse>;
-    type Decoder = ProstDecoder<RateLimitRequest>;
-
-    fn encoder(&mut self) -> Self::Encoder {
-        ProstEncoder::new(BufferSettings::new(256, MAX_CALL_BYTES))
-    }
-
-    fn decoder(&mut self) -> Self::Decoder {
-        ProstDecoder::new(BufferSettings::new(256, MAX_CALL_BYTES))
-    }
-}
-
-struct ShouldRateLimit {
-    service: Arc<Service>,
-    /// How long the caller says that it will wait.
-    timeout: Option<Duration>,
-}
+/// Plain bytes, or a message and then trailers.
+pub type Body = Either<
+    Full<Bytes>,
+    StreamBody<Iter<std::array::IntoIter<Result<Frame<Bytes>, Infallible>, 2>>>,
+>;
 
 /// `is_trusted` says that the connection needs no token.
 pub async fn answer(
-    service: Arc<Service>,
+    service: &Service,
     request: Request<Incoming>,
     is_trusted: bool,
 ) -> Response<Body> {
-    let header = |name| request.headers().get(name).map_or(&[][..], HeaderValue::as_bytes);
     if request.uri().path() == routes::HEALTH_PATH {
-        return routes::health(&service).map(Body::new);
+        return routes::health(service).map(Either::Left);
     }
-    if request.uri().path() != levee::rls::PATH {
-        return Status::unimplemented("only RateLimitService/ShouldRateLimit of RLS v3 is served")
-            .into_http();
+    let mut answer = match serve(service, request, is_trusted).await {
+        Ok(message) => {
+            let trailers = HeaderMap::from_iter([(STATUS, HeaderValue::from_static("0"))]);
+            let frames =
+                [Frame::data(frame(&message.encode_to_vec()).into()), Frame::trailers(trailers)];
+            Response::new(Either::Right(StreamBody::new(stream::iter(frames.map(Ok)))))
+        }
+        // Without a message, the status goes among the headers.
+        Err((status, problem)) => {
+            let mut answer = Response::new(Either::Left(Full::default()));
+            let problem = utf8_percent_encode(&problem, ESCAPED_IN_MESSAGES).to_string();
+            answer.headers_mut().insert(STATUS, status.into());
+            answer.headers_mut().extend(
+                problem.parse().map(|text| (HeaderName::from_static("grpc-message"), text)),
+            );
+            answer
+        }
+    };
+    answer.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    answer
+}
+
+/// The error is a status and its reason.
+async fn serve(
+    service: &Service,
+    request: Request<Incoming>,
+    is_trusted: bool,
+) -> Result<RateLimitResponse, (u16, String)> {
+    let header = |name: &str| request.headers().get(name).map_or(&[][..], HeaderValue::as_bytes);
+    if request.uri().path() != PATH {
+        return Err((
+            UNIMPLEMENTED,
+            "only RateLimitService/ShouldRateLimit of RLS v3 is served".into(),
+        ));
     }
     if !is_trusted && service.limiter.authorize(header(AUTHORIZATION.as_str())).is_err() {
         service
             .limiter
             .complaints
             .log("a call was refused for lack of the token or a client certificate");
-        return Status::unauthenticated(
-            "the call needs the metadata \"authorization: Bearer LEVEE_TOKEN\"",
-        )
-        .into_http();
+        return Err((
+            UNAUTHENTICATED,
+            "the call needs the metadata \"authorization: Bearer LEVEE_TOKEN\"".into(),
+        ));
     }
-    let method = ShouldRateLimit { timeout: timeout(header("grpc-timeout")), service };
-    Grpc::new(SmallBuffers).max_decoding_message_size(MAX_CALL_BYTES).unary(method, request).await
-}
-
-impl UnaryService<RateLimitRequest> for ShouldRateLimit {
-    type Response = RateLimitResponse;
-    type Future =
-        Pin<Box<dyn Future<Output = Result<tonic::Response<RateLimitResponse>, Status>> + Send>>;
-
-    fn call(&mut self, request: tonic::Request<RateLimitRequest>) -> Self::Future {
-        let (service, timeout) = (Arc::clone(&self.service), self.timeout);
-        Box::pin(async move {
-            match decide(&service, request.get_ref(), timeout).await {
-                Ok(answer) => Ok(tonic::Response::new(answer)),
-                Err(error @ CallError::Invalid(_)) => {
-                    Err(Status::invalid_argument(error.to_string()))
-                }
-                Err(error @ CallError::Unavailable) => Err(Status::unavailable(error.to_string())),
-            }
-        })
+    let timeout = timeout(header("grpc-timeout"));
+    let body = Limited::new(request.into_body(), MAX_CALL_BYTES).collect().await;
+    let body = body
+        .map_err(|_| {
+            (RESOURCE_EXHAUSTED, "the call was cut off, or is over the limit of 1 MiB".into())
+        })?
+        .to_bytes();
+    if body.starts_with(&[1]) {
+        return Err((UNIMPLEMENTED, "a call cannot be compressed".into()));
     }
+    let call =
+        unframe(&body).and_then(|message| RateLimitRequest::decode(body.slice_ref(message)).ok());
+    let call =
+        call.ok_or_else(|| (INVALID_ARGUMENT, "the call is not one RateLimitRequest".into()))?;
+    decide(service, &call, timeout).await.map_err(|error| match error {
+        CallError::Invalid(_) => (INVALID_ARGUMENT, error.to_string()),
+        CallError::Unavailable => (UNAVAILABLE, error.to_string()),
+    })
 }
 
 async fn decide(

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use http_body_util::Either;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
@@ -114,12 +115,12 @@ async fn serve(
             Ok::<_, Infallible>(match protocol {
                 // Boxed, since HTTP/2 copies the whole future into a task for each call.
                 Protocol::Levee => {
-                    Box::pin(routes::answer(service, request)).await.map(tonic::body::Body::new)
+                    Box::pin(routes::answer(service, request)).await.map(Either::Left)
                 }
-                Protocol::Rls { is_open } => grpc::answer(service, request, is_open).await,
-                Protocol::Admin(guard) => Box::pin(admin::answer(service, request, guard))
-                    .await
-                    .map(tonic::body::Body::new),
+                Protocol::Rls { is_open } => grpc::answer(&service, request, is_open).await,
+                Protocol::Admin(guard) => {
+                    Box::pin(admin::answer(service, request, guard)).await.map(Either::Left)
+                }
             })
         }
     });

@@ -12,8 +12,12 @@ impl Store {
         Store::with_shards(1, 0)
     }
 
+    pub fn exists(folder: &Path) -> bool {
+        folder.join(journal::NAME).exists()
+    }
+
     pub(crate) fn open_existing(folder: &Path) -> Result<Store, StoreError> {
-        match folder.join(journal::NAME).exists() {
+        match Store::exists(folder) {
             true => Store::open(folder, 0),
             false => Err(StoreError::Missing(folder.into())),
         }

@@ -43,7 +43,8 @@ pub struct Statement {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Line {
     pub policy: String,
-    pub tier: Option<String>,
+    /// Empty if it applies to every caller.
+    pub tiers: Vec<String>,
     pub routes: Vec<String>,
     /// `None` is unlimited.
     pub limit: Option<Units>,
@@ -173,7 +174,7 @@ impl Survey {
         };
         Line {
             policy: policy.name.clone(),
-            tier: Some(policy.tiers.label()).filter(|label| !label.is_empty()),
+            tiers: policy.tiers.names(),
             routes: policy.routes.iter().map(|route| route.text.clone()).collect(),
             limit: rule.map(|rule| rule.limit),
             burst: rule.map_or(0, |rule| rule.burst),

@@ -49,8 +49,8 @@ impl Statement {
         let figure = |units: Option<Units>| units.map_or("-".into(), |units| units.to_string());
         self.limits.iter().map(move |line| {
             let blocked = line.blocked_seconds.map(|seconds| format!("blocked for {seconds} s"));
-            let tier =
-                line.tier.as_ref().filter(|_| self.tier.is_none()).map(|tier| format!("on {tier}"));
+            let tier = (self.tier.is_none() && !line.tiers.is_empty())
+                .then(|| format!("on {}", line.tiers.join(", ")));
             [
                 line.policy.clone(),
                 if line.routes.is_empty() { "all".into() } else { line.routes.join(" ") },

@@ -152,12 +152,12 @@ fn describe_overview(overview: Overview) -> String {
         let [allowed, refused, shadow, tagged] =
             [row.allowed, row.refused, row.shadow_refused, row.tagged]
                 .map(|count| count.to_string());
-        [row.policy, row.tier.unwrap_or_default(), allowed, refused, shadow, tagged]
+        [row.policy, row.tiers.join(", "), allowed, refused, shadow, tagged]
     });
     let blocks = overview
         .blocks
         .into_iter()
-        .map(|row| [row.client, row.policy, format!("{} s", row.seconds_left)]);
+        .map(|row| [row.client, row.policy, format!("{} s", row.blocked_seconds)]);
     let quotas = overview
         .near_quota
         .into_iter()
@@ -169,7 +169,7 @@ fn describe_overview(overview: Overview) -> String {
             .map(|problem| format!("Problem: {}.\n", printable(problem)))
             .collect(),
         headline.into(),
-        table("Policies", ["Policy", "Tier", "Admitted", "Refused", "Shadow", "Tagged"], policies),
+        table("Policies", ["Policy", "Tiers", "Admitted", "Refused", "Shadow", "Tagged"], policies),
         clients("Most refused", overview.refused),
         clients("Shadow policies would refuse", overview.shadow_refused),
         clients("Tagged", overview.tagged),

@@ -9,14 +9,16 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use levee::config::MAX_FILE_BYTES;
 use levee::key::Part;
+use levee::policy::Share;
 use levee::{Config, Policy};
 use serde_json::{Value, json};
 use survey::Survey;
 
-use crate::input_file::{PolicyFile, load_keys};
+use crate::input_file::{PolicyFile, load, load_keys};
 use crate::logs::{self, Source, Traffic};
-use crate::output::{Unheeded, ensure_spared};
+use crate::output::{Unheeded, ensure_spared, is_same_file};
 use crate::peaks::{self, Peak};
 use crate::summary::Summary;
 use crate::terminal::counted;
@@ -55,8 +57,26 @@ fn number(text: &str, least: f64, most: f64) -> Result<f64, String> {
         .ok_or(format!("expected a number from {least} to {most}"))
 }
 
+/// The proposal may replace the file that it keeps the policies of, or an earlier proposal. Over any
+/// other policy file it would drop limits, and `levee run` would apply that at once.
+fn ensure_no_limits_are_lost(arguments: &Arguments) -> Result<()> {
+    let Some(output) = arguments.output.as_ref().filter(|output| output.is_file()) else {
+        return Ok(());
+    };
+    let is_given = arguments.config.as_ref().is_some_and(|config| is_same_file(config, output));
+    let enforces = |(config, _): (Config, _)| {
+        config.policies.iter().any(|policy| policy.enforced != Share::NONE)
+    };
+    ensure!(
+        is_given || !load(output, MAX_FILE_BYTES, Config::parse).is_ok_and(enforces),
+        "{} enforces limits, and would be overwritten. Choose another --output, or keep its policies with --config",
+        output.display()
+    );
+    Ok(())
+}
+
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    // The proposal may replace the policy file that it keeps the policies of.
+    ensure_no_limits_are_lost(arguments)?;
     let inputs = || arguments.source.logs.iter().chain(&arguments.keys);
     ensure_spared(arguments.output.as_ref(), inputs())?;
     ensure_spared(arguments.report.as_ref(), inputs().chain(&arguments.config))?;

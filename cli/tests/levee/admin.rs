@@ -151,7 +151,7 @@ fn the_refusal_log_keeps_to_its_rate_and_closed_connections_show_in_top() {
         let top = watched.json("top");
         top["refused"][0]["requests"] == 305
             && top["policies"][1]
-                == json!({"policy": "closed connections", "tier": null, "allowed": 0, "refused": 5, "shadow_refused": 0, "tagged": 0})
+                == json!({"policy": "closed connections", "tiers": [], "allowed": 0, "refused": 5, "shadow_refused": 0, "tagged": 0})
     });
     let mut seconds = Vec::new();
     wait_until("the log accounts for every refusal", || {

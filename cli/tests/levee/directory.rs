@@ -8,11 +8,11 @@ use axum::http::{HeaderMap, StatusCode};
 use levee::Span;
 use levee::account::key_hash;
 use levee::wire::{Failure, Purpose};
-use levee_envoy_example::{Origin, admitted, wait_until};
+use levee_envoy_example::{Origin, TOKEN, admitted, wait_until};
 use levee_host_test::Request;
 
 use crate::fleet::plans;
-use crate::rig::{Folder, Limiter};
+use crate::rig::{Folder, Limiter, Ran};
 use crate::serve::{ask, standing};
 
 /// Answers with the status that the test sets for the keys `good` and `slow`, and 404 for others.
@@ -117,4 +117,19 @@ fn a_debt_that_cannot_be_paid_holds_up_no_other() {
     });
     let costly = Request::get("/").key("good").origin_header("x-cost", "100");
     assert!((2..=3).contains(&admitted(site.address, 50, &costly)));
+}
+
+#[test]
+fn a_url_where_a_keys_file_is_expected_is_not_quoted() {
+    let folder = Folder::with(&[("levee.json", r#"{"policies": []}"#)]);
+    for command in [
+        "replay --keys https://ann:s3cret@localhost/ -",
+        "serve --listen 0 --keys ann:s3cret@localhost",
+    ] {
+        let ran = Ran::of(
+            folder.command(&format!("{command} --config levee.json")).env("LEVEE_TOKEN", TOKEN),
+        );
+        ran.failed(2, "--keys names no file");
+        assert!(!ran.err.contains("s3cret"));
+    }
 }

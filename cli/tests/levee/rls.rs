@@ -253,6 +253,29 @@ fn the_filter_calls_levee_s_front_end_remembers_refusals_and_falls_back() {
     });
 }
 
+#[test]
+fn a_call_that_is_not_one_plain_message_gets_a_status_that_says_so() {
+    let rls = free_address();
+    let _limiter = Limiter::start_in(
+        Folder::with(&[("levee.json", r#"{"policies": []}"#)]),
+        &format!("--store memory --rls {rls}"),
+    );
+    let huge = levee::rls::frame(&vec![0; 1 << 20]);
+    for (body, status, reason) in [
+        (&b"\x01\0\0\0\0"[..], 12, "compressed"),
+        (b"", 3, "not one"),
+        (b"\0\0\0\0\x09short", 3, "not one"),
+        (b"\0\0\0\0\x01\xff", 3, "not one"),
+        (b"\0\0\0\0\x05\x0a\x03%\xc3\xa9", 3, "domain \"%25"),
+        (&huge, 8, "1 MiB"),
+    ] {
+        let (answer, _) =
+            Connection::open(rls, None).exchange(&Request::new("POST", levee::rls::PATH), body);
+        assert_eq!(answer.number("grpc-status"), Some(status), "{reason}");
+        assert!(answer.header("grpc-message").unwrap().contains(reason), "{answer:?}");
+    }
+}
+
 /// The answers are written from the two servers' source.
 #[test]
 fn the_filter_reads_the_answers_of_limitador_and_envoyproxy_ratelimit() {

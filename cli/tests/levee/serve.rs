@@ -160,6 +160,10 @@ fn a_start_from_another_folder_finds_the_same_usage() {
     let mut moved = Process::start(command.env("LEVEE_TOKEN", TOKEN));
     moved.wait_for("listening on", 1);
     assert_eq!(standing(address, "k"), (5, 3));
+    assert!(
+        limiter.process.output().contains("a new, empty store")
+            && !moved.output().contains("empty")
+    );
 }
 
 #[test]

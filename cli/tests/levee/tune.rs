@@ -247,3 +247,15 @@ fn guessers_who_outnumber_a_form_s_users_raise_neither_its_limit_nor_a_global_on
     assert_eq!(limits(&tuned(""))[2], ("post-login", 3));
     assert_eq!(limits(&tuned("--config global.json")), [("all", 7)]);
 }
+
+#[test]
+fn a_proposal_replaces_no_file_that_enforces_other_limits() {
+    const LIVE: &str = r#"{"policies": [{"name": "flood", "limit": 300, "window": "10s"}]}"#;
+    let folder =
+        Folder::with(&[("levee.json", LIVE), ("log", r#"{"time": 1, "ip": "192.0.2.1"}"#)]);
+    folder.levee("tune --output levee.json log").failed(2, "enforces limits");
+    assert_eq!(std::fs::read_to_string(folder.path("levee.json")).unwrap(), LIVE);
+    for options in ["-o new.json", "-o new.json", "--config levee.json -o ./levee.json"] {
+        folder.levee(&format!("tune {options} log")).succeeded();
+    }
+}

@@ -21,12 +21,15 @@ pub struct Meters {
 impl Meters {
     pub fn define(config: &Config) -> Meters {
         host::record_metric(host::define_metric(Metric::Gauge, UNLIMITED), 0);
+        let breaker = host::define_metric(Metric::Gauge, "levee.central.breaker_open");
+        // Under such a file no call would ever clear it.
+        host::record_metric(breaker.filter(|_| !config.needs_limiter()), 0);
         Meters {
             counters: Tally::names(&config.policies)
                 .map(|name| host::define_metric(Metric::Counter, &name))
                 .collect(),
             table_use: host::define_metric(Metric::Gauge, "levee.table.used_percent"),
-            breaker: host::define_metric(Metric::Gauge, "levee.central.breaker_open"),
+            breaker,
             latency: host::define_metric(Metric::Histogram, "levee.central.call_milliseconds"),
             was_healthy: true,
             advised: Vec::new(),

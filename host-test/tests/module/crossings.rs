@@ -54,13 +54,15 @@ fn each_kind_of_request_makes_no_more_calls_than_it_must() {
         ),
         (
             "the headers, a call alone, its answer and time, the mirror and the resume",
-            policy(r#""limit": 9000, "window": "1m", "scope": "central", "strict": true"#),
+            and(r#""scope": "central", "strict": true"#),
             &get,
             11,
         ),
         (
-            "the same, where the mirror is close enough to need no write",
-            and(r#""scope": "central", "strict": true"#),
+            "the same, where a quota's mirror is close enough to need no write",
+            policy(
+                r#""name": "quota", "limit": 1000000, "window": "month", "scope": "central", "strict": true"#,
+            ),
             &get,
             10,
         ),

@@ -104,6 +104,32 @@ fn local_starts_within_a_ten_thousandth_of_a_large_quota() {
 }
 
 #[test]
+fn a_dear_request_that_a_large_quota_refused_stays_refused() {
+    let fields =
+        r#""window": "month", "strict": true, "cost": {"default": 1, "routes": {"/dear": 50000}}"#;
+    let (mut fleet, dear) =
+        (one_proxy(two_plans("", 50_000, 100_000, fields)), Request::get("/dear").key("pro"));
+    assert_eq!(
+        [fleet.admitted(1, &dear), fleet.admitted(3, &with_key("pro")), fleet.admitted(1, &dear)],
+        [1, 3, 0]
+    );
+    fleet.stop_limiter();
+    fleet.advance(seconds(3));
+    assert_eq!(fleet.send(dear).status, 429);
+}
+
+#[test]
+fn a_file_that_needs_no_limiter_clears_the_breaker_s_gauge() {
+    let mut fleet = one_proxy(two_plans("", 1, 3, r#""window": "1h", "on_failure": "open""#));
+    fleet.stop_limiter();
+    fleet.send(with_key("pro"));
+    fleet.advance(seconds(1));
+    assert_eq!(fleet.counter("levee.central.breaker_open"), Some(1));
+    fleet.reload_proxies(policy(ONE_A_MINUTE)).unwrap();
+    assert_eq!(fleet.counter("levee.central.breaker_open"), Some(0));
+}
+
+#[test]
 fn a_spent_key_stays_refused_on_every_proxy_that_saw_it_refused() {
     let mut fleet = fleet(two_plans("", 2, 2_000, MONTHLY));
     for _ in 0..5 {

@@ -24,7 +24,6 @@ pub struct Lookup {
     pub account: Option<String>,
     pub address: Option<String>,
     /// After a reset, the policies whose keys have more than the account, so that their counters cannot be found.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub not_reset: Vec<String>,
     #[serde(flatten)]
     pub statement: Statement,

@@ -2,7 +2,7 @@
 
 /** @typedef {string | Node} Cell */
 /** @typedef {{client: string, policy: string | null, requests: number, is_estimate: boolean}} Client */
-/** @typedef {{policy: string, tier: string | null, allowed: number, refused: number, shadow_refused: number, tagged: number}} Policy */
+/** @typedef {{policy: string, tiers: string[], allowed: number, refused: number, shadow_refused: number, tagged: number}} Policy */
 /** @typedef {{name: string, silent_seconds: number, has_same_file: boolean, table_percent: number | null, problems: string[]}} Member */
 /**
  * @typedef {object} Overview
@@ -11,7 +11,7 @@
  * @property {Client[]} shadow_refused
  * @property {Client[]} tagged
  * @property {Client[]} busiest
- * @property {{client: string, policy: string, seconds_left: number}[]} blocks
+ * @property {{client: string, policy: string, blocked_seconds: number}[]} blocks
  * @property {{client: string, policy: string, limit: number, remaining: number, reset_seconds: number}[]} near_quota
  * @property {Member[]} proxies
  * @property {Member[]} limiters
@@ -24,7 +24,7 @@
  * @property {string | null} tier
  * @property {string} access
  * @property {string[]} [not_reset]
- * @property {{policy: string, tier: string | null, routes: string[], limit: number | null, burst: number, window: string | null,
+ * @property {{policy: string, tiers: string[], routes: string[], limit: number | null, burst: number, window: string | null,
  *   used: number | null, remaining: number | null, reset_seconds: number | null, blocked_seconds: number | null,
  *   note: string | null}[]} limits
  */
@@ -82,6 +82,9 @@ const link = (client) =>
     ? client
     : element("button", [client], { onclick: () => lookUp(client) });
 
+/** @param {string} policy @param {string[]} tiers */
+const title = (policy, tiers) => (tiers.length ? `${policy} · ${tiers.join(", ")}` : policy);
+
 /** @param {string} id @param {string} ifEmpty @param {Client[]} clients */
 function showClients(id, ifEmpty, clients) {
   const hasPolicy = clients.some(({ policy }) => policy);
@@ -94,13 +97,13 @@ function showClients(id, ifEmpty, clients) {
 }
 
 /** @param {Policy} policy @param {string | undefined} svg */
-function chart({ policy, tier, allowed, refused, shadow_refused, tagged }, svg) {
+function chart({ policy, tiers, allowed, refused, shadow_refused, tagged }, svg) {
   const counts = Object.entries({ admitted: allowed, refused, "would be refused": shadow_refused, tagged });
   const totals = counts
     .filter(([, count], index) => count || !index)
     .map(([name, count]) => `${figure(count)} ${name}`);
   const caption = element("figcaption", [
-    element("b", [tier ? `${policy} · ${tier}` : policy]),
+    element("b", [title(policy, tiers)]),
     ` ${totals.join(", ")}`,
   ]);
   const picture =
@@ -143,7 +146,7 @@ function show({ overview, charts }) {
   const blocks = overview.blocks.map((block) => [
     link(block.client),
     block.policy,
-    duration(block.seconds_left),
+    duration(block.blocked_seconds),
   ]);
   showTable("blocks", "Nobody is blocked.", ["Client", "Policy", "Ends in"], blocks);
   const quotas = overview.near_quota.map((quota) => [
@@ -222,7 +225,7 @@ async function lookUp(name, isReset = false) {
   ];
   part("whose").textContent = facts ? facts.filter(Boolean).join(" · ") : "No result";
   const rows = (found?.limits ?? []).map((line) => [
-    line.tier ? `${line.policy} · ${line.tier}` : line.policy,
+    title(line.policy, line.tiers),
     line.routes.join(" ") || "all",
     line.limit === null
       ? "unlimited"
