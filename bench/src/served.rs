@@ -15,13 +15,17 @@ pub fn run(rounds: usize) {
 }
 
 fn compare(keys: u32, connections: &[usize], rounds: usize) {
-    println!("\nRLS, with a monthly quota on disk for each of {keys} keys");
+    println!("\nRLS, with a counter for each of {keys} keys");
     let (always_ok, always_ok_address) = crate::rls::start();
-    let policy = json!({"policies": [{"name": "quota", "tier": "*", "limit": 1_000_000, "window": "month"}]});
-    let (folder, address) = (limiter::files(&policy, keys), free_address());
-    let levee = Limiter::start(folder.path(), &["--rls", &address.to_string()]);
-    levee.decide_all(&policy, keys);
-
+    let start = |window| {
+        let policy = json!({"policies": [{"name": "quota", "tier": "*", "limit": 1_000_000, "window": window}]});
+        let (folder, address) = (limiter::files(&policy, keys), free_address());
+        let levee = Limiter::start(folder.path(), &["--rls", &address.to_string()]);
+        levee.decide_all(&policy, keys);
+        (levee, grpc_cluster(window, address), policy, folder)
+    };
+    let (monthly, monthly_cluster, policy, _monthly_files) = start("month");
+    let (brief, brief_cluster, _, _brief_files) = start("10m");
     let calling = json!({"central": {"protocol": "rls", "cluster": "ok", "timeout": "1s"},
         "policies": [{"scope": "central", "key": "api_key", "limit": 1_000_000, "window": "1m", "on_failure": "closed"}]});
     let traffic = Traffic::even(1_000, keys, 200);
@@ -33,7 +37,16 @@ fn compare(keys: u32, connections: &[usize], rounds: usize) {
             ratelimit("ok"),
             Some(always_ok.id()),
         ),
-        variant("ratelimit filter, to Levee", ratelimit("levee"), Some(levee.process.id())),
+        variant(
+            "the same, to Levee with a quota on disk",
+            ratelimit("month"),
+            Some(monthly.process.id()),
+        ),
+        variant(
+            "the same, to Levee with a short window",
+            ratelimit("10m"),
+            Some(brief.process.id()),
+        ),
         variant(
             "Levee's filter, to the server that says OK",
             proxy::levee("calling", calling),
@@ -42,18 +55,20 @@ fn compare(keys: u32, connections: &[usize], rounds: usize) {
     ];
     let proxy = rounds::start(
         &variants,
-        vec![grpc_cluster("ok", always_ok_address), grpc_cluster("levee", address)],
+        vec![grpc_cluster("ok", always_ok_address), monthly_cluster, brief_cluster],
     );
     for &connections in connections {
-        let [_, floor, served, _] = rounds::compare(&proxy, &variants, connections, rounds);
+        let [_, floor, served, briefly, _] =
+            rounds::compare(&proxy, &variants, connections, rounds);
         judge(
             "a call to Levee against one to the server that says OK",
             served.in_server / floor.in_server,
             1.25,
         );
+        judge("the same with a short window", briefly.in_server / floor.in_server, 1.25);
         judge(
             "a batched decision against a call to Levee",
-            levee.decide_all(&policy, keys) / served.in_server,
+            monthly.decide_all(&policy, keys) / served.in_server,
             0.1,
         );
     }

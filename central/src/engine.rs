@@ -84,6 +84,9 @@ impl Engine {
         now: Time,
     ) -> Unwritten {
         self.can_write = self.store.is_writable();
+        if items.len() > 1 {
+            self.warm(rules, items, resolutions);
+        }
         let mut written = Vec::new();
         let mut decisions = Vec::with_capacity(items.len());
         for (item, resolution) in items.iter().zip(resolutions) {
@@ -94,6 +97,17 @@ impl Engine {
             }
         }
         Unwritten { decisions, durable: written }
+    }
+
+    /// Most of a quiet key's cost is waiting for memory. In one tight loop those waits overlap.
+    fn warm(&mut self, rules: &Rules, items: &[Item], resolutions: &[Resolution]) {
+        let mut keys = Vec::with_capacity(items.len());
+        for (item, resolution) in items.iter().zip(resolutions) {
+            let Ok(identity) = rules.identify(item, *resolution) else { continue };
+            let placed = item.claims.iter().filter_map(|claim| rules.place(claim, item, identity));
+            keys.extend(placed.map(|placed| placed.counter.key));
+        }
+        keys.into_iter().for_each(|key| _ = std::hint::black_box(self.store.get(key)));
     }
 
     /// The rulings are in the order of the claims that apply.

@@ -22,7 +22,10 @@ const ROOMY = { limit: 1_000_000_000, window: "1m" };
 const PER_ADDRESS = { policies: [ROOMY] };
 /** @param {number} total */
 const withRoutes = (total) => ({
-  policies: [ROOMY, ...Array.from({ length: total - 1 }, (_, n) => ({ ...ROOMY, route: n ? `/r${n}/*` : "/" }))],
+  policies: [
+    ROOMY,
+    ...Array.from({ length: total - 1 }, (_, n) => ({ ...ROOMY, route: n ? `/r${n}/*` : "/" })),
+  ],
 });
 /** @param {boolean} strict */
 const plan = (strict) => ({

@@ -102,10 +102,7 @@ function chart({ policy, tiers, allowed, refused, shadow_refused, tagged }, svg)
   const totals = counts
     .filter(([, count], index) => count || !index)
     .map(([name, count]) => `${figure(count)} ${name}`);
-  const caption = element("figcaption", [
-    element("b", [title(policy, tiers)]),
-    ` ${totals.join(", ")}`,
-  ]);
+  const caption = element("figcaption", [element("b", [title(policy, tiers)]), ` ${totals.join(", ")}`]);
   const picture =
     svg &&
     element("img", [], {
