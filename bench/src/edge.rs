@@ -46,27 +46,22 @@ pub fn run(rounds: usize) {
     ];
     let folder = limiter::files(&json!({"policies": []}), 0);
     let limiter = Limiter::start(folder.path(), &[]);
-    for connections in [32, 1] {
+    let (proxy, mut requests) =
+        (rounds::start(&variants, vec![proxy::cluster("levee", limiter.address)]), 0);
+    // These targets turn on a few tenths of a microsecond, which takes more rounds to see.
+    for (connections, rounds) in [(32, 8 * rounds), (1, 2 * rounds)] {
         let [_, _, _, empty, one, fifty, _, reporting, ..] =
-            rounds::over_starts(&variants, connections, || {
-                let proxy =
-                    rounds::start(&variants, vec![proxy::cluster("levee", limiter.address)]);
-                let figures = rounds::measure(&proxy, &variants, connections, rounds / 2);
-                let requests =
-                    u64::from(rounds::WARM_UP) + (rounds / 2) as u64 * u64::from(rounds::SLICE);
-                levee_envoy_example::wait_until("the filters have counted every request", || {
-                    let allowed = |policy| {
-                        proxy.envoy.stat(&format!("wasmcustom.levee.policy.{policy}.allowed"))
-                    };
-                    (allowed("flood"), allowed("search"))
-                        == (Some(4 * requests), Some(2 * requests))
-                });
-                figures
-            });
+            rounds::compare(&proxy, &variants, connections, rounds);
         judge("one policy against the empty filter", one.added / empty.added, 2.1);
         judge("fifty policies against one", fifty.added / one.added, 1.3);
         judge("reporting against not", reporting.added / one.added, 1.03);
+        requests += u64::from(rounds::WARM_UP) + rounds as u64 * u64::from(rounds::SLICE);
     }
+    levee_envoy_example::wait_until("the filters have counted every request", || {
+        let allowed =
+            |policy| proxy.envoy.stat(&format!("wasmcustom.levee.policy.{policy}.allowed"));
+        (allowed("flood"), allowed("search")) == (Some(4 * requests), Some(2 * requests))
+    });
     judge("levee.wasm in KB", std::fs::metadata(MODULE).unwrap().len() as f64 / 1e3, 500.0);
 }
 

@@ -12,7 +12,6 @@ use crate::traffic::Traffic;
 
 pub const SLICE: u32 = 400;
 pub const WARM_UP: u32 = 20_000;
-const STARTS: usize = 5;
 
 pub struct Variant {
     pub name: &'static str,
@@ -25,13 +24,11 @@ pub struct Variant {
 /// In microseconds a request.
 #[derive(Clone, Copy)]
 pub struct Figures {
-    total: f64,
     /// CPU time in Envoy, over that of the first variant.
     pub added: f64,
     pub in_server: f64,
     /// The median.
     pub latency: f64,
-    tail: f64,
 }
 
 pub fn start(variants: &[Variant], clusters: Vec<Value>) -> Proxy {
@@ -41,40 +38,8 @@ pub fn start(variants: &[Variant], clusters: Vec<Value>) -> Proxy {
     )
 }
 
-/// Measures, and prints a table.
+/// Prints a table. The first variant is the bare proxy.
 pub fn compare<const N: usize>(
-    proxy: &Proxy,
-    variants: &[Variant; N],
-    connections: usize,
-    rounds: usize,
-) -> [Figures; N] {
-    print(variants, connections, measure(proxy, variants, connections, rounds))
-}
-
-/// Prints the medians over several starts of Envoy. Two VMs with the same module and file can differ
-/// by a tenth for as long as they live, which no number of rounds evens out.
-pub fn over_starts<const N: usize>(
-    variants: &[Variant; N],
-    connections: usize,
-    start_and_measure: impl Fn() -> [Figures; N],
-) -> [Figures; N] {
-    let starts = [(); STARTS].map(|()| start_and_measure());
-    let medians = std::array::from_fn(|i| {
-        let median =
-            |figure: fn(Figures) -> f64| quantile(&mut starts.map(|start| figure(start[i])), 0.5);
-        Figures {
-            total: median(|figures| figures.total),
-            added: median(|figures| figures.added),
-            in_server: median(|figures| figures.in_server),
-            latency: median(|figures| figures.latency),
-            tail: median(|figures| figures.tail),
-        }
-    });
-    print(variants, connections, medians)
-}
-
-/// The first variant is the bare proxy.
-pub fn measure<const N: usize>(
     proxy: &Proxy,
     variants: &[Variant; N],
     connections: usize,
@@ -83,7 +48,11 @@ pub fn measure<const N: usize>(
     let mut loads: [Load; N] = std::array::from_fn(|i| {
         Load::connect(proxy.listeners[i], connections, variants[i].traffic)
     });
-    loads.iter_mut().for_each(|load| drop(load.send(WARM_UP)));
+    for load in &mut loads {
+        // One alone first, so that Envoy has learnt how many streams a gRPC server takes.
+        load.send(1);
+        load.send(WARM_UP - 1);
+    }
     let mut random = rand_pcg::Pcg32::seed_from_u64(1);
     let mut order: [usize; N] = std::array::from_fn(|i| i);
     let mut latencies = [const { Vec::new() }; N];
@@ -102,24 +71,6 @@ pub fn measure<const N: usize>(
         costs.push(round);
     }
 
-    std::array::from_fn(|i| {
-        let median = |cost: &dyn Fn(&[[f64; 2]; N]) -> f64| {
-            quantile(&mut costs.iter().map(cost).collect::<Vec<_>>(), 0.5)
-        };
-        let (total, added) =
-            (median(&|round| round[i][0]), median(&|round| round[i][0] - round[0][0]));
-        // A server that is called in few slices would have a median of 0.
-        let in_server = costs.iter().map(|round| round[i][1]).sum::<f64>() / rounds as f64;
-        let [latency, tail] = [0.5, 0.99].map(|share| quantile(&mut latencies[i], share));
-        Figures { total, added, in_server, latency, tail }
-    })
-}
-
-fn print<const N: usize>(
-    variants: &[Variant; N],
-    connections: usize,
-    all: [Figures; N],
-) -> [Figures; N] {
     println!(
         "\n  {:<44}{:>9}{:>9}{:>11}{:>9}{:>9}",
         format!("{connections} connection(s), µs a request"),
@@ -129,12 +80,21 @@ fn print<const N: usize>(
         "p50",
         "p99"
     );
-    for (Variant { name, .. }, Figures { total, added, in_server, latency, tail }) in
-        variants.iter().zip(all)
-    {
-        println!("  {name:<44}{total:>9.1}{added:>+9.1}{in_server:>11.1}{latency:>9.0}{tail:>9.0}");
-    }
-    all
+    std::array::from_fn(|i| {
+        let median = |cost: &dyn Fn(&[[f64; 2]; N]) -> f64| {
+            quantile(&mut costs.iter().map(cost).collect::<Vec<_>>(), 0.5)
+        };
+        let (total, added) =
+            (median(&|round| round[i][0]), median(&|round| round[i][0] - round[0][0]));
+        // A server that is called in few slices would have a median of 0.
+        let in_server = costs.iter().map(|round| round[i][1]).sum::<f64>() / rounds as f64;
+        let [latency, tail] = [0.5, 0.99].map(|share| quantile(&mut latencies[i], share));
+        println!(
+            "  {:<44}{total:>9.1}{added:>+9.1}{in_server:>11.1}{latency:>9.0}{tail:>9.0}",
+            variants[i].name
+        );
+        Figures { added, in_server, latency }
+    })
 }
 
 pub fn quantile(values: &mut [f64], share: f64) -> f64 {

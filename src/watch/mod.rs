@@ -12,11 +12,11 @@ use crate::{Span, Time};
 
 pub const REPORT_INTERVAL: Span = Span(3_000);
 /// Naming a request's client can cost a call into the host. So after each run of this many samples in one
-/// interval, the mean gap between them doubles, up to 64 requests.
+/// interval, the mean gap between them grows, to 8 requests and then to 64.
 const RUN: u32 = 48;
 
 fn gap_after(samples: u32) -> u64 {
-    1 << (samples / RUN).min(6)
+    1 << (3 * (samples / RUN).min(2))
 }
 
 pub struct Watch {

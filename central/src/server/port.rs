@@ -19,6 +19,9 @@ use super::{Guard, PATIENCE, Service, Threads, Tls, admin, grpc, routes};
 /// no call meets a connection that is just being closed from here.
 const IDLE: Duration = Duration::from_secs(3_700);
 
+/// Envoy may open this many on a new connection before it hears of a limit, and any over it would fail.
+const MAX_STREAMS: u32 = 1_024;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {
     Levee,
@@ -108,7 +111,7 @@ async fn serve(
     // Proxies have no use for the date, and would parse it for each call.
     let is_dated = matches!(protocol, Protocol::Admin(_));
     http.http1().timer(TokioTimer::new()).header_read_timeout(IDLE).auto_date_header(is_dated);
-    http.http2().auto_date_header(is_dated);
+    http.http2().auto_date_header(is_dated).max_concurrent_streams(MAX_STREAMS);
     let answer = service_fn(move |request| {
         let service = Arc::clone(&service);
         async move {

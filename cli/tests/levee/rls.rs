@@ -276,6 +276,23 @@ fn a_call_that_is_not_one_plain_message_gets_a_status_that_says_so() {
     }
 }
 
+#[test]
+fn a_new_connection_takes_as_many_calls_as_envoy_may_send_at_once() {
+    use std::io::{Read, Write};
+    const MAX_CONCURRENT_STREAMS_OF_1024: [u8; 6] = [0, 3, 0, 0, 4, 0];
+    let rls = free_address();
+    let _limiter = Limiter::start_in(
+        Folder::with(&[("levee.json", r#"{"policies": []}"#)]),
+        &format!("--store memory --rls {rls}"),
+    );
+    let (mut connection, mut head) = (levee_envoy_example::connect(rls, None), [0; 9]);
+    connection.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").unwrap();
+    connection.read_exact(&mut head).unwrap();
+    let mut settings = vec![0; head[2].into()];
+    connection.read_exact(&mut settings).unwrap();
+    assert!(settings.as_chunks().0.contains(&MAX_CONCURRENT_STREAMS_OF_1024), "{settings:?}");
+}
+
 /// The answers are written from the two servers' source.
 #[test]
 fn the_filter_reads_the_answers_of_limitador_and_envoyproxy_ratelimit() {

@@ -12,6 +12,9 @@ import { send } from "../test/rig/client.mjs";
 import { startLimiter, TOKEN } from "../test/rig/servers.mjs";
 import { compiledHost, startWorkerd } from "../test/rig/workerd.mjs";
 
+// Each server that runs adds a listener for exit.
+process.setMaxListeners(20);
+
 const CONNECTIONS = 16;
 const EACH = 20;
 const WARM_UP = 8_000;
