@@ -34,7 +34,7 @@ enum What {
     Istio(Box<kubernetes::Arguments>),
     /// Manifests that put Levee on a Gateway of Envoy Gateway
     #[command(mut_arg("selector", |arg| arg.hide(true)))]
-    #[command(mut_arg("gateway", |arg| arg.required(true)), mut_arg("selector", |arg| arg.hide(true)))]
+    #[command(mut_arg("gateway", |arg| arg.required(true)))]
     EnvoyGateway(Box<kubernetes::Arguments>),
     /// A Markdown table of each plan's limits, for API docs
     Limits {

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 
 /// Without a path, to standard output.
 pub fn write_to(path: Option<&Path>, bytes: &[u8]) -> Result<()> {
@@ -21,17 +21,18 @@ pub fn ensure_spared<'a>(
     output: Option<&PathBuf>,
     inputs: impl IntoIterator<Item = &'a PathBuf>,
 ) -> Result<()> {
-    let overwritten =
-        inputs.into_iter().find(|input| output.is_some_and(|output| is_same_file(input, output)));
-    overwritten
-        .map_or(Ok(()), |input| bail!("{} is an input, and would be overwritten", input.display()))
-}
-
-pub fn is_same_file(one: &Path, other: &Path) -> bool {
-    let identity = |path: &Path| {
+    let identity = |path: &PathBuf| {
         path.metadata().ok().filter(|file| file.is_file()).map(|file| (file.dev(), file.ino()))
     };
-    identity(one).is_some_and(|one| identity(other) == Some(one))
+    let Some(written) = output.and_then(identity) else { return Ok(()) };
+    inputs.into_iter().try_for_each(|input| {
+        ensure!(
+            identity(input) != Some(written),
+            "{} is an input, and would be overwritten",
+            input.display()
+        );
+        Ok(())
+    })
 }
 
 /// For a command that has more to do than print, and so goes on when a reader such as `head` has left.

@@ -5,10 +5,10 @@ mod threshold;
 
 use std::collections::HashSet;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use levee::config::MAX_FILE_BYTES;
 use levee::key::Part;
 use levee::policy::Share;
@@ -18,7 +18,7 @@ use survey::Survey;
 
 use crate::input_file::{PolicyFile, load, load_keys};
 use crate::logs::{self, Source, Traffic};
-use crate::output::{Unheeded, ensure_spared, is_same_file};
+use crate::output::{Unheeded, ensure_spared};
 use crate::peaks::{self, Peak};
 use crate::summary::Summary;
 use crate::terminal::counted;
@@ -57,30 +57,30 @@ fn number(text: &str, least: f64, most: f64) -> Result<f64, String> {
         .ok_or(format!("expected a number from {least} to {most}"))
 }
 
-/// The proposal may replace the file that it keeps the policies of, or an earlier proposal. Over any
-/// other policy file it would drop limits, and `levee run` would apply that at once.
-fn ensure_no_limits_are_lost(arguments: &Arguments) -> Result<()> {
-    let Some(output) = arguments.output.as_ref().filter(|output| output.is_file()) else {
-        return Ok(());
+/// The proposal keeps only the policies of `given`, and `levee run` would apply the loss of any other at once.
+fn ensure_no_limit_is_lost(output: Option<&Path>, given: Option<&PolicyFile>) -> Result<()> {
+    let Some(output) = output.filter(|output| output.is_file()) else { return Ok(()) };
+    let Ok((old, _)) = load(output, MAX_FILE_BYTES, Config::parse) else { return Ok(()) };
+    let kept = given.map_or(&[][..], |given| &given.config.policies);
+    let is_lost = |old: &&Policy| {
+        old.enforced != Share::NONE && kept.iter().all(|kept| kept.name != old.name)
     };
-    let is_given = arguments.config.as_ref().is_some_and(|config| is_same_file(config, output));
-    let enforces = |(config, _): (Config, _)| {
-        config.policies.iter().any(|policy| policy.enforced != Share::NONE)
-    };
-    ensure!(
-        is_given || !load(output, MAX_FILE_BYTES, Config::parse).is_ok_and(enforces),
-        "{} enforces limits, and would be overwritten. Choose another --output, or keep its policies with --config",
-        output.display()
-    );
-    Ok(())
+    old.policies.iter().find(is_lost).map_or(Ok(()), |lost| {
+        bail!(
+            "{} enforces the policy {}, which would be lost. Choose another --output, or keep its policies with --config",
+            output.display(),
+            lost.name
+        )
+    })
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    ensure_no_limits_are_lost(arguments)?;
+    // The proposal may replace the policy file that it keeps the policies of.
     let inputs = || arguments.source.logs.iter().chain(&arguments.keys);
     ensure_spared(arguments.output.as_ref(), inputs())?;
     ensure_spared(arguments.report.as_ref(), inputs().chain(&arguments.config))?;
     let given = arguments.config.as_deref().map(PolicyFile::load).transpose()?;
+    ensure_no_limit_is_lost(arguments.output.as_deref(), given.as_ref())?;
     let keys = arguments.keys.as_deref().map(load_keys).transpose()?.map(|(_, bytes)| bytes);
     let mut traffic = Traffic::read(&arguments.source, given.iter().map(|given| &given.config))?;
     let survey = Survey::take(&mut traffic)?;

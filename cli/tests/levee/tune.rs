@@ -250,12 +250,15 @@ fn guessers_who_outnumber_a_form_s_users_raise_neither_its_limit_nor_a_global_on
 
 #[test]
 fn a_proposal_replaces_no_file_that_enforces_other_limits() {
-    const LIVE: &str = r#"{"policies": [{"name": "flood", "limit": 300, "window": "10s"}]}"#;
+    const LIVE: &str = r#"{"policies": [{"name": "quota", "tier": "pro", "limit": 9, "window": "month"}, {"limit": 300, "window": "10s"}]}"#;
     let folder =
         Folder::with(&[("levee.json", LIVE), ("log", r#"{"time": 1, "ip": "192.0.2.1"}"#)]);
-    folder.levee("tune --output levee.json log").failed(2, "enforces limits");
+    folder.levee("tune --output levee.json log").failed(2, "enforces the policy quota");
     assert_eq!(std::fs::read_to_string(folder.path("levee.json")).unwrap(), LIVE);
-    for options in ["-o new.json", "-o new.json", "--config levee.json -o ./levee.json"] {
+    let keeping = "--config levee.json -o new.json";
+    for options in
+        ["-o new.json", "-o new.json", keeping, keeping, "--config levee.json -o levee.json"]
+    {
         folder.levee(&format!("tune {options} log")).succeeded();
     }
 }

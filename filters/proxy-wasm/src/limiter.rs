@@ -146,7 +146,6 @@ impl Limiter {
                     Some(status) => CallFailure::of_grpc(status),
                     None => CallFailure::of(has_headers.then(host::call_status).flatten(), &body),
                 };
-
                 gate.end_call(call, answer.ok_or_else(failure), &Shared, now);
                 meters.time_call(now - sent_at);
             }
