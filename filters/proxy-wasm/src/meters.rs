@@ -1,12 +1,34 @@
 //! Hands a worker's counts and readings to the host.
 
+use std::cell::RefCell;
+
+use levee::recent::Recent;
 use levee::tally::{Event, Tally};
 use levee::{Config, Gate, Span, Time};
 
 use crate::host::{self, Level, Metric, Shared};
 
-/// 1 while the proxy serves on a file that was rejected.
-pub const UNLIMITED: &str = "levee.file_rejected";
+/// Far more than the names of one policy file.
+const NAMES_KEPT: usize = 100_000;
+
+/// Envoy keeps a handle for each definition for as long as the VM lives, so a reload must reuse them.
+#[inline(never)]
+fn define(kind: Metric, name: &str) -> Option<u32> {
+    thread_local! {
+        static IDS: RefCell<Recent<String, u32>> = RefCell::new(Recent::new(NAMES_KEPT));
+    }
+    IDS.with_borrow_mut(|ids| {
+        let name = String::from(name);
+        let id = ids.get(&name).copied().or_else(|| host::define_metric(kind, &name))?;
+        ids.insert(name, id);
+        Some(id)
+    })
+}
+
+/// Whether the proxy serves with no limits, on a file that was rejected.
+pub fn report_rejection(is_unlimited: bool) {
+    host::record_metric(define(Metric::Gauge, "levee.file_rejected"), is_unlimited.into());
+}
 
 pub struct Meters {
     /// The host's id for each position in the tally.
@@ -20,17 +42,17 @@ pub struct Meters {
 
 impl Meters {
     pub fn define(config: &Config) -> Meters {
-        host::record_metric(host::define_metric(Metric::Gauge, UNLIMITED), 0);
-        let breaker = host::define_metric(Metric::Gauge, "levee.central.breaker_open");
+        report_rejection(false);
+        let breaker = define(Metric::Gauge, "levee.central.breaker_open");
         // Under such a file no call would ever clear it.
         host::record_metric(breaker.filter(|_| !config.needs_limiter()), 0);
         Meters {
             counters: Tally::names(&config.policies)
-                .map(|name| host::define_metric(Metric::Counter, &name))
+                .map(|name| define(Metric::Counter, &name))
                 .collect(),
-            table_use: host::define_metric(Metric::Gauge, "levee.table.used_percent"),
+            table_use: define(Metric::Gauge, "levee.table.used_percent"),
             breaker,
-            latency: host::define_metric(Metric::Histogram, "levee.central.call_milliseconds"),
+            latency: define(Metric::Histogram, "levee.central.call_milliseconds"),
             was_healthy: true,
             advised: Vec::new(),
         }

@@ -3,11 +3,10 @@
 use levee::response::Reply;
 use levee::{Config, Request, Time};
 
-use crate::host::{self, Answer, Level, Metric, Shared};
-use crate::meters::UNLIMITED;
+use crate::host::{self, Answer, Level, Shared};
 use crate::request::HostRequest;
 use crate::worker::Worker;
-use crate::{stream, survey, traffic_server};
+use crate::{meters, stream, survey, traffic_server};
 
 pub struct Plugins {
     /// One for each root context. A reload adds one while the old one drains.
@@ -52,7 +51,7 @@ impl Plugins {
                         Level::Critical,
                         "nothing is limited until the policy file is mended",
                     );
-                    host::record_metric(host::define_metric(Metric::Gauge, UNLIMITED), 1);
+                    meters::report_rejection(true);
                 } else {
                     self.refused_root = Some(root);
                 }

@@ -9,9 +9,10 @@ impl Harness {
         self.proxies.iter().map(|proxy| proxy.process.borrow().metric(name)).sum()
     }
 
-    /// How many metrics the module has defined.
+    /// How often the VMs have defined a metric. Envoy keeps memory for each time.
     pub fn metric_count(&self) -> usize {
-        self.proxies.iter().map(|proxy| proxy.process.borrow().metrics.len()).sum()
+        let threads = self.proxies.iter().flat_map(|proxy| &proxy.threads);
+        threads.map(|vm| vm.borrow_mut().state().metric_handles).sum()
     }
 
     /// Every line that the module has logged.

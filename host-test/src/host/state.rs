@@ -83,6 +83,8 @@ pub struct State {
     /// The context that the running callback is for.
     pub called: u32,
     pub last_token: u32,
+    /// Envoy keeps one for each definition, even of a name that it knows.
+    pub metric_handles: usize,
     /// The answer that the running callback is about.
     pub call_end: CallEnd,
     pub grpc_status: Option<u16>,

@@ -63,6 +63,7 @@ impl Vm {
             context: 0,
             called: 0,
             last_token: 0,
+            metric_handles: 0,
             call_end: None,
             grpc_status: None,
             effects: Default::default(),

@@ -50,6 +50,7 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
             let length =
                 if state.process.borrow().host == Host::TrafficServer { to_nul } else { length };
             let id = state.process.borrow_mut().define_metric(guest.text(name, length));
+            state.metric_handles += 1;
             guest.write(id_at, &(id as u32).to_le_bytes());
             OK
         },
