@@ -23,6 +23,7 @@ mod decimal;
 mod edge;
 pub mod fleet;
 mod gate;
+pub mod grpc_status;
 pub mod key;
 mod order;
 pub mod penalty;

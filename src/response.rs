@@ -1,5 +1,6 @@
 //! What clients are told: refusals, and the rate-limit headers.
 
+use crate::grpc_status::{INVALID_ARGUMENT, PERMISSION_DENIED, RESOURCE_EXHAUSTED, UNAVAILABLE};
 use crate::policy::Action;
 use crate::prelude::*;
 use crate::{Config, Outcome, Policy, Span, Standing, Time, Verdict};
@@ -64,17 +65,12 @@ impl Template {
 pub struct Reply {
     pub status: u32,
     /// What a gRPC caller gets instead.
-    pub grpc_status: u32,
+    pub grpc_status: u16,
     /// One word for the proxy's access log.
     pub details: &'static str,
     pub headers: Vec<(&'static str, String)>,
     pub body: String,
 }
-
-const INVALID_ARGUMENT: u32 = 3;
-const PERMISSION_DENIED: u32 = 7;
-const RESOURCE_EXHAUSTED: u32 = 8;
-const UNAVAILABLE: u32 = 14;
 
 impl Reply {
     /// `None` if the request goes on to the origin.
@@ -112,7 +108,7 @@ impl Reply {
         reply
     }
 
-    fn error(status: u32, grpc_status: u32, details: &'static str) -> Reply {
+    fn error(status: u32, grpc_status: u16, details: &'static str) -> Reply {
         let body = format!(r#"{{"error": "{}"}}"#, details.trim_start_matches("levee_"));
         Reply { status, grpc_status, details, headers: vec![("content-type", JSON.into())], body }
     }

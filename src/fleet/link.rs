@@ -3,6 +3,9 @@
 //! After any failure only empty calls go out until one succeeds. So no request and no debt is put
 //! into a call that is likely to be lost, and debts reach the limiter before the next request does.
 
+use crate::grpc_status::{
+    INVALID_ARGUMENT, NOT_FOUND, PERMISSION_DENIED, UNAUTHENTICATED, UNIMPLEMENTED,
+};
 use crate::{Span, Time};
 
 const FAILURES_TO_OPEN: u32 = 3;
@@ -43,8 +46,8 @@ impl CallFailure {
     /// From a `grpc-status`. Envoy makes up 4 or 14 for a call that got no answer.
     pub fn of_grpc(status: u16) -> CallFailure {
         match status {
-            7 | 16 => CallFailure::WrongToken,
-            3 | 5 | 12 => CallFailure::Rejected,
+            PERMISSION_DENIED | UNAUTHENTICATED => CallFailure::WrongToken,
+            INVALID_ARGUMENT | NOT_FOUND | UNIMPLEMENTED => CallFailure::Rejected,
             _ => CallFailure::Lost,
         }
     }

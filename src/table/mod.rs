@@ -241,6 +241,7 @@ impl Entry {
     }
 }
 
+/// Compiled for size, `resize` would fill a missing value a byte at a time.
 #[inline]
 fn or_blank(stored: Vec<u8>, length: usize) -> Vec<u8> {
     if stored.len() == length { stored } else { vec![0; length] }

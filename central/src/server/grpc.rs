@@ -11,6 +11,9 @@ use http_body_util::{BodyExt, Either, Full, Limited, StreamBody};
 use hyper::body::{Bytes, Frame, Incoming};
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderName, HeaderValue};
 use hyper::{HeaderMap, Request, Response};
+use levee::grpc_status::{
+    INVALID_ARGUMENT, RESOURCE_EXHAUSTED, UNAUTHENTICATED, UNAVAILABLE, UNIMPLEMENTED,
+};
 use levee::rls::{PATH, frame, unframe};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use prost::Message;
@@ -24,12 +27,6 @@ use crate::rls::messages::{RateLimitRequest, RateLimitResponse};
 const MAX_CALL_BYTES: usize = 1 << 20;
 const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const ESCAPED_IN_MESSAGES: &AsciiSet = &CONTROLS.add(b'%');
-
-const INVALID_ARGUMENT: u16 = 3;
-const RESOURCE_EXHAUSTED: u16 = 8;
-const UNIMPLEMENTED: u16 = 12;
-const UNAVAILABLE: u16 = 14;
-const UNAUTHENTICATED: u16 = 16;
 
 /// Plain bytes, or a message and then trailers.
 pub type Body = Either<
@@ -74,14 +71,13 @@ async fn serve(
     request: Request<Incoming>,
     is_trusted: bool,
 ) -> Result<RateLimitResponse, (u16, String)> {
-    let header = |name: &str| request.headers().get(name).map_or(&[][..], HeaderValue::as_bytes);
     if request.uri().path() != PATH {
         return Err((
             UNIMPLEMENTED,
             "only RateLimitService/ShouldRateLimit of RLS v3 is served".into(),
         ));
     }
-    if !is_trusted && service.limiter.authorize(header(AUTHORIZATION.as_str())).is_err() {
+    if !is_trusted && service.limiter.authorize(routes::header(&request, AUTHORIZATION)).is_err() {
         service
             .limiter
             .complaints
@@ -91,7 +87,7 @@ async fn serve(
             "the call needs the metadata \"authorization: Bearer LEVEE_TOKEN\"".into(),
         ));
     }
-    let timeout = timeout(header("grpc-timeout"));
+    let timeout = timeout(routes::header(&request, "grpc-timeout"));
     let body = Limited::new(request.into_body(), MAX_CALL_BYTES).collect().await;
     let body = body
         .map_err(|_| {

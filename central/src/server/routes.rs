@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::{Body, Bytes, Incoming};
-use hyper::header::{AUTHORIZATION, HeaderValue};
+use hyper::header::{AUTHORIZATION, AsHeaderName, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 use levee::report::{REPORT_PATH, USAGE_PATH};
 use levee::wire::{MAX_CALL_BYTES, PATH};
@@ -44,10 +44,13 @@ pub fn response(status: u16, body: impl Into<Bytes>) -> Response<Full<Bytes>> {
     response
 }
 
+/// Empty if the request lacks it.
+pub fn header(request: &Request<Incoming>, name: impl AsHeaderName) -> &[u8] {
+    request.headers().get(name).map_or(&[], HeaderValue::as_bytes)
+}
+
 async fn body_of(service: &Service, request: Request<Incoming>) -> Result<Bytes, Rejection> {
-    service
-        .limiter
-        .authorize(request.headers().get(AUTHORIZATION).map_or(&[], HeaderValue::as_bytes))?;
+    service.limiter.authorize(header(&request, AUTHORIZATION))?;
     if request.body().size_hint().lower() > MAX_CALL_BYTES as u64 {
         return Err(Rejection::TooLarge);
     }

@@ -339,7 +339,7 @@ pub fn send(stream: u32, reply: &Reply) {
             reply.body.len(),
             headers.as_ptr(),
             headers.len(),
-            reply.grpc_status,
+            reply.grpc_status.into(),
         )
     };
     if traffic_server::is_host() {

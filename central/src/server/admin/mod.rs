@@ -43,7 +43,7 @@ impl Guard {
 type Answer = Response<Full<Bytes>>;
 
 pub async fn answer(service: Arc<Service>, request: Request<Incoming>, guard: Guard) -> Answer {
-    let header = |name| request.headers().get(name).map_or(&[][..], HeaderValue::as_bytes);
+    let header = |name| super::routes::header(&request, name);
     let is_allowed = guard.token.is_some_and(|token| token.is_in(header(header::AUTHORIZATION)));
     let query = request.uri().query().unwrap_or_default().as_bytes();
     let parameter = |name: &str| {

@@ -23,7 +23,7 @@
  * @property {string | null} address
  * @property {string | null} tier
  * @property {string} access
- * @property {string[]} [not_reset]
+ * @property {string[]} not_reset
  * @property {{policy: string, tiers: string[], routes: string[], limit: number | null, burst: number, window: string | null,
  *   used: number | null, remaining: number | null, reset_seconds: number | null, blocked_seconds: number | null,
  *   note: string | null}[]} limits
