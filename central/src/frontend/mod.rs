@@ -6,6 +6,8 @@
 #[cfg(feature = "server")]
 mod admin;
 #[cfg(feature = "server")]
+mod audit;
+#[cfg(feature = "server")]
 mod body;
 #[cfg(feature = "server")]
 mod http;

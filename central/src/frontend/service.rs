@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use levee::Timestamp;
 use levee::wire::{Call, Failure, Item, ItemResult};
 
+use super::admin::Operator;
+use super::audit::{AuditLog, Change};
 use super::metrics::Metrics;
 use crate::backend::{Backend, Health, system_time};
 use crate::deadline::Deadline;
@@ -20,6 +22,7 @@ pub struct Service {
     limiter: Limiter<dyn Backend>,
     directory: RwLock<Directory>,
     metrics: Metrics,
+    audit_log: AuditLog,
     /// The files whose last save was turned down.
     rejected_files: Mutex<BTreeSet<String>>,
     /// A random number that tells this replica from the others.
@@ -34,6 +37,7 @@ impl Service {
             limiter,
             directory,
             metrics,
+            audit_log: AuditLog::default(),
             rejected_files: Mutex::default(),
             id: rand::random(),
             slow_store_log: Throttle::default(),
@@ -63,6 +67,15 @@ impl Service {
             self.metrics.count_failed_reload();
             locked(&self.rejected_files).insert(file);
         }
+    }
+
+    /// Adds a change to the audit log.
+    pub(super) fn record_change(&self, operator: &Operator, change: Change) {
+        self.audit_log.add(&operator.name, change, self.now());
+    }
+
+    pub(super) fn audit_log(&self) -> &AuditLog {
+        &self.audit_log
     }
 
     pub(super) fn rejected_files(&self) -> BTreeSet<String> {

@@ -11,7 +11,9 @@ use levee::wire::Purpose;
 use levee::wire::report::Reset;
 use serde::{Deserialize, Serialize};
 
+use super::Operator;
 use crate::directory::Directory;
+use crate::frontend::audit::Change;
 use crate::frontend::service::Service;
 use crate::usage::{Statement, Who};
 
@@ -31,6 +33,24 @@ pub struct Lookup {
 }
 
 impl Service {
+    /// Clears an account's usage and blocks, and adds that to the audit log.
+    pub(super) async fn reset(
+        &self,
+        operator: &Operator,
+        name: &str,
+        reason: Option<String>,
+    ) -> Result<Lookup, (u16, String)> {
+        let lookup = self.look_up(name, Purpose::Reset).await?;
+        let change = Change {
+            action: "reset".into(),
+            target: lookup.account.clone().unwrap_or_default(),
+            details: "cleared its usage and blocks".into(),
+            reason,
+        };
+        self.record_change(operator, change);
+        Ok(lookup)
+    }
+
     /// The error is a status and its reason. That never quotes `name`, which may be a key typed by mistake.
     pub(super) async fn look_up(
         &self,

@@ -3,7 +3,9 @@
 //! The token is a header and never a cookie, so a browser sends it for no other page.
 
 mod charts;
+mod input;
 mod lookups;
+mod operator;
 
 use std::net::IpAddr;
 use std::sync::{Arc, LazyLock};
@@ -15,6 +17,7 @@ use hyper::http::uri::Authority;
 use hyper::{Method, Request, Response};
 use levee::wire::Purpose;
 pub use lookups::Lookup;
+pub use operator::{Operator, Role};
 use serde::Serialize;
 use serde_json::json;
 
@@ -52,49 +55,27 @@ pub async fn respond(
     guard: Guard,
 ) -> HttpResponse {
     let header = |name| http::header(&request, name);
-    let is_allowed = guard.allows(header(header::AUTHORIZATION));
-    let query = request.uri().query().unwrap_or_default().as_bytes();
-    let parameter = |name: &str| {
-        form_urlencoded::parse(query)
-            .find(|(key, _)| key == name)
-            .map(|(_, value)| value.into_owned())
-    };
-    let look_up = async |purpose| {
-        let lookup = service.look_up(&parameter("name").unwrap_or_default(), purpose).await;
-        lookup.map_or_else(
-            |(status, problem)| failure(status, &problem),
-            |lookup| in_json(200, &lookup),
-        )
-    };
-    if is_allowed && request.uri().path().starts_with("/api/") {
-        service.refresh_summary().await;
-    }
-    let mut response = match (request.method(), request.uri().path()) {
-        (&Method::GET | &Method::HEAD, HEALTH_PATH) => health(&service),
-        (&Method::GET, "/metrics")
+    let operator = guard.allows(header(header::AUTHORIZATION)).then(Operator::with_shared_token);
+    let mut response = match (request.method(), request.uri().path(), operator) {
+        (&Method::GET | &Method::HEAD, HEALTH_PATH, _) => health(&service),
+        (&Method::GET, "/metrics", _)
             if guard.is_on_loopback && is_borrowed_name(header(header::HOST)) =>
         {
             failure(403, "on loopback, ask by address or as localhost")
         }
-        (&Method::GET, "/metrics") => typed(
+        (&Method::GET, "/metrics", _) => typed(
             200,
             "application/openmetrics-text; version=1.0.0; charset=utf-8",
             service.metrics_text(),
         ),
         // The page is sent without the token too: it holds no data, and asks the user for the
         // token.
-        (&Method::GET, "/") => page(if is_allowed { 200 } else { 401 }),
+        (&Method::GET, "/", operator) => page(if operator.is_some() { 200 } else { 401 }),
+        (_, _, Some(operator)) => respond_to_operator(service, request, &operator).await,
         _ if guard.token.is_none() => {
             failure(401, "the limiter was started without LEVEE_ADMIN_TOKEN")
         }
-        _ if !is_allowed => failure(401, "the token is not the limiter's LEVEE_ADMIN_TOKEN"),
-        (&Method::GET, "/api/top") => {
-            off_thread(service, |service| in_json(200, &service.overview().1)).await
-        }
-        (&Method::GET, "/api/dashboard") => off_thread(service, dashboard).await,
-        (&Method::GET, "/api/usage") => look_up(Purpose::Look).await,
-        (&Method::POST, "/api/reset") => look_up(Purpose::Reset).await,
-        _ => failure(404, "there is no such path for that method"),
+        _ => failure(401, "the token is not the limiter's LEVEE_ADMIN_TOKEN"),
     };
     if response.status() == 401 {
         response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
@@ -104,6 +85,45 @@ pub async fn respond(
         .headers_mut()
         .insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response
+}
+
+/// Serves the API, which needs a token.
+async fn respond_to_operator(
+    service: Arc<Service>,
+    request: Request<Incoming>,
+    operator: &Operator,
+) -> HttpResponse {
+    let (head, _body) = request.into_parts();
+    if head.method != Method::GET && operator.role == Role::Viewer {
+        return failure(403, "this token is a viewer's, and only an operator can change anything");
+    }
+    let query = head.uri.query().unwrap_or_default().as_bytes();
+    let parameter = |name: &str| {
+        form_urlencoded::parse(query)
+            .find(|(key, _)| key == name)
+            .map(|(_, value)| value.into_owned())
+    };
+    let name = parameter("name").unwrap_or_default();
+    service.refresh_summary().await;
+    match (&head.method, head.uri.path()) {
+        (&Method::GET, "/api/whoami") => in_json(200, operator),
+        (&Method::GET, "/api/audit") => {
+            let number = |name| parameter(name).and_then(|text| text.parse().ok());
+            let (offset, limit) = (number("offset").unwrap_or(0), number("limit").unwrap_or(50));
+            in_json(200, &service.audit_log().page(offset, limit))
+        }
+        (&Method::GET, "/api/top") => {
+            off_thread(service, |service| in_json(200, &service.overview().1)).await
+        }
+        (&Method::GET, "/api/dashboard") => off_thread(service, dashboard).await,
+        (&Method::GET, "/api/usage") => {
+            json_or_failure(service.look_up(&name, Purpose::Look).await)
+        }
+        (&Method::POST, "/api/reset") => {
+            json_or_failure(service.reset(operator, &name, parameter("reason")).await)
+        }
+        _ => failure(404, "there is no such path for that method"),
+    }
 }
 
 /// Whether `host` is a name other than localhost, which suggests DNS rebinding: any site can point
@@ -168,6 +188,14 @@ fn page(status: u16) -> HttpResponse {
         HeaderValue::try_from(policy).map(|value| (header::CONTENT_SECURITY_POLICY, value)),
     );
     response
+}
+
+/// The response for a handler's result, whose error is a status and its reason.
+fn json_or_failure(result: Result<impl Serialize, (u16, String)>) -> HttpResponse {
+    match result {
+        Ok(value) => in_json(200, &value),
+        Err((status, problem)) => failure(status, &problem),
+    }
 }
 
 fn failure(status: u16, problem: &str) -> HttpResponse {
