@@ -22,6 +22,7 @@ pub mod decision;
 mod exchange;
 pub mod grpc_status;
 mod hash;
+pub mod live;
 pub mod local;
 pub mod matching;
 pub mod recent;

@@ -16,6 +16,7 @@ use crate::client::{Call, CallError, CallId, CentralClient, SideCall, SideCalls}
 use crate::config::{self, Config};
 pub use crate::exchange::Step;
 use crate::exchange::{Context, Exchange, Intake};
+use crate::live::{self, Feed};
 use crate::local::{AddressAudit, ConnectionDecision, CounterStore, LocalLimiter};
 use crate::matching::Caller;
 use crate::prelude::*;
@@ -24,6 +25,7 @@ use crate::response::{Reply, TAG_SPELLINGS};
 use crate::telemetry::{Metric, Output, Reporter, Stat, Telemetry};
 use crate::time::{Millis, Timestamp};
 use crate::wire;
+use crate::wire::live::{Effect, Target};
 use crate::wire::report::Reset;
 
 /// Something that has happened to a stream.
@@ -57,6 +59,8 @@ pub struct Setup {
     pub random: u64,
     /// The proxy's name on the dashboard. With `None` the worker sends no reports.
     pub reports_as: Option<String>,
+    /// Whether a worker that reports also fetches live rules, for which it needs ticks even when idle.
+    pub fetches_rules: bool,
     pub now: Timestamp,
 }
 
@@ -75,12 +79,16 @@ pub struct Worker<S: CounterStore> {
     renewed_at: Timestamp,
     /// The resets that the limiter last announced, which have been carried out.
     resets: Vec<Reset>,
+    /// `None` if the worker fetches no live rules.
+    feed: Option<Feed>,
 }
 
 impl<S: CounterStore> Worker<S> {
     /// `file` is the text of `config`.
     pub fn new(config: Config, file: &[u8], store: S, setup: Setup) -> Worker<S> {
         let config = Rc::new(config);
+        let feed = (setup.reports_as.clone().filter(|_| setup.fetches_rules))
+            .map(|name| Feed::new(Rc::clone(&config), store.proxy_id(), name));
         let reporter =
             setup.reports_as.map(|name| Reporter::new(store.proxy_id(), name, setup.random));
         let mut telemetry = Telemetry::new(Rc::clone(&config), reporter);
@@ -94,7 +102,8 @@ impl<S: CounterStore> Worker<S> {
             .chain(config.connections.concurrent);
         let renewal_age =
             rules.filter(|rule| rule.holds_permits()).map(|rule| rule.renewal_age()).min();
-        Worker {
+        let mut worker = Worker {
+            feed,
             intake: Intake::new(&config),
             address_audit: AddressAudit::new(&config),
             exchanges: HashMap::default(),
@@ -114,9 +123,12 @@ impl<S: CounterStore> Worker<S> {
                 now: setup.now,
                 config,
             },
-        }
+        };
+        worker.refresh_rules();
+        worker
     }
 
+    /// The policy file, with the live rules that are in force.
     pub fn config(&self) -> &Config {
         &self.context.config
     }
@@ -171,6 +183,10 @@ impl<S: CounterStore> Worker<S> {
         self.context.now = now;
         match self.context.side_calls.close(call) {
             Some(SideCall::Report) => self.carry_out_resets(reply.ok()),
+            Some(SideCall::Rules) => {
+                Feed::receive(reply.unwrap_or_default(), self.context.local.store(), now);
+                self.refresh_rules();
+            }
             Some(SideCall::UsagePage(stream)) => self.take_usage_page(stream, reply.ok()),
             None => {
                 let (client, mut around) = self.context.client_and_surroundings();
@@ -184,6 +200,7 @@ impl<S: CounterStore> Worker<S> {
     pub fn handle_timeout(&mut self, now: Timestamp) {
         (self.context.now, self.has_just_ticked) = (now, true);
         self.renew_permits();
+        self.follow_rules();
         let (client, mut around) = self.context.client_and_surroundings();
         client.handle_timeout(&mut around);
         self.apply_updates();
@@ -228,6 +245,7 @@ impl<S: CounterStore> Worker<S> {
             client.next_timeout(*now),
             queue.next_timeout(*now),
             renewal,
+            self.feed.as_ref().map(|feed| feed.next_timeout(*now)),
         ];
         Some(*now + waits.into_iter().flatten().min()?)
     }
@@ -291,9 +309,55 @@ impl<S: CounterStore> Worker<S> {
         let Some(resets) = response.and_then(wire::decode::<Vec<Reset>>) else { return };
         let Context { config, local, now, .. } = &mut self.context;
         for reset in resets.iter().filter(|reset| !self.resets.contains(reset)) {
-            local.reset(reset.number, reset.account, config, *now);
+            if local.take_on("reset", reset.number, *now) {
+                local.reset(reset.account, config, *now);
+            }
         }
         self.resets = resets;
+    }
+
+    fn follow_rules(&mut self) {
+        let now = self.context.now;
+        if self.feed.as_ref().is_some_and(|feed| feed.is_due(now)) {
+            self.refresh_rules();
+            let store = self.context.local.store();
+            if let Some(question) = self.feed.as_mut().and_then(|feed| feed.take_turn(store, now)) {
+                let call = self.context.side_calls.ask_for_rules(&question);
+                self.actions.push_back(Action::Call(call));
+            }
+        }
+        self.carry_out_an_unblock();
+    }
+
+    fn refresh_rules(&mut self) {
+        let Context { config, local, client, telemetry, now, .. } = &mut self.context;
+        if let Some(changed) = self.feed.as_mut().and_then(|feed| feed.refresh(local.store(), *now))
+        {
+            self.intake = Intake::new(&changed);
+            client.set_config(&changed);
+            telemetry.set_config(&changed);
+            *config = changed;
+        }
+    }
+
+    /// One unblock can touch thousands of counters, so a tick carries out only one.
+    fn carry_out_an_unblock(&mut self) {
+        let Context { config, local, now, .. } = &mut self.context;
+        while let Some(rule) = self.feed.as_mut().and_then(Feed::next_unblock) {
+            if !local.take_on("unblock", rule.id.into(), *now) {
+                continue;
+            }
+            match rule.effect {
+                Effect::Unblock(Target::Network(network)) => {
+                    local.unblock_network(network, live::MAX_UNBLOCKED, config, *now);
+                }
+                Effect::Unblock(Target::Account(account)) => {
+                    local.unblock_account(account, config, *now);
+                }
+                _ => {}
+            }
+            return;
+        }
     }
 
     fn renew_permits(&mut self) {
@@ -304,6 +368,11 @@ impl<S: CounterStore> Worker<S> {
                 exchange.renew_permits(*id, &mut self.context);
             }
         }
+    }
+
+    /// Call this when the policy file has been replaced. The worker that has the new one fetches the live rules.
+    pub fn stop_fetching_rules(&mut self) {
+        self.feed = None;
     }
 
     /// Turns the counts so far into actions without waiting for a tick, as before the worker is dropped.

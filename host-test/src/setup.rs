@@ -32,6 +32,7 @@ pub struct Setup {
     pub(crate) clock: SystemTime,
     pub(crate) swap_conflicts: f64,
     pub(crate) use_remote_address: bool,
+    pub(crate) fetches_rules: bool,
     pub(crate) module: Option<Vec<u8>>,
 }
 
@@ -55,6 +56,7 @@ impl Setup {
             clock: SystemTime::UNIX_EPOCH + DEFAULT_START,
             swap_conflicts: 0.0,
             use_remote_address: true,
+            fetches_rules: false,
             module: None,
         }
     }
@@ -111,6 +113,12 @@ impl Setup {
     /// Envoy's own default is false, which believes X-Forwarded-For.
     pub fn use_remote_address(self, use_remote_address: bool) -> Setup {
         Setup { use_remote_address, ..self }
+    }
+
+    /// Has the proxies fetch live rules, as real ones do. That takes two ticks a second for each worker,
+    /// so skipping a month is no longer free.
+    pub fn live_rules(self) -> Setup {
+        Setup { fetches_rules: true, ..self }
     }
 
     /// Behaves as another proxy than Envoy.

@@ -86,6 +86,10 @@ impl Backlog {
         }
     }
 
+    pub(super) fn set_config(&mut self, config: Rc<Config>) {
+        self.config = config;
+    }
+
     /// Has an item sent with the next call, or at the next tick.
     pub fn post(&mut self, item: Item, now: Timestamp) {
         self.outbox.push(Entry::new(item, &self.config, now));

@@ -49,6 +49,10 @@ impl Cache {
         }
     }
 
+    pub(super) fn set_config(&mut self, config: Rc<Config>) {
+        self.config = config;
+    }
+
     /// Who a caller is. `None` if only the limiter can tell.
     pub fn identify(
         &mut self,

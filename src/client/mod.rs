@@ -132,6 +132,12 @@ impl CentralClient {
         }
     }
 
+    /// Takes the same policy file with other live rules.
+    pub fn set_config(&mut self, config: &Rc<Config>) {
+        self.cache.set_config(Rc::clone(config));
+        self.backlog.set_config(Rc::clone(config));
+    }
+
     pub fn cache_and_backlog(&mut self) -> (&mut Cache, &mut Backlog) {
         (&mut self.cache, &mut self.backlog)
     }

@@ -1,4 +1,4 @@
-//! The calls that no decision depends on: reports of traffic, and questions for the usage page.
+//! The calls that no decision depends on: reports of traffic, and questions for live rules and the usage page.
 //! One that fails does not count against the limiter.
 
 use alloc::collections::VecDeque;
@@ -8,10 +8,13 @@ use crate::prelude::*;
 use crate::request::StreamId;
 use crate::time::Millis;
 use crate::wire;
+use crate::wire::live::{RULES_PATH, RulesQuestion};
 use crate::wire::report::{REPORT_PATH, Report, USAGE_PATH, UsageQuestion};
 
 /// No request waits for a report, so it can have longer than a decision.
 const REPORT_TIMEOUT: Millis = Millis(2_000);
+/// The response with all live rules can have half a megabyte.
+const RULES_TIMEOUT: Millis = Millis(4_000);
 /// Each open question takes a connection from the limiter's cluster, and must leave room for decisions.
 const MAX_OPEN_QUESTIONS: usize = 16;
 const MAX_WAITING_QUESTIONS: usize = 512;
@@ -20,6 +23,7 @@ const MAX_WAITING_QUESTIONS: usize = 512;
 #[derive(Clone, Copy)]
 pub enum SideCall {
     Report,
+    Rules,
     UsagePage(StreamId),
 }
 
@@ -37,6 +41,15 @@ impl SideCalls {
             path: REPORT_PATH,
             body: wire::encode(&[], report),
             timeout: REPORT_TIMEOUT,
+        }
+    }
+
+    pub fn ask_for_rules(&mut self, question: &RulesQuestion) -> Call {
+        Call {
+            id: self.open(SideCall::Rules),
+            path: RULES_PATH,
+            body: wire::encode(&[], question),
+            timeout: RULES_TIMEOUT,
         }
     }
 

@@ -5,6 +5,7 @@ use hashbrown::HashMap;
 
 use super::fault::{quoted, suggestion};
 use super::json::{Node, Object};
+use super::overrides::{Override, Overrides};
 use super::policy_entry::POLICY_FIELDS;
 use super::{duration, key, rule};
 use crate::account::{AccountId, TierId};
@@ -12,7 +13,7 @@ use crate::config::{Central, IdentityClaims, Plans, Tiers};
 use crate::config::{OnFailure, Scope};
 use crate::prelude::*;
 use crate::request::key::Part;
-use crate::{Config, Millis, Policy, Rule, Units};
+use crate::{Config, Millis, Policy};
 
 pub const IDENTITY_FIELDS: &[&str] = &["account", "tier"];
 pub const CENTRAL_FIELDS: &[&str] = &["cluster", "timeout", "protocol", "domain"];
@@ -72,6 +73,7 @@ pub fn plans(file: &Object, policies: Option<&[Policy]>) -> Option<Plans> {
         anonymous_tier: anonymous_tier?,
         identity: identity?,
         overrides: overrides?,
+        live_overrides: Overrides::new(),
     })
 }
 
@@ -134,19 +136,18 @@ pub fn reject_unchecked_api_keys(file: &Object, config: &Config) {
     }
 }
 
-type Limits = Vec<(String, Option<Units>)>;
-
-fn overrides(node: Node, policies: Option<&[Policy]>) -> Option<HashMap<AccountId, Limits>> {
+fn overrides(node: Node, policies: Option<&[Policy]>) -> Option<Overrides> {
     let mut by_name: HashMap<&str, Vec<&Policy>> = HashMap::new();
     for policy in policies.unwrap_or_default() {
         by_name.entry(&policy.name).or_default().push(policy);
     }
     let mut overrides = HashMap::new();
     for (account, limits) in node.entries()? {
-        let mut own = Limits::new();
+        let mut own = Vec::new();
         for (name, node) in limits.called("an account's overrides").entries().unwrap_or_default() {
             let node = node.called("the override");
             let Some(limit) = rule::limit(node) else { continue };
+            let limit = limit.map_or(Override::Unlimited, Override::Units);
             match by_name.get(name) {
                 Some(named) => check_override(node, limit, named),
                 None if policies.is_none() || node.has_too_many_faults() => {}
@@ -167,18 +168,9 @@ fn overrides(node: Node, policies: Option<&[Policy]>) -> Option<HashMap<AccountI
     Some(overrides)
 }
 
-fn check_override(node: Node, limit: Option<Units>, named: &[&Policy]) {
-    let fault = named.iter().find_map(|policy| match (policy.shape(), limit) {
-        _ if !policy.needs_caller => Some(
-            "can never take effect, because its policy has no tier and is not keyed by account"
-                .into(),
-        ),
-        (None, Some(_)) => Some("needs a \"window\" in the unlimited policy of that name".into()),
-        (Some(rule), Some(limit)) => rule::excess(&Rule { limit, ..rule }),
-        (_, None) => None,
-    });
-    if let Some(fault) = fault {
-        node.reject(fault);
+fn check_override(node: Node, limit: Override, named: &[&Policy]) {
+    if let Some(problem) = named.iter().find_map(|policy| limit.problem(policy)) {
+        node.reject(problem);
     }
 }
 

@@ -2,7 +2,8 @@
 
 use hashbrown::HashMap;
 
-use crate::account::{Access, Account, AccountId, TierId};
+use super::overrides::Overrides;
+use crate::account::{Access, Account, TierId};
 use crate::prelude::*;
 use crate::{Config, Millis, Policy, Rule, Units};
 
@@ -73,8 +74,10 @@ pub struct Plans {
     /// `None` only if no tier is named.
     pub anonymous_tier: Option<TierId>,
     pub identity: Option<IdentityClaims>,
-    /// An account's own limits by policy name. `None` is `"unlimited"`.
-    pub overrides: HashMap<AccountId, Vec<(String, Option<Units>)>>,
+    /// The file's `overrides`.
+    pub overrides: Overrides,
+    /// Those of live rules, which come before the file's.
+    pub live_overrides: Overrides,
 }
 
 impl Plans {
@@ -117,13 +120,15 @@ impl Plans {
 
     /// The policy's rule for this caller, or `None` if it is unlimited.
     pub fn rule_for(&self, policy: &Policy, account: Option<Account>) -> Option<Rule> {
-        let own = account
-            .filter(|_| policy.needs_caller)
-            .and_then(|account| self.overrides.get(&account.id));
-        match own.and_then(|limits| limits.iter().find(|(name, _)| *name == policy.name)) {
-            Some(&(_, limit)) => Some(Rule { limit: limit?, ..policy.shape()? }),
-            None => policy.rule(),
+        let Some(account) = account.filter(|_| policy.needs_caller) else { return policy.rule() };
+        let mut rule = policy.rule();
+        for overrides in [&self.overrides, &self.live_overrides] {
+            let mut own = overrides.get(&account.id).into_iter().flatten();
+            if let Some((_, limit)) = own.find(|(name, _)| *name == policy.name) {
+                rule = limit.applied_to(rule, policy);
+            }
         }
+        rule
     }
 }
 

@@ -7,7 +7,7 @@ use crate::algorithm::Penalty;
 use crate::config::Tiers;
 use crate::hash::stable_hash;
 use crate::prelude::*;
-use crate::request::key::{Key, Part, push_address};
+use crate::request::key::{Key, Part, push_address, push_text};
 use crate::request::route::{Fit, Pattern};
 use crate::request::{self, Request};
 use crate::{Algorithm, Rule, Units};
@@ -293,6 +293,27 @@ impl Policy {
             (Some(account), None) => account.id.0,
             _ => self.joined_subject(parts, account, address),
         }
+    }
+
+    /// The subject under which a proxy counts a request that has nothing but this address to tell its
+    /// caller by. `None` if all callers share one counter.
+    pub fn subject_of_address(&self, address: IpAddr) -> Option<Vec<u8>> {
+        if self.key.parts == [Part::Global] {
+            return None;
+        }
+        let mut parts = Vec::new();
+        for part in &self.key.parts {
+            match part {
+                Part::Account => {}
+                Part::Global => push_text(b"", &mut parts),
+                _ => push_address(Some(address), self.key.prefixes, &mut parts),
+            }
+        }
+        if self.stage() == Stage::Arrival {
+            return Some(parts);
+        }
+        let parts = (!parts.is_empty()).then(|| subject_hash(&parts));
+        Some(self.subject(parts, None, Some(address)).into())
     }
 
     fn joined_subject(

@@ -6,7 +6,7 @@ use super::{
     Counter, CounterId, CounterStore, LocalCharge, LocalLimiter, Owner, Partition, StoredCounter,
     reservation,
 };
-use crate::account::subject_hash;
+use crate::algorithm::Rule;
 use crate::config::{Action, Config, Policy};
 use crate::decision::PenaltyState;
 use crate::hash::stable_hash;
@@ -74,12 +74,19 @@ impl<S: CounterStore> LocalLimiter<S> {
     }
 
     fn block_of(&mut self, policy: &Policy, peer: IpAddr, now: Timestamp) -> Option<Millis> {
-        let mut subject = subject(Some(peer), policy.key.prefixes);
-        if policy.is_central() {
-            subject = subject_hash(&subject).into();
-        }
+        let subject = policy.subject_of_address(peer)?;
         let id = self.offences_of(policy, Owner::of(policy, None, &subject, true))?;
         self.blocked_for(id, policy.penalty.as_ref()?, now)
+    }
+
+    pub(super) fn connection_counter(&self, rule: Rule, peer: IpAddr) -> CounterId {
+        let window = rule.window.length().0.to_le_bytes();
+        let identity = stable_hash(&[b"connections", rule.algorithm.name().as_bytes(), &window]);
+        self.store().id_of(
+            Partition::Anonymous,
+            identity,
+            &subject(Some(peer), Prefixes::default()),
+        )
     }
 
     fn count_connection(
@@ -88,14 +95,10 @@ impl<S: CounterStore> LocalLimiter<S> {
         peer: IpAddr,
         now: Timestamp,
     ) -> ConnectionDecision<'static> {
-        let subject = subject(Some(peer), Prefixes::default());
         let action = if config.is_shadow { Action::Shadow } else { Action::Refuse };
         let mut reservations = Vec::new();
         for rule in [config.connections.rate, config.connections.concurrent].into_iter().flatten() {
-            let window = rule.window.length().0.to_le_bytes();
-            let identity =
-                stable_hash(&[b"connections", rule.algorithm.name().as_bytes(), &window]);
-            let id = self.store().id_of(Partition::Anonymous, identity, &subject);
+            let id = self.connection_counter(rule, peer);
             reservations.push(self.reserve(
                 Counter { id, rule, action },
                 (1, 1),

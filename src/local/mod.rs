@@ -1,6 +1,7 @@
 //! Limits that one proxy enforces alone, from counters that its workers share.
 
 mod address_audit;
+mod clearing;
 mod connections;
 mod counters;
 mod refusal_cache;
@@ -18,21 +19,17 @@ use reservation::Reservation;
 pub use store::{CasResult, CounterId, CounterStore, Partition, Rank, StoredCounter};
 pub use table::{SharedData, Table, Unshared};
 
-use crate::account::{Account, AccountId};
+use crate::account::Account;
 use crate::algorithm::{Meter, Offences, Penalty, Rule, Units, Usage};
-use crate::config::{Action, Config, Policy};
+use crate::config::{Action, Policy};
 use crate::decision::{Assessment, Decision, Outcome, PenaltyState, Write};
-use crate::hash::stable_hash;
 use crate::prelude::*;
-use crate::request::key::Part;
 use crate::telemetry::{PolicyStat, Stats};
 use crate::time::{Millis, Timestamp};
 
 /// A charge younger than this may belong to a request that another worker is about to refund, so
 /// its counter stays out of the refusal cache.
 const SETTLING_TIME: Millis = Millis(10);
-/// A proxy remembers that it has carried out a reset for longer than the limiter announces one.
-const RESET_MEMORY: Millis = Millis::DAY.times(2);
 
 /// Whose counter it is, under one policy.
 #[derive(Clone, Copy)]
@@ -187,37 +184,6 @@ impl<S: CounterStore> LocalLimiter<S> {
             };
             is_news.then_some(told)
         });
-    }
-
-    /// Clears an account's counters and blocks, unless another worker has carried out this reset.
-    /// Permits stay, because their requests are still in flight.
-    pub fn reset(&mut self, number: u64, account: AccountId, config: &Config, now: Timestamp) {
-        let done_id = self.store().id_of(
-            Partition::Accounts,
-            stable_hash(&[b"reset"]),
-            &number.to_le_bytes(),
-        );
-        let done = StoredCounter::flag(now, RESET_MEMORY);
-        if !self.counters.update_entry(done_id, RESET_MEMORY, now, |stored| {
-            (stored.usage.amount == 0).then_some(done)
-        }) {
-            return;
-        }
-        let cleared = StoredCounter {
-            usage: Usage { at: now, amount: 0 },
-            expiry: now,
-            rank: Rank::default(),
-        };
-        for policy in config.policies.iter().filter(|policy| policy.key.parts == [Part::Account]) {
-            let counter = Some(policy.identity).filter(|_| !policy.holds_permits());
-            let offences = policy.penalty.as_ref().map(|penalty| penalty.identity);
-            for identity in counter.into_iter().chain(offences) {
-                let id = self.store().id_of(Partition::Accounts, identity, &account.0);
-                self.counters.update_entry(id, Millis(u64::MAX), now, |stored| {
-                    (stored.usage.amount > 0).then_some(cleared)
-                });
-            }
-        }
     }
 
     /// Where an owner's offences are kept. `None` if it cannot be blocked, as under a shadow.

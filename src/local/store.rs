@@ -3,6 +3,7 @@
 use crate::account::{Identity, KeyHash};
 use crate::algorithm::{Meter, Usage};
 use crate::config::Action;
+use crate::prelude::*;
 use crate::time::{Millis, Timestamp};
 
 /// Counters that every worker of one proxy can load and swap. A store has a fixed size, and makes
@@ -33,6 +34,12 @@ pub trait CounterStore {
 
     /// True for only the first worker that asks about `topic` with this `token`.
     fn is_first(&self, topic: &str, token: u64) -> bool;
+
+    /// Leaves a value for every worker to read, in the place of the last one on this topic.
+    fn publish(&self, topic: &str, value: &[u8]);
+
+    /// Empty if nothing has been published on this topic.
+    fn published(&self, topic: &str) -> Vec<u8>;
 
     /// An estimate of how full the fuller partition of counters is.
     fn percent_used(&self, now: Timestamp) -> u32;

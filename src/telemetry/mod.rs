@@ -76,6 +76,11 @@ impl Telemetry {
         }
     }
 
+    /// Takes the same policy file with other live rules.
+    pub fn set_config(&mut self, config: &Rc<Config>) {
+        self.config = Rc::clone(config);
+    }
+
     pub fn stats(&mut self) -> &mut Stats {
         &mut self.stats
     }

@@ -29,6 +29,7 @@
 //!   again, so an older limiter loses those that use an addition.
 
 mod form;
+pub mod live;
 pub mod report;
 pub mod rls;
 

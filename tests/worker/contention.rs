@@ -55,6 +55,14 @@ impl<F: Fn(usize) -> bool> CounterStore for Contested<F> {
         self.table.is_first(topic, token)
     }
 
+    fn publish(&self, topic: &str, value: &[u8]) {
+        self.table.publish(topic, value);
+    }
+
+    fn published(&self, topic: &str) -> Vec<u8> {
+        self.table.published(topic)
+    }
+
     fn percent_used(&self, now: Timestamp) -> u32 {
         self.table.percent_used(now)
     }

@@ -138,7 +138,7 @@ impl Proxy {
 
 impl<S: CounterStore> Proxy<S> {
     pub fn over(store: S, file: &str) -> Proxy<S> {
-        let setup = Setup { random: 1, reports_as: None, now: START };
+        let setup = Setup { random: 1, reports_as: None, fetches_rules: false, now: START };
         Proxy {
             worker: Worker::new(parse(file), file.as_bytes(), store, setup),
             now: START,

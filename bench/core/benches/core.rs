@@ -94,7 +94,12 @@ fn by_address(criterion: &mut Criterion) {
                 .unwrap();
         let table = Table::open(Unshared::default(), b"", config.slots, [7; 16], START).unwrap();
         let (mut worker, mut peers) = (
-            Worker::new(config, b"", table, Setup { random: 0, reports_as: None, now: START }),
+            Worker::new(
+                config,
+                b"",
+                table,
+                Setup { random: 0, reports_as: None, fetches_rules: false, now: START },
+            ),
             peers.iter().cycle(),
         );
         group.bench_function(BenchmarkId::new("levee", clients), |bencher| {

@@ -34,7 +34,12 @@ pub struct Root {
 
 impl Root {
     /// `file` is the text of `config`. The error names what the host lacks.
-    pub fn start(id: u32, config: Config, file: &[u8]) -> Result<Root, &'static str> {
+    pub fn start(
+        id: u32,
+        config: Config,
+        file: &[u8],
+        fetches_rules: bool,
+    ) -> Result<Root, &'static str> {
         let name = match &config.table_name {
             Some(name) => name.clone().into_bytes(),
             None => host::property(b"plugin_name").unwrap_or_default(),
@@ -56,13 +61,14 @@ impl Root {
                 config,
                 file,
                 table,
-                Setup { random: u64::from_le_bytes(random), reports_as, now },
+                Setup { random: u64::from_le_bytes(random), reports_as, fetches_rules, now },
             ),
             timer: Timer::default(),
             to_wake: VecDeque::new(),
             retired_at: None,
         };
         root.carry_out_actions(|| now);
+        root.ensure_tick(|| now);
         Ok(root)
     }
 
@@ -121,6 +127,7 @@ impl Root {
     /// its ticks have handed them over.
     pub fn retire(&mut self, now: Timestamp) {
         self.retired_at = Some(now);
+        self.worker.stop_fetching_rules();
         self.worker.flush_stats();
         self.carry_out_actions(|| now);
         self.ensure_tick(|| now);

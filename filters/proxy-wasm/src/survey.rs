@@ -27,6 +27,12 @@ pub fn lacks() -> Result<String, &'static str> {
     mark(b"levee#probe").then_some(listed).ok_or("shared data")
 }
 
+/// Live rules need a tick every half second. A host with a fake clock can decline them, so that skipping
+/// a month costs it nothing.
+pub fn can_fetch_rules(lacks: &str) -> bool {
+    !lacks.split(',').any(|lacked| matches!(lacked.trim(), "live_rules" | "calls"))
+}
+
 /// Whether a file that is rejected should leave the proxy serving with no limits.
 ///
 /// Istio makes a new pod fail every request then. Where an earlier file is in force, the host keeps that one.

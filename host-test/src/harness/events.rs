@@ -3,6 +3,9 @@
 use std::cell::RefMut;
 use std::time::Duration;
 
+use levee::wire::live::RULES_PATH;
+use levee::wire::report::REPORT_PATH;
+
 use super::Harness;
 use crate::Outage;
 use crate::host::{Call, CallEnd, Effect, Vm};
@@ -125,8 +128,7 @@ impl Harness {
     }
 
     fn transit(&mut self, call: &Call) -> Option<Duration> {
-        let is_report = call.path == levee::wire::report::REPORT_PATH;
-        self.network.transit(if is_report {
+        self.network.transit(if [REPORT_PATH, RULES_PATH].contains(&&*call.path) {
             &mut self.random_for_reports
         } else {
             &mut self.random

@@ -39,6 +39,7 @@ pub struct Process {
     pub shared_data: FxHashMap<SmallVec<[u8; 24]>, (Vec<u8>, u32)>,
     last_version: u32,
     pub swap_conflicts: f64,
+    pub fetches_rules: bool,
     /// Requests on other workers that are to run in the middle of someone's read and swap.
     pub rivals: Vec<Box<dyn FnOnce()>>,
     metric_ids: FxHashMap<String, usize>,
@@ -59,6 +60,7 @@ impl Process {
             shared_data: FxHashMap::default(),
             last_version: 0,
             swap_conflicts: 0.0,
+            fetches_rules: false,
             rivals: Vec::new(),
             metric_ids: FxHashMap::default(),
             metrics: Vec::new(),

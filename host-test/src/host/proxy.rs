@@ -19,6 +19,7 @@ impl Proxy {
     pub fn new(program: Program, clock: Rc<Clock>, setup: &Setup, seed: u64) -> Proxy {
         let mut process = Process::new(setup.host, seed);
         process.swap_conflicts = setup.swap_conflicts;
+        process.fetches_rules = setup.fetches_rules;
         process.environment.extend(
             setup.token.iter().flat_map(|token| format!("LEVEE_TOKEN={token}\0").into_bytes()),
         );

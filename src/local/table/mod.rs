@@ -72,6 +72,10 @@ impl<D: SharedData> Table<D> {
         Some(Table { shared, prefix, blank_key, header })
     }
 
+    fn topic_key(&self, topic: &str) -> String {
+        format!("{}#{topic}", self.prefix)
+    }
+
     /// The key of a counter's bucket, in a table of so many buckets. Each partition spells the
     /// bucket's number with 16 characters of its own.
     fn key(&self, id: CounterId, buckets: u64) -> SharedKey {
@@ -148,7 +152,7 @@ impl<D: SharedData> CounterStore for Table<D> {
     }
 
     fn is_first(&self, topic: &str, token: u64) -> bool {
-        let (key, token) = (format!("{}#{topic}", self.prefix), token.to_le_bytes());
+        let (key, token) = (self.topic_key(topic), token.to_le_bytes());
         for _ in 0..SWAP_ATTEMPTS {
             let (stored, version) = self.shared.get(key.as_bytes());
             if stored == token {
@@ -159,6 +163,20 @@ impl<D: SharedData> CounterStore for Table<D> {
             }
         }
         false
+    }
+
+    fn publish(&self, topic: &str, value: &[u8]) {
+        let key = self.topic_key(topic);
+        for _ in 0..SWAP_ATTEMPTS {
+            let (_, version) = self.shared.get(key.as_bytes());
+            if self.shared.swap(key.as_bytes(), value, version) {
+                return;
+            }
+        }
+    }
+
+    fn published(&self, topic: &str) -> Vec<u8> {
+        self.shared.get(self.topic_key(topic).as_bytes()).0
     }
 
     fn percent_used(&self, now: Timestamp) -> u32 {

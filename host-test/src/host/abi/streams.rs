@@ -11,7 +11,15 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
         |mut call: Call, path: u32, path_length: u32, start_at: u32, length_at: u32| {
             let (guest, state) = enter(&mut call);
             let (host, stream) = (state.process.borrow().host, state.streams.get(&state.context));
-            let found = host.property(guest.bytes(path, path_length), stream, &mut state.outgoing);
+            let path = guest.bytes(path, path_length);
+            if path == b"levee\0host_lacks"
+                && host == Host::Envoy
+                && !state.process.borrow().fetches_rules
+            {
+                state.outgoing.extend(b"live_rules");
+                return give(&mut call, start_at, length_at);
+            }
+            let found = host.property(path, stream, &mut state.outgoing);
             found.map_or_else(Ok, |()| give(&mut call, start_at, length_at))
         },
     )?;

@@ -1,0 +1,60 @@
+//! An account's own limit under a policy.
+
+use hashbrown::HashMap;
+
+use super::rule;
+use crate::account::AccountId;
+use crate::prelude::*;
+use crate::{Policy, Rule, Units};
+
+/// Each account's overrides, with the names of their policies.
+pub type Overrides = HashMap<AccountId, Vec<(String, Override)>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Override {
+    Units(Units),
+    /// This many hundredths of the limit and of the burst.
+    Percent(u32),
+    Unlimited,
+}
+
+impl Override {
+    /// `rule` is what the account would have without this override. `None` is unlimited.
+    pub fn applied_to(self, rule: Option<Rule>, policy: &Policy) -> Option<Rule> {
+        match self {
+            Override::Units(limit) => Some(Rule { limit, ..policy.shape()? }),
+            Override::Percent(percent) => {
+                let scaled = |units: Units| {
+                    let exact = (u128::from(units) * u128::from(percent)).div_ceil(100);
+                    Units::try_from(exact).unwrap_or(Units::MAX)
+                };
+                let rule = rule?;
+                let changed = Rule { limit: scaled(rule.limit), burst: scaled(rule.burst), ..rule };
+                // A multiple of an account's own limit can be more than its algorithm holds.
+                Some(if rule::excess(&changed).is_some() { rule } else { changed })
+            }
+            Override::Unlimited => None,
+        }
+    }
+
+    /// Why it could not take effect under this policy, as the end of a sentence about the override.
+    pub fn problem(self, policy: &Policy) -> Option<String> {
+        if !policy.needs_caller {
+            return Some(
+                "can never take effect, because its policy has no tier and is not keyed by account"
+                    .into(),
+            );
+        }
+        match (self, policy.shape()) {
+            (Override::Units(_), None) => {
+                Some("needs a \"window\" in the unlimited policy of that name".into())
+            }
+            (Override::Units(limit), Some(rule)) => rule::excess(&Rule { limit, ..rule }),
+            (Override::Percent(percent), Some(rule)) if percent > 100 && rule.limit > 0 => {
+                let is_too_large = self.applied_to(Some(rule), policy) == Some(rule);
+                is_too_large.then(|| "is more than the policy's algorithm can count".into())
+            }
+            (Override::Percent(_) | Override::Unlimited, _) => None,
+        }
+    }
+}
