@@ -27,13 +27,16 @@ pub fn copy(arguments: &Arguments) -> Result<ExitCode> {
         ![&from, &to].iter().any(|place| matches!(place, Place::Memory)),
         "`memory` keeps nothing to copy"
     );
-    let Copied { found, written } = server::copy(from, to)?;
+    let Copied { found, written, records } = server::copy(from, to)?;
     let rest = if written < found {
         "; the other store had newer or greater ones for the rest"
     } else {
         ""
     };
     println!("Copied {} of {found}{rest}.", counted(written as u64, "live counter"));
+    if records > 0 {
+        println!("Copied {}, such as live rules.", counted(records as u64, "other record"));
+    }
     Ok(ExitCode::SUCCESS)
 }
 

@@ -148,7 +148,7 @@ impl Valkey {
         self.ask::<Vec<String>>("KEYS *")
             .into_iter()
             .filter(|name| !name.contains(":probe:") && !name.ends_with(":board"))
-            .filter(|name| !name.contains(":index1:"))
+            .filter(|name| !name.contains(":index1:") && !name.contains(":set1:"))
             .collect()
     }
 }

@@ -9,7 +9,7 @@ use levee::wire::report::Reset;
 use levee::wire::{Failure, Item, ItemResult};
 use levee::{Timestamp, Usage};
 
-use super::{Backend, BoxFuture, Health, system_time};
+use super::{Backend, BoxFuture, Health, RecordSet, SetEdit, SetWrite, system_time};
 use crate::deadline::Deadline;
 use crate::directory::Resolution;
 use crate::engine::budget::Budget;
@@ -103,6 +103,23 @@ impl Backend for Embedded {
         saved
             .map(|(id, usage)| (Reset { number: usage.amount, account: AccountId(id) }, usage.at))
             .collect()
+    }
+
+    fn read_set<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Arc<RecordSet>, StoreError>> {
+        Box::pin(ready(Ok(locked(&self.engine).store().set(name))))
+    }
+
+    fn write_set<'a>(
+        &'a self,
+        name: &'a str,
+        old: Arc<RecordSet>,
+        edit: SetEdit,
+        _now: Timestamp,
+    ) -> BoxFuture<'a, Result<SetWrite, StoreError>> {
+        // A set that nobody else holds is changed in place, and not copied under the lock.
+        let old_version = old.version();
+        drop(old);
+        Box::pin(ready(locked(&self.engine).store().write_set(name, old_version, edit)))
     }
 
     /// An embedded store has no other replicas.

@@ -7,6 +7,7 @@ mod embedded;
 pub(crate) mod place;
 #[cfg(feature = "server")]
 pub mod redis;
+mod sets;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -16,12 +17,14 @@ pub use embedded::Embedded;
 use levee::Timestamp;
 use levee::wire::report::Reset;
 use levee::wire::{Failure, Item, ItemResult};
+pub use sets::change_set;
 
 use crate::deadline::Deadline;
 use crate::directory::Resolution;
 use crate::engine::budget::Budget;
 use crate::engine::rules::Rules;
 use crate::engine::store::StoreError;
+pub use crate::engine::store::sets::{RecordSet, SetEdit, SetRecord, SetWrite};
 use crate::summary::ReplicaSummary;
 
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
@@ -52,6 +55,19 @@ pub trait Backend: Send + Sync {
 
     /// The resets that [`save_reset`](Backend::save_reset) has kept, each with its time.
     fn saved_resets(&self) -> Vec<(Reset, Timestamp)>;
+
+    /// The named set as the store has it now. A set that has not changed is cheap to read again: on
+    /// Redis it takes one small command.
+    fn read_set<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Arc<RecordSet>, StoreError>>;
+
+    /// Stores the edit if the set is still `old`. Call [`change_set`], which tries again if it is not.
+    fn write_set<'a>(
+        &'a self,
+        name: &'a str,
+        old: Arc<RecordSet>,
+        edit: SetEdit,
+        now: Timestamp,
+    ) -> BoxFuture<'a, Result<SetWrite, StoreError>>;
 
     /// Passes this replica's traffic on to any other replicas. Call it once a second. `digest`
     /// identifies this replica's policy file.

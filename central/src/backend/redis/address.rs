@@ -22,6 +22,7 @@ pub struct Passwords {
     pub sentinel: Option<String>,
 }
 
+#[derive(Clone)]
 pub struct Address {
     /// The server, some nodes of a cluster, or the sentinels.
     pub(super) seeds: Vec<Host>,

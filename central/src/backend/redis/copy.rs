@@ -1,35 +1,35 @@
 //! Reads and writes all of a Redis store, for moving usage between stores.
 
+use std::sync::Arc;
+
 use redis::cmd;
 
-use super::Address;
 use super::topology::Topology;
 use super::values::{StoredCounter, Swap, Swapped};
+use super::{Address, sets};
 use crate::StoreError;
+use crate::backend::place::Contents;
 use crate::engine::store::Record;
 
 const AT_ONCE: usize = 1_000;
 
 impl Address {
-    pub(crate) async fn read_all(self) -> Result<Vec<Record>, StoreError> {
+    pub(crate) async fn read_all(self) -> Result<Contents, StoreError> {
         let topology = self.reach().await?;
-        let (pattern, mut records) = (topology.namespace() + &"[0-9a-f]".repeat(48), Vec::new());
-        for node in topology.primaries() {
-            let mut cursor = Some(0);
-            while let Some(at) = cursor {
-                let scan =
-                    cmd("SCAN").arg(at).arg("MATCH").arg(&pattern).arg("COUNT").arg(AT_ONCE).take();
-                let (next, names): (u64, Vec<String>) = node.query(scan).await?;
-                cursor = Some(next).filter(|next| *next != 0);
-                if !names.is_empty() {
-                    let names: Vec<&str> = names.iter().map(String::as_str).collect();
-                    for (value, name) in topology.read(&names).await?.0.iter().zip(&names) {
-                        records.extend(value.decode().ok_or_else(|| unreadable(name))?.record);
-                    }
-                }
+        let mut contents = Contents::default();
+        let counters = scan(&topology, &(topology.namespace() + &"[0-9a-f]".repeat(48))).await?;
+        for names in counters.chunks(AT_ONCE) {
+            let names: Vec<&str> = names.iter().map(String::as_str).collect();
+            for (value, name) in topology.read(&names).await?.0.iter().zip(&names) {
+                contents.counters.extend(value.decode().ok_or_else(|| unreadable(name))?.record);
             }
         }
-        Ok(records)
+        let prefix = sets::key_prefix(&topology);
+        for key in scan(&topology, &format!("{prefix}*")).await? {
+            let set = sets::read_key(&topology, &key).await?;
+            contents.sets.insert(key[prefix.len()..].into(), Arc::new(set));
+        }
+        Ok(contents)
     }
 
     /// Writes the records that show more use than Redis has, and returns how many those were.
@@ -85,6 +85,22 @@ impl Address {
     }
 }
 
-fn unreadable(name: &str) -> StoreError {
+/// The names that match the pattern, on every primary.
+async fn scan(topology: &Topology, pattern: &str) -> Result<Vec<String>, StoreError> {
+    let mut found = Vec::new();
+    for node in topology.primaries() {
+        let mut cursor = Some(0);
+        while let Some(at) = cursor {
+            let scan =
+                cmd("SCAN").arg(at).arg("MATCH").arg(pattern).arg("COUNT").arg(AT_ONCE).take();
+            let (next, names): (u64, Vec<String>) = node.query(scan).await?;
+            cursor = Some(next).filter(|next| *next != 0);
+            found.extend(names);
+        }
+    }
+    Ok(found)
+}
+
+pub(super) fn unreadable(name: &str) -> StoreError {
     StoreError::Redis(format!("the key {name} holds something that this release cannot read"))
 }

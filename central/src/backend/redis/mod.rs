@@ -13,6 +13,7 @@ mod index;
 mod job;
 mod node;
 mod round;
+mod sets;
 mod summary;
 mod topology;
 mod values;
@@ -28,12 +29,13 @@ use job::{AFTERMATH, Job};
 use levee::wire::report::Reset;
 use levee::wire::{Failure, Item, ItemResult};
 use levee::{Millis, Timestamp};
+use sets::Sets;
 use summary::SummarySync;
 use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::time::Duration;
 use topology::Topology;
 
-use super::{Backend, BoxFuture, Health, system_time};
+use super::{Backend, BoxFuture, Health, RecordSet, SetEdit, SetWrite, system_time};
 use crate::deadline::Deadline;
 use crate::directory::Resolution;
 use crate::engine::rules::Rules;
@@ -53,6 +55,7 @@ pub struct Redis {
     jobs: UnboundedSender<Vec<Job>>,
     budget: Arc<Budget>,
     summary_sync: SummarySync,
+    sets: Sets,
 }
 
 impl Shared {
@@ -89,7 +92,13 @@ impl Redis {
         for indexer in indexers {
             tokio::spawn(indexer.run(Arc::clone(&shared)));
         }
-        Ok(Redis { shared, jobs, budget, summary_sync: SummarySync::default() })
+        Ok(Redis {
+            shared,
+            jobs,
+            budget,
+            summary_sync: SummarySync::default(),
+            sets: Sets::default(),
+        })
     }
 
     /// Queues a job for each item, and returns their results by the deadline.
@@ -165,6 +174,20 @@ impl Backend for Redis {
 
     fn saved_resets(&self) -> Vec<(Reset, Timestamp)> {
         Vec::new()
+    }
+
+    fn read_set<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Arc<RecordSet>, StoreError>> {
+        Box::pin(self.sets.read(&self.shared.topology, name))
+    }
+
+    fn write_set<'a>(
+        &'a self,
+        name: &'a str,
+        old: Arc<RecordSet>,
+        edit: SetEdit,
+        now: Timestamp,
+    ) -> BoxFuture<'a, Result<SetWrite, StoreError>> {
+        Box::pin(async move { self.sets.write(&self.shared.topology, name, &old, edit, now).await })
     }
 
     fn publish_summary<'a>(

@@ -81,8 +81,27 @@ impl Bytes {
 
     /// A value with a new stamp, whose payload is `content` in postcard's encoding.
     pub fn stamped(content: &impl Serialize) -> Bytes {
-        let head = Bytes::new(&[]).0;
+        Bytes::with_stamp(rand::random_range(1..=u64::MAX), content)
+    }
+
+    /// `stamp` must not be 0, which stands for no value.
+    pub fn with_stamp(stamp: u64, content: &impl Serialize) -> Bytes {
+        let head = Bytes::head(stamp).0;
         Bytes(postcard::to_extend(content, head).expect("a stored type can always be encoded"))
+    }
+
+    /// The start of a value with this stamp, which is all that a swap compares.
+    pub fn head(stamp: u64) -> Bytes {
+        if stamp == 0 {
+            return Bytes::default();
+        }
+        Bytes([&[FORMAT], &stamp.to_le_bytes()[..]].concat())
+    }
+
+    /// It is 0 if there is no value.
+    pub fn stamp(&self) -> u64 {
+        let stamp = self.0.get(1..).and_then(<[u8]>::first_chunk);
+        stamp.map_or(0, |stamp| u64::from_le_bytes(*stamp))
     }
 
     /// What follows the stamp. `None` if there is no value, or it has another format.
@@ -158,6 +177,12 @@ impl Topology {
         Ok((replies.into_iter().map(value).collect::<Result<_, RedisError>>()?, time))
     }
 
+    /// The stamp of a key's value, without reading the rest of it.
+    pub async fn read_stamp(&self, name: &str) -> Result<u64, RedisError> {
+        let command = cmd("GETRANGE").arg(name).arg(0).arg(HEAD_BYTES - 1).take();
+        Ok(Bytes(parsed(self.run(&[(name, command)], SWAP).await.remove(0))?).stamp())
+    }
+
     pub async fn swap(&self, swaps: &[Swap<'_>]) -> Vec<Swapped> {
         let commands = swaps.iter().map(|Swap { name, old, new, lifetime }| {
             let mut command = redis::Cmd::with_capacity(7, 160 + name.len() + new.0.len());
@@ -217,7 +242,10 @@ mod tests {
                     (entries.iter().map(|(_, units)| u64::from(*units)).sum(), 0)
                 }
                 Record::Holders { entries, .. } => (entries[0].0, 0),
-                Record::LogChange { .. } | Record::Ranking { .. } | Record::Evicted { .. } => {
+                Record::LogChange { .. }
+                | Record::Ranking { .. }
+                | Record::Evicted { .. }
+                | Record::Set { .. } => {
                     panic!("only the journal has these")
                 }
             }

@@ -151,6 +151,18 @@ impl Journal {
         record.append_to(&mut self.unwritten);
     }
 
+    /// Writes one record at once. If that fails, the record is not tried again.
+    pub fn write_now(&mut self, record: &Record) -> Result<(), StoreError> {
+        if self.flush() {
+            self.append(record);
+            if self.flush() {
+                return Ok(());
+            }
+            self.unwritten.clear();
+        }
+        Err(StoreError::Io { path: self.folder.clone(), cause: write_failed() })
+    }
+
     pub fn unwritten_bytes(&self) -> usize {
         self.unwritten.len()
     }
@@ -193,7 +205,7 @@ impl Journal {
         self.next = Some(next);
     }
 
-    /// Adds a shard's records to the replacement, and returns the replacement as it then is.
+    /// Adds records to the replacement, and returns the replacement as it then is.
     pub fn copy_to_next(&mut self, records: &[u8]) -> io::Result<Segment> {
         // A change that is in these records must not follow them into the new file a second time.
         self.flush();

@@ -6,11 +6,12 @@
 mod eviction;
 mod journal;
 mod record;
-#[cfg(feature = "server")]
+pub mod sets;
 pub(crate) mod stored_time;
 mod transfer;
 mod upkeep;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -22,6 +23,7 @@ use levee::account::Subject;
 use levee::{Holders, Rule, SlidingLog, Timestamp, Usage};
 pub(crate) use record::Record;
 use serde::{Deserialize, Serialize};
+use sets::RecordSet;
 pub use upkeep::{keep_up, rewrite};
 
 use crate::engine::budget::{Budget, Pool};
@@ -31,7 +33,7 @@ const SHARDS: usize = 256;
 /// 2^64 divided by the golden ratio. Its bits are well mixed, so even a seed of 0 spreads keys evenly.
 const WELL_MIXED: u64 = 0x9e37_79b9_7f4a_7c15;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Key {
     /// The policy's identity.
     #[serde(with = "postcard::fixint::le")]
@@ -84,10 +86,15 @@ pub enum StoreError {
     Missing(PathBuf),
     #[error("cannot use the Redis store: {0}")]
     Redis(String),
+    #[error("the Redis store did not confirm the change, which may or may not be stored: {0}")]
+    Unconfirmed(String),
+    #[error("too many other changes were made at the same time; try again")]
+    Contended,
 }
 
 pub struct Store {
     shards: Vec<Shard>,
+    sets: BTreeMap<String, Arc<RecordSet>>,
     /// `None` if nothing is written to disk.
     journal: Option<Journal>,
     /// A random number for this start: the epoch of counters that a restart may lose, and the seed
@@ -110,6 +117,7 @@ impl Store {
     fn with_shards(shards: usize, random: u64) -> Store {
         Store {
             shards: (0..shards).map(|_| Shard::default()).collect(),
+            sets: BTreeMap::new(),
             epochs: HashMap::new(),
             journal: None,
             run: random,
@@ -260,6 +268,9 @@ impl Store {
                 shard.meters.remove(&key);
                 shard.logs.remove(&key);
                 shard.holders.remove(&key);
+            }
+            Record::Set { name, version, edit } => {
+                Arc::make_mut(self.sets.entry(name).or_default()).apply(edit, version);
             }
         }
     }

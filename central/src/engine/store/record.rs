@@ -8,6 +8,7 @@
 use levee::{Holders, SlidingLog, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::sets::SetEdit;
 use super::{Key, Stored, stored_time};
 use crate::engine::budget::Ranking;
 
@@ -50,6 +51,8 @@ pub enum Record {
     Ranking { key: Key, ranking: Option<Ranking> },
     /// Removes a counter and its ranking. Only the journal has it, from version 2.
     Evicted { key: Key },
+    /// Changes a named set, and gives it this version. Only the journal has it, from version 2.
+    Set { name: String, version: u64, edit: SetEdit },
 }
 
 impl Record {

@@ -1,9 +1,12 @@
 //! Moves counters into and out of a store, for the Redis backend and for copies between stores.
 
+use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use levee::Timestamp;
 
+use super::sets::RecordSet;
 use super::{Key, Record, Shard, Store, StoreError, journal};
 use crate::engine::budget::Ranking;
 
@@ -51,6 +54,10 @@ impl Store {
         self.shard(key).rankings.get(key)
     }
 
+    pub(crate) fn into_sets(self) -> BTreeMap<String, Arc<RecordSet>> {
+        self.sets
+    }
+
     /// Every counter, without its ranking. A copied counter joins its pool when it next changes.
     pub(crate) fn records(&self) -> impl Iterator<Item = Record> {
         self.shards.iter().flat_map(Shard::records)
@@ -81,6 +88,7 @@ impl Record {
             Record::LogChange { key, expiry, .. } => (*key, *expiry, 0),
             Record::Holders { key, entries, expiry } => (*key, *expiry, entries.len() as u64),
             Record::Ranking { key, .. } | Record::Evicted { key } => (*key, Timestamp(0), 0),
+            Record::Set { .. } => (Key::default(), Timestamp(0), 0),
         }
     }
 }

@@ -64,7 +64,14 @@ pub fn rewrite(access: Access) -> Result<(), StoreError> {
 
 fn fill_and_switch(access: Access, next: Segment) -> io::Result<()> {
     with_journal(access, |journal, _| journal.begin_rewrite(next.clone()));
-    let mut filled = next;
+    let mut filled = Err(write_failed());
+    access(&mut |store| {
+        let sets = store.encode_sets();
+        if let Some(journal) = &mut store.journal {
+            filled = journal.copy_to_next(&sets);
+        }
+    });
+    let mut filled = filled?;
     for index in 0..SHARDS {
         let copy =
             |journal: &mut Journal, shards: &[Shard]| journal.copy_to_next(&shards[index].encode());
