@@ -1,6 +1,5 @@
 //! Runs the central limiter in this process, and reloads its keys file when that is saved.
 
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -30,9 +29,6 @@ pub struct Options {
     /// The most counters that anonymous clients may have in the store. Past it, the least used are evicted
     #[arg(long, value_name = "N", default_value_t = Budget::DEFAULT_COUNTERS, value_parser = counter_budget)]
     pub max_anonymous_counters: usize,
-    /// Where the dashboard, /metrics and commands are served [default: 127.0.0.1:7451, or else a free port]
-    #[arg(long, value_name = "ADDR", value_parser = crate::endpoint::listen_address)]
-    pub admin: Option<SocketAddr>,
 }
 
 fn counter_budget(text: &str) -> Result<usize, String> {

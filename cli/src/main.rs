@@ -54,6 +54,8 @@ enum Command {
     Usage(admin::About),
     /// Clear an account's usage, and lift its blocks
     Reset(admin::About),
+    /// Make a named admin token, and its entry for --admin-tokens
+    Token(admin::token::Arguments),
     /// Copy usage from one store to another
     Copy(store::Arguments),
     /// Write the module, a proxy's config, a table of limits or a JSON Schema
@@ -78,6 +80,7 @@ fn main() -> ExitCode {
         Command::Top(options) => admin::top(&options),
         Command::Usage(about) => admin::usage(&about),
         Command::Reset(about) => admin::reset(&about),
+        Command::Token(arguments) => admin::token::run(&arguments),
         Command::Copy(arguments) => store::copy(&arguments),
         Command::Export(arguments) => export::run(&arguments),
         Command::Tune(arguments) => tune::run(&arguments),

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 use levee::config::Share;
 use levee_central::server::{Port, Protocol, Tls};
 
-use crate::admin::port::AdminPort;
+use crate::admin::port::{self, AdminPort};
 use crate::endpoint::{bind, listen_address};
 use crate::input_file::PolicyFile;
 use crate::limiter::{self, Running};
@@ -17,13 +17,15 @@ use crate::watch::{POLL_INTERVAL, Watch};
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7450";
 
 #[derive(clap::Args)]
-#[command(after_help = format!("LEVEE_TOKEN must hold the secret that the proxies have too, and LEVEE_ADMIN_TOKEN opens the dashboard. LEVEE_PREVIOUS_TOKEN is accepted too, while the secret is being changed. {}", crate::store::PASSWORD_HELP))]
+#[command(after_help = format!("LEVEE_TOKEN must hold the secret that the proxies have too, and LEVEE_ADMIN_TOKEN or --admin-tokens opens the dashboard. LEVEE_PREVIOUS_TOKEN is accepted too, while the secret is being changed. {}", crate::store::PASSWORD_HELP))]
 pub struct Arguments {
     /// The policy file
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
     #[command(flatten)]
     limiter: limiter::Options,
+    #[command(flatten)]
+    admin_port: port::Options,
     /// Where proxies reach the limiter
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_ADDRESS, value_parser = listen_address)]
     listen: SocketAddr,
@@ -109,7 +111,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         .rls
         .map(|address| arguments.port(address, protocol, arguments.rls_client_ca.as_deref()));
     let (rls_port, rls_url) = rls.transpose()?.unzip();
-    let admin = AdminPort::bind(arguments.limiter.admin, &token)?;
+    let mut admin = AdminPort::bind(&arguments.admin_port, &token)?;
     let ports = [port, admin.port()?].into_iter().chain(rls_port).collect();
     let mut running = Running::start(
         &arguments.limiter,
@@ -131,6 +133,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
             );
         }
         running.follow_keys();
+        admin.follow_files(&running);
         std::thread::sleep(POLL_INTERVAL);
     }
     running.stop()?;

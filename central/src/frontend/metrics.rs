@@ -23,6 +23,7 @@ pub struct Metrics {
     store_errors: Counter,
     slow_store_calls: Counter,
     failed_reloads: Counter,
+    failed_sign_ins: Counter,
     slow_lookups: Counter,
     directory_errors: Counter,
     store_up: Gauge,
@@ -89,6 +90,12 @@ impl Metrics {
                 "Saved files that were turned down",
                 Counter::default(),
             ),
+            failed_sign_ins: add(
+                &mut all,
+                "failed_sign_ins",
+                "Admin requests with a wrong token",
+                Counter::default(),
+            ),
             store_up: add(
                 &mut all,
                 "store_up",
@@ -121,6 +128,10 @@ impl Metrics {
 
     pub fn count_slow_store_call(&self) {
         self.slow_store_calls.inc();
+    }
+
+    pub fn count_failed_sign_in(&self) {
+        self.failed_sign_ins.inc();
     }
 
     pub fn count_failed_reload(&self) {

@@ -74,6 +74,10 @@ impl Service {
         self.audit_log.add(&operator.name, change, self.now());
     }
 
+    pub(super) fn count_failed_sign_in(&self) {
+        self.metrics.count_failed_sign_in();
+    }
+
     pub(super) fn audit_log(&self) -> &AuditLog {
         &self.audit_log
     }

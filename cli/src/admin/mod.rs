@@ -1,10 +1,12 @@
 //! `levee top`, `levee usage` and `levee reset`, which call a running limiter's admin port.
 
+mod client;
 pub mod port;
+pub mod token;
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use levee_central::server::Lookup;
@@ -12,16 +14,19 @@ use levee_central::summary::overview::{ClientRow, MemberRow, Overview};
 use levee_central::usage::Statement;
 use serde_json::Value;
 
-use crate::endpoint::Endpoint;
+use crate::endpoint::Upstream;
 use crate::limiter::token_in;
 use crate::terminal::{printable, printable_json, table};
 
 #[derive(clap::Args)]
-#[command(after_help = "LEVEE_ADMIN_TOKEN must hold the limiter's.")]
+#[command(after_help = "LEVEE_ADMIN_TOKEN must hold your admin token.")]
 pub struct Options {
-    /// The limiter's admin port
-    #[arg(long, value_name = "HOST:PORT", default_value = port::DEFAULT_ADDRESS)]
-    admin: Endpoint,
+    /// The limiter's admin port: HOST:PORT, or https://HOST:PORT if it serves TLS
+    #[arg(long, value_name = "HOST:PORT|URL", default_value = port::DEFAULT_ADDRESS)]
+    admin: Upstream,
+    /// Trust this PEM certificate authority for an https:// admin port [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    admin_ca: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -61,11 +66,9 @@ pub fn reset(about: &About) -> Result<ExitCode> {
 impl Options {
     fn ask(&self, command: &str, name: Option<&str>) -> Result<String> {
         let token = token_in(port::TOKEN_VARIABLE)?.context("LEVEE_ADMIN_TOKEN is not set. Give it the limiter's; `levee run` prints the file that holds it")?;
-        let config = ureq::Agent::config_builder().timeout_global(Some(Duration::from_secs(20)));
-        let agent =
-            config.http_status_as_error(false).max_redirects(0).proxy(None).build().new_agent();
+        let agent = client::agent(&self.admin, self.admin_ca.as_deref())?;
         let (url, authorization) =
-            (format!("http://{}/api/{command}", self.admin), format!("Bearer {token}"));
+            (client::url(&self.admin, &format!("/api/{command}")), format!("Bearer {token}"));
         let query = name.map(|name| ("name", name));
         let answer = match command {
             "reset" => agent
@@ -75,8 +78,7 @@ impl Options {
                 .send_empty(),
             _ => agent.get(url).query_pairs(query).header("authorization", authorization).call(),
         };
-        let mut answer = answer
-            .with_context(|| format!("cannot reach a limiter's admin port at {}", self.admin))?;
+        let mut answer = answer.map_err(|error| client::unreachable(&self.admin, error))?;
         let body = answer.body_mut().read_to_string()?;
         let value: Option<Value> = serde_json::from_str(&body).ok();
         match (answer.status().as_u16(), value.as_ref().map(|value| value["error"].as_str())) {

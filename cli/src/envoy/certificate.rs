@@ -19,9 +19,12 @@ impl KeyPair<'_> {
     /// Checks that the certificate and the key load and match. Envoy would start with a bad pair, and
     /// then fail every handshake.
     pub fn check(self) -> Result<()> {
-        let Err(error) = Tls::load(self.chain, self.key, None) else { return Ok(()) };
+        self.load().map(drop)
+    }
+
+    pub fn load(self) -> Result<Tls> {
         let (chain, key) = (self.chain.display(), self.key.display());
-        Err(match error.downcast_ref() {
+        Tls::load(self.chain, self.key, None).map_err(|error| match error.downcast_ref() {
             Some(rustls::Error::InconsistentKeys(_)) => {
                 anyhow!("the key in {key} does not match the first certificate in {chain}")
             }

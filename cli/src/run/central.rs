@@ -8,7 +8,7 @@ use levee::Config;
 use levee::config::Share;
 use levee_central::server::{Port, Protocol};
 
-use crate::admin::port::AdminPort;
+use crate::admin::port::{self, AdminPort};
 use crate::endpoint::{Endpoint, bind};
 use crate::limiter::{self, Options, Running};
 
@@ -19,7 +19,7 @@ pub struct Central<'a> {
     pub token: String,
     pub speaks_rls: bool,
     /// The limiter's ports, or `None` if it runs elsewhere.
-    ports: Option<(TcpListener, AdminPort)>,
+    ports: Option<(TcpListener, AdminPort<'a>)>,
     pub running: Option<Running>,
     /// Until a policy file needs the store, the limiter only takes reports, and creates no folder.
     has_store: bool,
@@ -28,6 +28,7 @@ pub struct Central<'a> {
 impl<'a> Central<'a> {
     pub fn new(
         options: &'a Options,
+        admin_port: &'a port::Options,
         policy_file: &'a Path,
         elsewhere: Option<&Endpoint>,
         speaks_rls: bool,
@@ -41,7 +42,7 @@ impl<'a> Central<'a> {
             None => {
                 let (listener, token) =
                     (bind((Ipv4Addr::LOCALHOST, 0).into())?, limiter::random_token()?);
-                let admin = AdminPort::bind(options.admin, &token)?;
+                let admin = AdminPort::bind(admin_port, &token)?;
                 (listener.local_addr()?.into(), token, Some((listener, admin)))
             }
         };
@@ -67,6 +68,14 @@ impl<'a> Central<'a> {
         self.apply(config)
     }
 
+    /// Applies the files that only the limiter reads, if they have been saved.
+    pub fn follow_files(&mut self) {
+        if let (Some(running), Some((_, admin))) = (&mut self.running, &mut self.ports) {
+            running.follow_keys();
+            admin.follow_files(running);
+        }
+    }
+
     pub fn apply(&mut self, config: &Config) -> Result<()> {
         let Some((listener, admin)) = &self.ports else { return Ok(()) };
         if let Some(running) =
@@ -76,9 +85,7 @@ impl<'a> Central<'a> {
         }
         let options = match config.needs_limiter() {
             true => self.options.clone(),
-            false => {
-                Options { keys: None, store: Some("memory".into()), admin: None, ..*self.options }
-            }
+            false => Options { keys: None, store: Some("memory".into()), ..*self.options },
         };
         let protocol =
             if self.speaks_rls { Protocol::Rls { is_open: false } } else { Protocol::Levee };

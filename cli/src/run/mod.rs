@@ -43,8 +43,10 @@ pub struct Arguments {
     proxy: envoy::Options,
     #[command(flatten)]
     own_limiter: limiter::Options,
+    #[command(flatten)]
+    admin_port: crate::admin::port::Options,
     /// Use a running `levee serve`, with LEVEE_TOKEN, instead of starting a limiter
-    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["keys", "store", "admin"])]
+    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["keys", "store", "admin", "admin_tokens", "admin_tls_cert"])]
     limiter: Option<Endpoint>,
     /// Reach that limiter over TLS, and trust this PEM certificate authority
     #[arg(long, value_name = "FILE", requires = "limiter")]
@@ -87,6 +89,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let policy = PolicyFile::load(&arguments.config)?;
     let mut central = Central::new(
         &arguments.own_limiter,
+        &arguments.admin_port,
         &arguments.config,
         arguments.limiter.as_ref(),
         policy.config.central.speaks_rls,
@@ -174,7 +177,7 @@ fn run_envoy(
         if let Some(renewal) = &mut renewal {
             renewal.follow(&admin);
         }
-        central.running.iter_mut().for_each(Running::follow_keys);
+        central.follow_files();
         std::thread::sleep(POLL_INTERVAL);
     }
     Ok(())
@@ -189,7 +192,8 @@ fn vacant(address: SocketAddr) -> Result<SocketAddr> {
 fn check_access_log(arguments: &Arguments) -> Result<()> {
     let Some(path) = &arguments.proxy.access_log else { return Ok(()) };
     let keys = arguments.own_limiter.keys.as_ref().map(PathBuf::from);
-    let inputs = arguments.proxy.inputs().chain([&arguments.config]);
+    let inputs =
+        arguments.proxy.inputs().chain(arguments.admin_port.inputs()).chain([&arguments.config]);
     ensure_spared(Some(path), inputs.chain(&arguments.limiter_ca).chain(&keys))?;
     let opened = fs::OpenOptions::new().create(true).append(true).open(path);
     opened.map(drop).with_context(|| format!("cannot write {}", path.display()))

@@ -3,13 +3,17 @@
 //! The token is a header and never a cookie, so a browser sends it for no other page.
 
 mod charts;
+mod failed_sign_ins;
+mod guard;
 mod input;
 mod lookups;
 mod operator;
+mod tokens;
 
 use std::net::IpAddr;
 use std::sync::{Arc, LazyLock};
 
+pub use guard::{Guard, SignIn};
 use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{self, HeaderValue};
@@ -20,62 +24,35 @@ pub use lookups::Lookup;
 pub use operator::{Operator, Role};
 use serde::Serialize;
 use serde_json::json;
+pub use tokens::{Reserved, TokenFile};
 
 use super::http::{self, HEALTH_PATH, health};
 use super::service::Service;
 use crate::summary::TrafficSummary;
 use crate::summary::overview::Overview;
-use crate::token::Token;
 
 const CHARTS_DRAWN: usize = 12;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Guard {
-    /// The admin token. Without one, every request that needs it is refused.
-    token: Option<Token>,
-    is_on_loopback: bool,
-}
-
-impl Guard {
-    pub fn new(token: Option<&str>, is_on_loopback: bool) -> Guard {
-        Guard { token: token.map(Token::new), is_on_loopback }
-    }
-
-    /// `credentials` is the value of a request's `authorization`.
-    pub(super) fn allows(&self, credentials: &[u8]) -> bool {
-        self.token.is_some_and(|token| token.is_in(credentials))
-    }
-}
 
 type HttpResponse = Response<Full<Bytes>>;
 
 pub async fn respond(
     service: Arc<Service>,
     request: Request<Incoming>,
-    guard: Guard,
+    guard: &Guard,
+    peer: IpAddr,
 ) -> HttpResponse {
-    let header = |name| http::header(&request, name);
-    let operator = guard.allows(header(header::AUTHORIZATION)).then(Operator::with_shared_token);
-    let mut response = match (request.method(), request.uri().path(), operator) {
-        (&Method::GET | &Method::HEAD, HEALTH_PATH, _) => health(&service),
-        (&Method::GET, "/metrics", _)
-            if guard.is_on_loopback && is_borrowed_name(header(header::HOST)) =>
-        {
+    let host = http::header(&request, header::HOST);
+    let mut response = match (request.method(), request.uri().path()) {
+        (&Method::GET | &Method::HEAD, HEALTH_PATH) => health(&service),
+        (&Method::GET, "/metrics") if guard.is_on_loopback() && is_borrowed_name(host) => {
             failure(403, "on loopback, ask by address or as localhost")
         }
-        (&Method::GET, "/metrics", _) => typed(
+        (&Method::GET, "/metrics") => typed(
             200,
             "application/openmetrics-text; version=1.0.0; charset=utf-8",
             service.metrics_text(),
         ),
-        // The page is sent without the token too: it holds no data, and asks the user for the
-        // token.
-        (&Method::GET, "/", operator) => page(if operator.is_some() { 200 } else { 401 }),
-        (_, _, Some(operator)) => respond_to_operator(service, request, &operator).await,
-        _ if guard.token.is_none() => {
-            failure(401, "the limiter was started without LEVEE_ADMIN_TOKEN")
-        }
-        _ => failure(401, "the token is not the limiter's LEVEE_ADMIN_TOKEN"),
+        _ => respond_with_sign_in(service, request, guard, peer).await,
     };
     if response.status() == 401 {
         response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
@@ -85,6 +62,28 @@ pub async fn respond(
         .headers_mut()
         .insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response
+}
+
+/// Serves every path whose response depends on the token.
+async fn respond_with_sign_in(
+    service: Arc<Service>,
+    request: Request<Incoming>,
+    guard: &Guard,
+    peer: IpAddr,
+) -> HttpResponse {
+    let sign_in = guard.check(http::header(&request, header::AUTHORIZATION));
+    if matches!(sign_in, SignIn::WrongToken) {
+        service.count_failed_sign_in();
+        guard.slow_down(peer).await;
+    }
+    let is_page = request.method() == Method::GET && request.uri().path() == "/";
+    match sign_in {
+        SignIn::Accepted(_) if is_page => page(200),
+        SignIn::Accepted(operator) => respond_to_operator(service, request, &operator).await,
+        // The page is sent without a token too: it holds no data, and asks the user for a token.
+        _ if is_page => page(401),
+        _ => failure(401, guard.refusal()),
+    }
 }
 
 /// Serves the API, which needs a token.

@@ -1,5 +1,6 @@
 //! Serves HTTP or gRPC on one connection.
 
+use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -31,6 +32,7 @@ const MAX_ADMIN_HEAD_BYTES: u32 = 64 << 10;
 
 pub struct Connection {
     pub peer: Arc<Peer>,
+    pub address: IpAddr,
     pub protocol: Protocol,
     pub service: Arc<Service>,
     /// Changes when the limiter stops. The port waits until this has been dropped.
@@ -51,7 +53,7 @@ impl Connection {
         let Ok(stream) = TcpStream::from_std(stream) else { return };
         let _ = stream.set_nodelay(true);
         let Some(tls) = tls else { return self.serve(stream).await };
-        let Ok(stream) = tls.acceptor.accept(stream).await else { return };
+        let Ok(stream) = tls.acceptor().accept(stream).await else { return };
         // The handshake has verified any certificate that is there.
         let is_certified = stream.get_ref().1.peer_certificates().is_some();
         if let Protocol::Rls { is_open } = &mut self.protocol {
@@ -61,14 +63,14 @@ impl Connection {
     }
 
     async fn serve(self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) {
-        let Connection { peer, protocol, service, mut stop } = self;
-        let caller = Arc::clone(&peer);
+        let Connection { peer, address, protocol, service, mut stop } = self;
+        let (caller, builder) = (Arc::clone(&peer), builder(&protocol));
         let handler = service_fn(move |request| {
-            let admission = caller.admit(|| authenticates(&service, protocol, &request));
-            respond(Arc::clone(&service), protocol, request, admission)
+            let admission = caller.admit(|| authenticates(&service, &protocol, &request));
+            respond(Arc::clone(&service), protocol.clone(), address, request, admission)
         });
         let mut serving =
-            pin!(builder(protocol).serve_connection(TokioIo::new(stream), handler).into_owned());
+            pin!(builder.serve_connection(TokioIo::new(stream), handler).into_owned());
         // A connection that breaks is the proxy's to notice.
         tokio::select! {
             biased;
@@ -81,7 +83,7 @@ impl Connection {
     }
 }
 
-fn builder(protocol: Protocol) -> Builder<TokioExecutor> {
+fn builder(protocol: &Protocol) -> Builder<TokioExecutor> {
     let is_admin = matches!(protocol, Protocol::Admin(_));
     let (head_bytes, streams) = if is_admin {
         (MAX_ADMIN_HEAD_BYTES, MAX_ADMIN_STREAMS)
@@ -101,12 +103,12 @@ fn builder(protocol: Protocol) -> Builder<TokioExecutor> {
 
 /// Whether a request marks its connection as authenticated. That only lets the connection stay
 /// longer: each front end still checks each request.
-fn authenticates(service: &Service, protocol: Protocol, request: &Request<Incoming>) -> bool {
+fn authenticates(service: &Service, protocol: &Protocol, request: &Request<Incoming>) -> bool {
     let credentials = http::header(request, AUTHORIZATION);
     match protocol {
         Protocol::Rls { is_open: true } => request.uri().path() == levee::wire::rls::PATH,
         Protocol::Rls { .. } | Protocol::Levee => service.limiter().authorize(credentials).is_ok(),
-        Protocol::Admin(guard) => guard.allows(credentials),
+        Protocol::Admin(guard) => matches!(guard.check(credentials), admin::SignIn::Accepted(_)),
     }
 }
 
@@ -114,6 +116,7 @@ fn authenticates(service: &Service, protocol: Protocol, request: &Request<Incomi
 async fn respond(
     service: Arc<Service>,
     protocol: Protocol,
+    peer: IpAddr,
     request: Request<Incoming>,
     admission: Admission,
 ) -> Result<Response<grpc::Body>, &'static str> {
@@ -126,7 +129,7 @@ async fn respond(
         Protocol::Levee => Box::pin(proxies::respond(service, request)).await.map(Either::Left),
         Protocol::Rls { is_open } => grpc::respond(&service, request, is_open).await,
         Protocol::Admin(guard) => {
-            Box::pin(admin::respond(service, request, guard)).await.map(Either::Left)
+            Box::pin(admin::respond(service, request, &guard, peer)).await.map(Either::Left)
         }
     };
     // HTTP/2 says the same with GOAWAY.

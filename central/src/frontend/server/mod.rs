@@ -17,7 +17,7 @@ pub use tls::Tls;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-pub use super::admin::{Guard, Lookup};
+pub use super::admin::{Guard, Lookup, Operator, Reserved, Role, TokenFile};
 pub use super::service::Service;
 pub use crate::backend::place::{Copied, Place, copy};
 use crate::backend::{Backend, system_time};

@@ -1,6 +1,7 @@
 //! Accepts connections on one port.
 
 use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,14 +21,14 @@ use crate::frontend::service::Service;
 /// pauses while this many are in that state, so that a flood cannot outrun the closing.
 const MAX_CLOSING: usize = 8;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone)]
 pub enum Protocol {
     Levee,
     /// Unless it is open, a caller needs the token or a client certificate.
     Rls {
         is_open: bool,
     },
-    Admin(Guard),
+    Admin(Arc<Guard>),
 }
 
 pub struct Port {
@@ -82,14 +83,15 @@ impl Port {
             loop {
                 let next =
                     async { (Arc::clone(&files).acquire_owned().await, accept(&listener).await) };
-                let (file, stream) = tokio::select! {
+                let (file, (stream, address)) = tokio::select! {
                     _ = stop.changed() => break,
                     next = next => next,
                 };
                 let file = file.expect("the semaphore is never closed");
                 let connection = Connection {
                     peer: Arc::new(Peer::new(&unauthenticated, &shared.authenticated, file)),
-                    protocol,
+                    address: address.ip(),
+                    protocol: protocol.clone(),
                     service: Arc::clone(&shared.service),
                     stop: connections.subscribe(),
                 };
@@ -103,10 +105,10 @@ impl Port {
 }
 
 /// The stream belongs to no runtime yet, so that any thread can take it.
-async fn accept(listener: &TcpListener) -> std::net::TcpStream {
+async fn accept(listener: &TcpListener) -> (std::net::TcpStream, SocketAddr) {
     loop {
-        match listener.accept().await.and_then(|(stream, _)| stream.into_std()) {
-            Ok(stream) => return stream,
+        match listener.accept().await.and_then(|(stream, peer)| Ok((stream.into_std()?, peer))) {
+            Ok(accepted) => return accepted,
             // A client that has left already must not hold up the next one.
             Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
             Err(error) => {

@@ -2,7 +2,7 @@
 
 use std::error::Error;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
@@ -10,11 +10,12 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{RootCertStore, ServerConfig};
 
-use crate::cryptography;
+use crate::{cryptography, locked};
 
+/// Clones share one certificate, so a renewal reaches them all.
 #[derive(Clone)]
 pub struct Tls {
-    pub(super) acceptor: TlsAcceptor,
+    acceptor: Arc<Mutex<TlsAcceptor>>,
 }
 
 impl Tls {
@@ -40,7 +41,16 @@ impl Tls {
             .with_client_cert_verifier(verifier)
             .with_single_cert(certificates(chain)?, key)?;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-        Ok(Tls { acceptor: Arc::new(config).into() })
+        Ok(Tls { acceptor: Arc::new(Mutex::new(Arc::new(config).into())) })
+    }
+
+    /// Serves new connections with the certificate of `renewed`.
+    pub fn renew(&self, renewed: &Tls) {
+        *locked(&self.acceptor) = renewed.acceptor();
+    }
+
+    pub(super) fn acceptor(&self) -> TlsAcceptor {
+        locked(&self.acceptor).clone()
     }
 }
 
