@@ -23,6 +23,9 @@ pub(crate) fn subject_hash(bytes: &[u8]) -> Subject {
 pub struct AccountId(pub Subject);
 
 impl AccountId {
+    /// Stands for an account whose name is not known. No name has this hash.
+    pub(crate) const UNKNOWN: AccountId = AccountId([0; 16]);
+
     pub fn of(name: &[u8]) -> AccountId {
         // No other kind of subject has this prefix, so an account's name cannot be mistaken for an
         // address.

@@ -3,7 +3,7 @@
 
 use crate::account::Account;
 use crate::algorithm::{Rule, Units, Window};
-use crate::config::{Action, Config};
+use crate::config::{Action, Config, Policy};
 use crate::prelude::*;
 use crate::time::Millis;
 
@@ -164,7 +164,8 @@ pub enum Outcome {
     Admitted,
     /// A policy refuses the request. [`Decision::refusal`] tells which.
     Limited,
-    /// The caller is in `deny`, or has an unverified address that might be.
+    /// The caller is in `deny`, or has an unverified address that might be. Or a policy denies the
+    /// request, and [`Decision::refusal`] tells which.
     Denied,
     /// The request carries a key twice, so the origin could read either.
     RepeatedKey,
@@ -196,7 +197,7 @@ impl Decision {
     /// Adds a counter's status. If that refuses, so does the decision. Of several counters under one
     /// policy, the client is told about the one that limits it most.
     pub(crate) fn add(&mut self, status: LimitStatus) {
-        if status.refuses() {
+        if status.refuses() && self.outcome != Outcome::Denied {
             self.outcome = Outcome::Limited;
         }
         let is_alike = |other: &&mut LimitStatus| {
@@ -210,6 +211,25 @@ impl Decision {
             *other = status;
         }
         other.delay = delay;
+    }
+
+    /// Adds the status of a policy with `action: "deny"` that matches. `index` is its position in the file.
+    pub fn add_denial(&mut self, index: usize, policy: &Policy) {
+        let action = policy.action_for(&[]);
+        if action == Action::Refuse {
+            self.outcome = Outcome::Denied;
+        }
+        self.add(LimitStatus {
+            policy: index,
+            action,
+            limit: 0,
+            window: Window::Every(core::num::NonZeroU64::MIN),
+            remaining: 0,
+            reset: Millis::ZERO,
+            wait: Some(Millis::ZERO),
+            delay: Millis::ZERO,
+            is_blocked: false,
+        });
     }
 
     pub(crate) fn add_uncounted(&mut self, policy: usize) {

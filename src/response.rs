@@ -1,6 +1,6 @@
 //! Builds what clients are told: the responses to refused requests, and the rate-limit headers.
 
-use crate::config::{Action, HeaderStyle, JSON};
+use crate::config::{Action, Body, HeaderStyle, JSON};
 use crate::grpc_status::{INVALID_ARGUMENT, PERMISSION_DENIED, RESOURCE_EXHAUSTED, UNAVAILABLE};
 use crate::prelude::*;
 use crate::{Config, Decision, LimitStatus, Millis, Outcome, Policy, Timestamp};
@@ -35,7 +35,7 @@ impl Reply {
             Outcome::Admitted => None,
             Outcome::Limited => Some(Reply::limited(decision.refusal()?, decision, config, now)),
             Outcome::Unavailable(_) => Some(Reply::unavailable()),
-            Outcome::Denied => Some(Reply::error(403, PERMISSION_DENIED, "levee_denied")),
+            Outcome::Denied => Some(Reply::denied(decision, config)),
             Outcome::RepeatedKey => Some(Reply::error(400, INVALID_ARGUMENT, "levee_repeated_key")),
         }
     }
@@ -75,6 +75,18 @@ impl Reply {
         Reply { status, grpc_status, details, headers: uncached(JSON), body }
     }
 
+    fn denied(decision: &Decision, config: &Config) -> Reply {
+        let mut reply = Reply::error(403, PERMISSION_DENIED, "levee_denied");
+        if let Some(policy) =
+            decision.refusal().and_then(|status| config.policies.get(status.policy))
+            && let Some(own) = policy.response.as_ref().filter(|_| policy.denies())
+        {
+            reply.headers = uncached(&own.content_type);
+            reply.body = own.text.replace("{policy}", &policy.name);
+        }
+        reply
+    }
+
     fn limited(
         refusal: &LimitStatus,
         decision: &Decision,
@@ -84,8 +96,14 @@ impl Reply {
         let seconds = refusal.reset.whole_seconds().max(1);
         let (wait, retry_after) = (Millis::SECOND.times(seconds), seconds.to_string());
         let template = &config.response;
-        let body = template.body.replace("{retry_after}", &retry_after);
-        let mut headers = uncached(&template.content_type);
+        let policy = config.policies.get(refusal.policy);
+        let Body { text, content_type } =
+            policy.and_then(|policy| policy.response.as_ref()).unwrap_or(&template.body);
+        let body = text
+            .replace("{retry_after}", &retry_after)
+            .replace("{limit}", &refusal.limit.to_string())
+            .replace("{policy}", policy.map_or("", |policy| &policy.name));
+        let mut headers = uncached(content_type);
         let states_wait = template.max_retry_after.is_none_or(|longest| wait <= longest);
         if states_wait {
             headers.push(("retry-after", retry_after));
@@ -103,7 +121,7 @@ impl Reply {
             grpc_status: RESOURCE_EXHAUSTED,
             details: "levee_rate_limited",
             headers,
-            body: body.replace("{limit}", &refusal.limit.to_string()),
+            body,
         }
     }
 }

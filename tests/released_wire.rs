@@ -51,7 +51,15 @@ fn a_call_with_every_kind_of_principal_and_purpose_is_unchanged() {
         Purpose::Reset,
     ];
     let hits = vec![
-        Hit { policy: 0, parts: None, is_unverified: false, cost: 1, want: 0, holding: None },
+        Hit {
+            policy: 0,
+            parts: None,
+            is_unverified: false,
+            cost: 1,
+            want: 0,
+            holding: None,
+            account_check: Default::default(),
+        },
         Hit {
             policy: 300,
             parts: Some([0x70; 16]),
@@ -59,6 +67,7 @@ fn a_call_with_every_kind_of_principal_and_purpose_is_unchanged() {
             cost: 70_000,
             want: 16,
             holding: Some(5),
+            account_check: Default::default(),
         },
     ];
     let item = |(purpose, principal)| Item { principal, purpose, request: 7, hits: hits.clone() };

@@ -40,6 +40,7 @@ impl Caller {
                 cost: 1,
                 want: 0,
                 holding: None,
+                account_check: Default::default(),
             }],
         };
         let call: Call = Call {

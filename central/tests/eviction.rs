@@ -77,6 +77,7 @@ impl Rig {
                 cost,
                 want: 0,
                 holding: None,
+                account_check: Default::default(),
             };
             Item {
                 principal: Principal { credential, address: None },

@@ -36,6 +36,7 @@ fn charge(limiter: &Limiter, accounts: std::ops::Range<u32>, cost: u32) -> Vec<u
                 cost,
                 want: 0,
                 holding: None,
+                account_check: Default::default(),
             })
             .collect();
         Item {

@@ -102,7 +102,8 @@ pub fn measure(config: &Config, traffic: &mut Traffic) -> Result<Vec<Vec<Peak>>>
         }) {
             return Ok(());
         }
-        matcher.find(&config.policies, &request, &mut matches);
+        let now = Timestamp(record.time.as_millis() as u64);
+        matcher.find(&config.policies, &caller, now, &mut matches);
         for matched in &matches {
             let (Some(rule), key) = (rules[matched.policy], &config.policies[matched.policy].key)
             else {
@@ -118,8 +119,7 @@ pub fn measure(config: &Config, traffic: &mut Traffic) -> Result<Vec<Vec<Peak>>>
                     usage: Usage::default(),
                 }),
             };
-            let meter = Meter::read(rule, peak.usage, Timestamp(record.time.as_millis() as u64))
-                .charge(matched.cost);
+            let meter = Meter::read(rule, peak.usage, now).charge(matched.cost);
             (peak.usage, peak.units) =
                 (meter.usage(), peak.units.max(Units::MAX - meter.remaining()));
         }

@@ -86,10 +86,13 @@ fn path(bytes: &[u8]) {
         &CONFIG,
         &mut matcher,
         |_| true,
+        NOW,
     );
 
     let (below, mut matches) = ([b"/api/", path].concat(), Vec::new());
-    matcher.find(&CONFIG.policies, &Request::of(b"", &below, b""), &mut matches);
+    let request = Request::of(b"", &below, b"");
+    let caller = levee::matching::Caller::new(&request, &CONFIG);
+    matcher.find(&CONFIG.policies, &caller, NOW, &mut matches);
     assert!(
         matches.iter().any(|matched| CONFIG.policies[matched.policy].name == "quota"),
         "a path got out from under /api/*"
@@ -149,8 +152,9 @@ fn wire(bytes: &[u8]) {
                 NOW,
             );
         }
-        3 if let Some(inquiry) =
-            RateLimitRequest::decode(body).ok().and_then(|call| limiter.inquire(&call).ok()) =>
+        3 if let Some(inquiry) = RateLimitRequest::decode(body)
+            .ok()
+            .and_then(|call| limiter.inquire(&call, NOW).ok()) =>
         {
             let results =
                 limiter.decide(&inquiry.rules, &inquiry.items, &keys.resolve(&inquiry.items), NOW);

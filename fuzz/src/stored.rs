@@ -47,6 +47,7 @@ fn decide(limiter: &Limiter, now: Timestamp) {
             cost: 1,
             want: 9,
             holding: None,
+            account_check: Default::default(),
         }],
     };
     let (query, items): (_, Vec<Item>) = (

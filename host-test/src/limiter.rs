@@ -230,7 +230,8 @@ fn respond_without_store(
 /// Serves a call in Envoy's RLS protocol. The module's descriptors hold no API key, so this needs no
 /// key directory.
 fn respond_to_rls(limiter: &Limiter, body: &[u8], now: Timestamp) -> Option<Vec<u8>> {
-    let inquiry = limiter.inquire(&RateLimitRequest::decode(rls::unframe(body)?).ok()?).ok()?;
+    let inquiry =
+        limiter.inquire(&RateLimitRequest::decode(rls::unframe(body)?).ok()?, now).ok()?;
     let results = limiter.decide(
         &inquiry.rules,
         &inquiry.items,

@@ -49,16 +49,20 @@ pub fn count(policy: &Object, rule: Option<Rule>, cost: Option<&Cost>) -> Option
     Some(Some(Count { statuses: statuses?, reserves: reserves? }))
 }
 
+/// A denial is a refusal that needs no counter.
+const ACTIONS: [(&str, Action); 3] =
+    [("refuse", Action::Refuse), ("tag", Action::Tag), ("deny", Action::Refuse)];
+
+pub fn is_denial(policy: &Object) -> bool {
+    let action = policy.get("action").and_then(Node::as_text);
+    action.is_some_and(|action| action.trim().eq_ignore_ascii_case("deny"))
+}
+
 pub fn action(policy: &Object, rule: Option<Rule>) -> Option<Action> {
-    policy.optional("action", Action::Refuse, |node| {
-        match node.choice(&[("refuse", Action::Refuse), ("tag", Action::Tag)])? {
-            Action::Tag if rule.is_some_and(|rule| rule.algorithm == Algorithm::LeakyBucket) => {
-                node.fault(
-                    "\"tag\" cannot work on a queue, as tagged requests would pass those that wait",
-                )
-            }
-            action => Some(action),
-        }
+    policy.optional("action", Action::Refuse, |node| match node.choice(&ACTIONS)? {
+        Action::Tag if rule.is_some_and(|rule| rule.algorithm == Algorithm::LeakyBucket) => node
+            .fault("\"tag\" cannot work on a queue, as tagged requests would pass those that wait"),
+        action => Some(action),
     })
 }
 

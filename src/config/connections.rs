@@ -58,5 +58,7 @@ impl Policy {
             && self.except_routes.is_empty()
             && self.methods.is_empty()
             && self.hosts.is_empty()
+            && self.conditions().next().is_none()
+            && self.until.is_none()
     }
 }

@@ -3,7 +3,8 @@
 use super::json::Object;
 use super::policy_entry::POLICY_FIELDS;
 use crate::Config;
-use crate::config::Action;
+use crate::config::{Action, Condition};
+use crate::prelude::*;
 use crate::request::client_ip::ClientIp;
 use crate::request::key::{ApiKeySource, Part};
 
@@ -34,15 +35,21 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
     for (fields, policy) in
         entries.filter_map(|entry| entry.object(POLICY_FIELDS)).zip(&config.policies)
     {
-        let parts = &policy.key.parts;
-        reject(&fields, "key", parts.iter().any(|part| matches!(part, Part::Claim(_))), CLAIMS);
-        reject(&fields, "key", parts.contains(&Part::ClientCert), CERTIFICATES);
         reject(&fields, "algorithm", policy.queues(), QUEUES);
         let is_in_header = |part: &Part| match part {
             Part::ApiKey => !matches!(config.api_key, ApiKeySource::Query(_)),
             part => matches!(part, Part::Header(_) | Part::Cookie(_)),
         };
-        reject(&fields, "key", parts.iter().any(is_in_header), HEADERS);
+        let readers: [(&str, Vec<&Part>); 3] = [
+            ("key", policy.key.parts.iter().collect()),
+            ("when", policy.when.iter().flat_map(Condition::parts).collect()),
+            ("unless", policy.unless.iter().flat_map(Condition::parts).collect()),
+        ];
+        for (field, parts) in readers {
+            reject(&fields, field, parts.iter().any(|part| matches!(part, Part::Claim(_))), CLAIMS);
+            reject(&fields, field, parts.contains(&&Part::ClientCert), CERTIFICATES);
+            reject(&fields, field, parts.into_iter().any(is_in_header), HEADERS);
+        }
         reject(&fields, "action", policy.action == Action::Tag, HEADERS);
         reject(&fields, "advertise", policy.advertise, HEADERS);
         reject(&fields, "count", true, ANSWERS);
@@ -50,7 +57,7 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
         let field = match fields.get("tier") {
             Some(_) => "tier",
             None if policy.is_central() => "scope",
-            None => "key",
+            None => policy.field_needing_caller(),
         };
         let needs_limiter =
             policy.is_central() || (policy.needs_caller && config.needs_key_directory());

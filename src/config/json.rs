@@ -14,10 +14,11 @@ use super::fault::{Faults, quoted, suggestion};
 use crate::hash::stable_hash;
 use crate::prelude::*;
 
-const PLAIN_JSON: ParseOptions = ParseOptions {
-    allow_comments: false,
+/// JSON, with comments and trailing commas.
+const SYNTAX: ParseOptions = ParseOptions {
+    allow_comments: true,
     allow_loose_object_property_names: false,
-    allow_trailing_commas: false,
+    allow_trailing_commas: true,
     allow_missing_commas: false,
     allow_single_quoted_strings: false,
     allow_hexadecimal_numbers: false,
@@ -64,7 +65,7 @@ fn parse(body: &[u8], max_bytes: usize) -> Result<Value<'_>, (usize, String)> {
     let text = str::from_utf8(body).map_err(|error| {
         (error.valid_up_to(), "this is not UTF-8; save the file as UTF-8".into())
     })?;
-    parse_to_ast(text, &CollectOptions::default(), &PLAIN_JSON)
+    parse_to_ast(text, &CollectOptions::default(), &SYNTAX)
         .map_err(|error| (error.range().start, format!("not valid JSON: {}", error.kind())))?
         .value
         .ok_or((0, "the file is empty; expected a JSON object".into()))
@@ -161,9 +162,13 @@ impl<'a> Node<'a> {
         parse(text).map_or_else(|why| self.fault(format_args!("{} {why}", quoted(text))), Some)
     }
 
+    /// Returns the value if it is `true` or `false`. It records no error if it is not.
+    pub fn as_boolean(self) -> Option<bool> {
+        self.value.as_boolean_lit().map(|literal| literal.value)
+    }
+
     pub fn boolean(self) -> Option<bool> {
-        let value = self.value.as_boolean_lit().map(|literal| literal.value);
-        value.or_else(|| self.fault("must be true or false, without quotes"))
+        self.as_boolean().or_else(|| self.fault("must be true or false, without quotes"))
     }
 
     pub fn number(self) -> Option<f64> {
@@ -302,6 +307,14 @@ impl<'a> Object<'a> {
         read: impl FnOnce(Node<'a>) -> Option<T>,
     ) -> Option<T> {
         self.get(name).map_or(Some(default), read)
+    }
+
+    /// Drops each known field that is not in `kept`, with an error that says why it can never take effect.
+    pub fn keep_only(&mut self, kept: &[&str], because: &str) {
+        for name in self.known.iter().filter(|name| !kept.contains(name)) {
+            self.useless(name, because);
+            self.fields.retain(|(field, _)| field != name);
+        }
     }
 
     /// Records an error if the field is present, saying why it can never take effect.

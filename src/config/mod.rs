@@ -2,6 +2,7 @@
 
 mod abuse;
 mod callers;
+mod condition;
 mod connections;
 pub mod duration;
 mod fault;
@@ -25,22 +26,23 @@ pub use callers::CallerList;
 pub use fault::{Fault, Faults, quoted, suggestion};
 use json::{Node, Object};
 
-use crate::Millis;
 use crate::prelude::*;
 use crate::request::client_ip::ClientIp;
 use crate::request::key::{ApiKeySource, Part};
+pub use condition::{Condition, Entry, MAX_WILDCARDS};
 pub use connections::ConnectionLimits;
 pub use overrides::Override;
 pub use plans::{Central, GRACE, IdentityClaims, Plans, Tiers};
 pub(crate) use policy::host_matches;
-pub use policy::{Action, Cost, Count, Limit, OnFailure, Policy, Scope, Settlement, Share, Stage};
+pub use policy::{
+    AccountCheck, Action, Cost, Count, Limit, OnFailure, Policy, Scope, Settlement, Share, Stage,
+};
 pub(crate) use template::JSON;
-pub use template::{HeaderStyle, Template};
+pub use template::{Body, HeaderStyle, Template};
 
 pub const MAX_FILE_BYTES: usize = 4 << 20;
 const DEFAULT_SLOTS: u32 = 262_144;
 const MAX_SLOTS: u32 = 1 << 24;
-const MAX_BODY_BYTES: usize = 64 << 10;
 
 const FILE_FIELDS: &[&str] = &[
     "$schema",
@@ -60,16 +62,16 @@ const FILE_FIELDS: &[&str] = &[
     "log_refusals",
     "usage_path",
 ];
-const RESPONSE_FIELDS: &[&str] = &["headers", "body", "content_type", "max_retry_after"];
 const TABLE_FIELDS: &[&str] = &["slots", "name"];
 
 /// The fields of each kind of object, for holding the schema and the manual to the parser.
-pub const FIELDS: [(&str, &[&str]); 10] = [
+pub const FIELDS: [(&str, &[&str]); 11] = [
     ("file", FILE_FIELDS),
     ("policy", policy_entry::POLICY_FIELDS),
     ("cost", matching::COST_FIELDS),
     ("client_ip", callers::CLIENT_IP_FIELDS),
-    ("response", RESPONSE_FIELDS),
+    ("response", template::RESPONSE_FIELDS),
+    ("policy_response", template::POLICY_RESPONSE_FIELDS),
     ("table", TABLE_FIELDS),
     ("identity", plan_fields::IDENTITY_FIELDS),
     ("central", plan_fields::CENTRAL_FIELDS),
@@ -90,7 +92,7 @@ pub struct Config {
     /// Whether the whole file is in shadow mode.
     pub is_shadow: bool,
     pub logs_refusals: bool,
-    /// Whether any policy has `client_cert` in its key.
+    /// Whether any policy reads `client_cert`.
     pub counts_certificates: bool,
     /// Every policy's `cost.response_header`, once each.
     pub cost_headers: Vec<String>,
@@ -129,7 +131,7 @@ fn read(file: &Object, lacks: &str) -> Option<Config> {
     let is_shadow = policy_entry::is_shadow(file);
     let api_key =
         file.optional("api_key", ApiKeySource::Header("x-api-key".into()), key::api_key_source);
-    let response = file.optional("response", Template::default(), response);
+    let response = file.optional("response", Template::default(), template::read);
     let logs_refusals = file.optional("log_refusals", false, Node::boolean);
     let usage_path = file.optional("usage_path", None, |node| node.parsed(usage_path).map(Some));
     let table = file.optional("table", (DEFAULT_SLOTS, None), table);
@@ -143,8 +145,7 @@ fn read(file: &Object, lacks: &str) -> Option<Config> {
         policies.iter_mut().for_each(|policy| policy.enforced = Share::NONE);
     }
     let ((exempt, deny), (slots, table_name)) = (lists?, table?);
-    let counts_certificates =
-        policies.iter().any(|policy| policy.key.parts.contains(&Part::ClientCert));
+    let counts_certificates = policies.iter().any(|policy| policy.reads(&Part::ClientCert));
     let mut cost_headers: Vec<String> =
         policies.iter().filter_map(|policy| policy.cost.response_header.clone()).collect();
     cost_headers.sort();
@@ -182,9 +183,12 @@ fn read(file: &Object, lacks: &str) -> Option<Config> {
 
 fn reject_unused_fields(file: &Object, config: &Config) {
     if !config.needs_key_directory()
-        && !config.policies.iter().any(|policy| policy.key.parts.contains(&Part::ApiKey))
+        && !config.policies.iter().any(|policy| policy.reads(&Part::ApiKey))
     {
-        file.useless("api_key", "no policy has the key \"api_key\", and no key is looked up");
+        file.useless(
+            "api_key",
+            "no policy has \"api_key\" in its key or its conditions, and no key is looked up",
+        );
     }
     if !config.needs_callers() {
         file.useless("identity", "nothing has a tier or names an account");
@@ -210,60 +214,4 @@ fn table(node: Node) -> Option<(u32, Option<String>)> {
     let slots = fields.optional("slots", DEFAULT_SLOTS, |node| node.integer(1..=MAX_SLOTS));
     let name = fields.optional("name", None, |node| node.text().map(|name| Some(name.into())));
     Some((slots?, name?))
-}
-
-fn response(node: Node) -> Option<Template> {
-    let fields = node.object(RESPONSE_FIELDS)?;
-    let default = Template::default();
-    let styles = fields.optional("headers", default.styles, |list| {
-        let listed =
-            list.list(HeaderStyle::NAMES.len(), |node| node.choice(&HeaderStyle::NAMES))?;
-        let styles = HeaderStyle::NAMES.into_iter().map(|(_, style)| style);
-        Some(styles.filter(|style| listed.contains(style)).collect())
-    });
-    let body = fields.optional("body", default.body, body);
-    let content_type = fields.optional("content_type", None, |node| {
-        node.parsed(|text| {
-            match text.contains('/')
-                && text.len() <= 256
-                && text.bytes().all(|b| (b' '..=b'~').contains(&b))
-            {
-                true => Ok(Some(text.trim().into())),
-                false => Err("is not a media type such as \"text/html; charset=utf-8\""),
-            }
-        })
-    });
-    let max_retry_after =
-        fields.optional("max_retry_after", None, |node| max_retry_after(node).map(Some));
-    let body = body?;
-    let content_type = content_type?.unwrap_or_else(|| Template::content_type_of(&body).into());
-    Some(Template { styles: styles?, body, content_type, max_retry_after: max_retry_after? })
-}
-
-fn max_retry_after(node: Node) -> Option<Millis> {
-    let longest = duration::span(node, duration::MAX_WINDOW)?;
-    if longest < Millis::SECOND {
-        return node.fault("must be at least 1s, since Retry-After is in whole seconds");
-    }
-    Some(longest)
-}
-
-fn body(node: Node) -> Option<String> {
-    let body = node.text()?;
-    if body.len() > MAX_BODY_BYTES {
-        return node
-            .fault(format_args!("is longer than the limit of {} KiB", MAX_BODY_BYTES >> 10));
-    }
-    let is_word = |name: &&str| {
-        !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphabetic() || b"_-".contains(&b))
-    };
-    let names = body.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
-    match names.filter(is_word).find(|name| !Template::PLACEHOLDERS.contains(name)) {
-        Some(name) => node.fault(format_args!(
-            "has the unknown placeholder {}; {}",
-            quoted(name),
-            suggestion(name, &Template::PLACEHOLDERS)
-        )),
-        None => Some(body.into()),
-    }
 }

@@ -4,12 +4,12 @@ use hashbrown::HashMap;
 
 use super::fault::quoted;
 use super::json::Object;
-use crate::config::Tiers;
+use crate::Millis;
+use crate::config::{Limit, Tiers};
 use crate::hash::stable_hash;
 use crate::prelude::*;
 use crate::request::key::{Key, Part};
 use crate::request::route::Pattern;
-use crate::{Millis, Rule};
 
 const MAX_BYTES: usize = 64;
 
@@ -46,12 +46,8 @@ pub fn written(text: &str) -> Result<String, String> {
     }
 }
 
-pub fn derived(
-    policy: &Object,
-    routes: &[Pattern],
-    tiers: &Tiers,
-    rule: Option<Rule>,
-) -> Option<String> {
+pub fn derived(policy: &Object, routes: &[Pattern], tiers: &Tiers, limit: Limit) -> Option<String> {
+    let rule = limit.shape();
     if rule.is_some_and(|rule| rule.window.length() >= Millis::DAY && !rule.holds_permits()) {
         return policy.node.fault(
             "needs a \"name\", because its window is a day or longer and usage is kept by name",
@@ -71,6 +67,7 @@ pub fn derived(
         name = format!("{name}-{hash:08x}");
     }
     Some(match rule {
+        None if matches!(limit, Limit::Deny) => name + "-deny",
         None => name + "-unlimited",
         Some(rule) if rule.holds_permits() => name + "-concurrency",
         Some(rule) => format!("{name}-{}", rule.window),

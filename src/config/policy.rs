@@ -2,19 +2,20 @@
 
 use core::net::IpAddr;
 
-use crate::account::{Account, Subject, subject_hash};
+use crate::account::{Account, AccountId, Subject, subject_hash};
 use crate::algorithm::Penalty;
-use crate::config::Tiers;
+use crate::config::{Body, Condition, Tiers};
 use crate::hash::stable_hash;
 use crate::prelude::*;
 use crate::request::key::{Key, Part, push_address, push_text};
 use crate::request::route::{Fit, Pattern};
 use crate::request::{self, Request};
-use crate::{Algorithm, Rule, Units};
+use crate::{Algorithm, Rule, Timestamp, Units};
 
 #[derive(Clone, Debug)]
 pub struct Policy {
     pub name: String,
+    pub description: Option<String>,
     /// A hash of what makes this policy's counters the same after a reload: its name, key,
     /// prefixes, algorithm and window.
     pub identity: u64,
@@ -23,9 +24,13 @@ pub struct Policy {
     pub except_routes: Vec<Pattern>,
     pub methods: Vec<String>,
     pub hosts: Vec<String>,
+    pub when: Option<Condition>,
+    pub unless: Option<Condition>,
+    /// The time from which it no longer applies.
+    pub until: Option<Timestamp>,
     pub key: Key,
     pub tiers: Tiers,
-    /// Whether it has a tier or is keyed by account.
+    /// Whether it has a tier, or has `account` in its key or its conditions.
     pub needs_caller: bool,
     pub scope: Scope,
     pub limit: Limit,
@@ -37,6 +42,20 @@ pub struct Policy {
     pub settlement: Settlement,
     pub enforced: Share,
     pub advertise: bool,
+    /// The body of its refusals, if that is not the file's.
+    pub response: Option<Body>,
+}
+
+/// What is left to check of a policy's conditions once the caller's account is known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum AccountCheck {
+    /// The `account` of `when`, and an `unless` that names nothing else.
+    #[default]
+    Usual,
+    /// Also the `account` of an `unless` whose other entries hold for this request.
+    DecidesUnless,
+    /// Nothing, as a proxy that knew the account has checked all.
+    Done,
 }
 
 /// At which point in a request's life a policy is decided.
@@ -96,14 +115,16 @@ pub enum Limit {
     Finite(Rule),
     /// If the policy has a window, this has the rule that an account's override fills in.
     Unlimited(Option<Rule>),
+    /// `action: "deny"`. Nothing is counted, and every request that the policy matches gets 403.
+    Deny,
 }
 
 impl Limit {
-    /// `None` if it is unlimited.
+    /// `None` if it counts nothing.
     pub fn rule(self) -> Option<Rule> {
         match self {
             Limit::Finite(rule) => Some(rule),
-            Limit::Unlimited(_) => None,
+            Limit::Unlimited(_) | Limit::Deny => None,
         }
     }
 
@@ -112,6 +133,7 @@ impl Limit {
         match self {
             Limit::Finite(rule) => Some(rule),
             Limit::Unlimited(rule) => rule,
+            Limit::Deny => None,
         }
     }
 }
@@ -185,6 +207,51 @@ impl Policy {
 
     pub fn shape(&self) -> Option<Rule> {
         self.limit.shape()
+    }
+
+    pub fn denies(&self) -> bool {
+        matches!(self.limit, Limit::Deny)
+    }
+
+    pub fn conditions(&self) -> impl Iterator<Item = &Condition> {
+        self.when.iter().chain(&self.unless)
+    }
+
+    /// The parts of a request that its key and its conditions name.
+    pub fn parts(&self) -> impl Iterator<Item = &Part> {
+        self.key.parts.iter().chain(self.conditions().flat_map(Condition::parts))
+    }
+
+    pub fn reads(&self, part: &Part) -> bool {
+        self.parts().any(|own| own == part)
+    }
+
+    /// The first of its fields that needs to know who the caller is, for an error message.
+    pub(super) fn field_needing_caller(&self) -> &'static str {
+        if self.tiers != Tiers::Untiered {
+            "tier"
+        } else if self.when.as_ref().is_some_and(Condition::names_account) {
+            "when"
+        } else if self.unless.as_ref().is_some_and(Condition::names_account) {
+            "unless"
+        } else {
+            "key"
+        }
+    }
+
+    pub fn has_ended(&self, now: Timestamp) -> bool {
+        self.until.is_some_and(|until| until <= now)
+    }
+
+    /// Whether its conditions let it apply to a caller with this account, or with none.
+    pub fn covers_account(&self, account: Option<AccountId>, check: AccountCheck) -> bool {
+        let spares = |unless: &Condition| {
+            (check == AccountCheck::DecidesUnless || unless.names_only_account())
+                && unless.holds_for_account(account)
+        };
+        check == AccountCheck::Done
+            || (self.when.as_ref().is_none_or(|when| when.holds_for_account(account))
+                && !self.unless.as_ref().is_some_and(spares))
     }
 
     pub fn is_central(&self) -> bool {

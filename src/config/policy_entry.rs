@@ -3,22 +3,27 @@
 use super::json::{Node, Object};
 use super::matching::{self, MAX_ENTRIES};
 use super::name::{self, Names};
-use super::{abuse, key, plan_fields, rule};
+use super::{abuse, condition, key, plan_fields, rule, template};
 use crate::algorithm::Penalty;
 use crate::config::Tiers;
-use crate::config::{Limit, Scope, Settlement, Share};
+use crate::config::{Action, Body, Condition, Limit, MAX_WILDCARDS, Scope, Settlement, Share};
 use crate::prelude::*;
 use crate::request::key::{Key, Part};
-use crate::{Algorithm, Policy};
+use crate::{Algorithm, Policy, Timestamp};
 
 const MAX_POLICIES: usize = 2_000;
+const MAX_DESCRIPTION_BYTES: usize = 1_024;
 
 pub const POLICY_FIELDS: &[&str] = &[
     "name",
+    "description",
     "route",
     "except_route",
     "methods",
     "hosts",
+    "when",
+    "unless",
+    "until",
     "tier",
     "key",
     "ipv4_prefix",
@@ -38,14 +43,44 @@ pub const POLICY_FIELDS: &[&str] = &[
     "mode",
     "enforce_percent",
     "advertise",
+    "response",
+];
+
+/// The fields that a policy with `action: "deny"` can have. All others are about counting.
+const DENIAL_FIELDS: &[&str] = &[
+    "name",
+    "description",
+    "route",
+    "except_route",
+    "methods",
+    "hosts",
+    "when",
+    "unless",
+    "until",
+    "tier",
+    "action",
+    "mode",
+    "response",
 ];
 
 pub fn policies(list: Node) -> Option<Vec<Policy>> {
     let mut names = Names::default();
     let policies = list.list(MAX_POLICIES, |node| {
-        policy(&node.called("this policy").object(POLICY_FIELDS)?, &mut names)
-    });
-    policies.inspect(|policies| super::queues::reject_overlaps(list, policies))
+        let mut fields = node.called("this policy").object(POLICY_FIELDS)?;
+        if abuse::is_denial(&fields) {
+            fields.keep_only(DENIAL_FIELDS, "the action \"deny\" counts nothing");
+        }
+        policy(&fields, &mut names)
+    })?;
+    super::queues::reject_overlaps(list, &policies);
+    let wildcards: usize =
+        policies.iter().flat_map(Policy::conditions).map(Condition::wildcards).sum();
+    if wildcards > MAX_WILDCARDS {
+        list.reject(format_args!(
+            "have {wildcards} values with \"*\" in their conditions, and the limit is {MAX_WILDCARDS}"
+        ));
+    }
+    Some(policies)
 }
 
 /// Whether `mode` says `shadow`.
@@ -63,8 +98,16 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
         fields.optional("hosts", vec![], |list| list.nonempty_list(MAX_ENTRIES, matching::host));
     let key = key::key(fields);
     let tiers = plan_fields::tiers(fields);
-    let scope = plan_fields::scope(fields);
-    let limit = rule::read(fields);
+    let [when, unless] = ["when", "unless"]
+        .map(|field| fields.optional(field, None, |node| condition::read(node).map(Some)));
+    let until = fields.optional("until", None, |node| node.parsed(instant).map(Some));
+    let description = fields.optional("description", None, |node| description(node).map(Some));
+    let is_denial = abuse::is_denial(fields);
+    let (scope, limit) = if is_denial {
+        (Some(Scope::Proxy), Some(Limit::Deny))
+    } else {
+        (plan_fields::scope(fields), rule::read(fields))
+    };
     let shape = limit.and_then(Limit::shape);
     if scope == Some(Scope::Proxy)
         && shape.is_some_and(|rule| rule.algorithm == Algorithm::SlidingLog)
@@ -79,16 +122,20 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
     let count = abuse::count(fields, shape, cost.as_ref());
     let action = abuse::action(fields, shape);
     let enforced = enforced(fields, key.as_ref());
-    let advertise = fields.optional("advertise", fields.get("tier").is_some(), Node::boolean);
+    let is_plan = fields.get("tier").is_some() && !is_denial;
+    let advertise = fields.optional("advertise", is_plan, Node::boolean);
+    let response = response(fields, action, limit);
     let name = match fields.get("name") {
         Some(node) => node.parsed(name::written),
-        None => name::derived(fields, routes.as_deref()?, tiers.as_ref()?, limit?.shape()),
+        None => name::derived(fields, routes.as_deref()?, tiers.as_ref()?, limit?),
     }?;
     let tiers = tiers?;
     names.take(fields, &name, &tiers);
     let key = key?;
     let blocks = Some(blocks?).filter(|blocks| !blocks.is_empty());
     let (cost, count) = (cost?, count?);
+    let (when, unless) = (when?, unless?);
+    let names_account = when.iter().chain(&unless).any(Condition::names_account);
     Some(Policy {
         settlement: Settlement::of(shape, &cost, count.as_ref()),
         penalty: blocks
@@ -103,7 +150,12 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
         except_routes: except_routes?,
         methods: methods?,
         hosts: hosts?,
-        needs_caller: tiers != Tiers::Untiered || key.parts.contains(&Part::Account),
+        needs_caller: tiers != Tiers::Untiered
+            || key.parts.contains(&Part::Account)
+            || names_account,
+        when,
+        unless,
+        until: until?,
         key,
         tiers,
         scope: scope?,
@@ -111,7 +163,35 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
         cost,
         enforced: enforced?,
         advertise: advertise?,
+        description: description?,
+        response: response?,
     })
+}
+
+fn instant(text: &str) -> Result<Timestamp, &'static str> {
+    let instant: jiff::Timestamp = text.trim().parse().map_err(|_| {
+        "is not a date and time with a zone, such as \"2030-01-09T00:00:00Z\" or \"2030-01-09T09:00:00+01:00\""
+    })?;
+    Ok(Timestamp(u64::try_from(instant.as_millisecond()).unwrap_or(0)))
+}
+
+fn description(node: Node) -> Option<String> {
+    let text = node.text()?;
+    if text.len() > MAX_DESCRIPTION_BYTES {
+        return node
+            .fault(format_args!("is longer than the limit of {MAX_DESCRIPTION_BYTES} bytes"));
+    }
+    Some(text.into())
+}
+
+fn response(fields: &Object, action: Option<Action>, limit: Option<Limit>) -> Option<Option<Body>> {
+    if action == Some(Action::Tag) {
+        fields.useless("response", "the action \"tag\" refuses nobody");
+    } else if matches!(limit, Some(Limit::Unlimited(None))) {
+        fields.useless("response", "the limit is \"unlimited\"");
+    }
+    let is_denial = matches!(limit, Some(Limit::Deny));
+    fields.optional("response", None, |node| template::read_for_policy(node, is_denial).map(Some))
 }
 
 fn enforced(fields: &Object, key: Option<&Key>) -> Option<Share> {

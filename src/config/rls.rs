@@ -24,7 +24,7 @@ pub fn reject_unhonoured_fields(file: &Object, config: &Config) {
         entries.filter_map(|entry| entry.object(POLICY_FIELDS)).zip(&config.policies)
     {
         if let Some(because) = no_keys.filter(|_| policy.needs_caller) {
-            reject(&fields, if fields.get("tier").is_some() { "tier" } else { "key" }, because);
+            reject(&fields, policy.field_needing_caller(), because);
         }
         if policy.is_central() {
             for field in policy.beyond_rls().into_iter().chain(["penalty"]) {

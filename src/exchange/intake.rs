@@ -63,14 +63,23 @@ impl Intake {
         context: &mut Context<impl CounterStore>,
     ) -> Exchange {
         let (mut decision, mut holds) = (Decision::default(), Holds::default());
-        let credential =
-            matching::find_matches(caller, config, &mut self.matcher, &mut self.matches).and_then(
-                |()| {
-                    let credential = matching::credential(caller, config)?;
-                    self.decide_on_arrival(caller, config, &mut decision, &mut holds, context)?;
-                    Ok(credential)
-                },
-            );
+        let credential = matching::find_matches(
+            caller,
+            config,
+            &mut self.matcher,
+            context.now,
+            &mut self.matches,
+        )
+        .and_then(|()| {
+            let credential = matching::credential(caller, config)?;
+            let (cache, backlog) = context.client.cache_and_backlog();
+            let identity = cache.identify(credential, backlog, context.now);
+            if self.likely_access(identity, credential, context) != Access::Exempt {
+                self.deny_on_arrival(config, &mut decision)?;
+            }
+            self.decide_on_arrival(caller, config, &mut decision, &mut holds, context)?;
+            Ok(credential)
+        });
         let credential = match credential {
             Ok(credential) => credential,
             Err(outcome) => {
@@ -102,11 +111,17 @@ impl Intake {
         holds: &mut Holds,
         context: &mut Context<impl CounterStore>,
     ) -> Result<Option<Inquiry>, Outcome> {
-        matching::find_matches(caller, config, &mut self.matcher, &mut self.matches)?;
+        matching::find_matches(caller, config, &mut self.matcher, context.now, &mut self.matches)?;
         let needed = matching::needed_credential(&self.matches, caller, config)?;
         let credential = needed.unwrap_or_default();
         let (cache, backlog) = context.client.cache_and_backlog();
         let identity = cache.identify(credential, backlog, context.now);
+        // Denials yield to `exempt`, so they wait for the inquiry if the caller may be an exempt account.
+        let defers_denials = !config.exempt.accounts.is_empty()
+            && identity.is_none_or(|identity| identity.access == Access::Exempt);
+        if !defers_denials {
+            self.deny_on_arrival(config, decision)?;
+        }
         if self.likely_access(identity, credential, context) == Access::Limited {
             self.decide_on_arrival(caller, config, decision, holds, context)?;
         }
@@ -115,7 +130,7 @@ impl Intake {
         for matched in &self.matches {
             // Until the key has been looked up, any tier's policies may be the ones that apply.
             let applies = |policy: &&Policy| {
-                policy.stage() != Stage::Arrival
+                (policy.stage() != Stage::Arrival || (defers_denials && policy.denies()))
                     && identity.is_none_or(|identity| {
                         policy.tiers.cover(config.plans.tier_of(identity.account))
                     })
@@ -138,6 +153,18 @@ impl Intake {
             hits,
             context.now,
         )))
+    }
+
+    fn deny_on_arrival(&self, config: &Config, decision: &mut Decision) -> Result<(), Outcome> {
+        for matched in &self.matches {
+            if let Some(policy) = config.policies.get(matched.policy)
+                && policy.denies()
+                && policy.stage() == Stage::Arrival
+            {
+                decision.add_denial(matched.policy, policy);
+            }
+        }
+        if decision.is_admitted() { Ok(()) } else { Err(decision.outcome) }
     }
 
     /// An exempt account must get past a flood policy that refuses its address, or its key could
@@ -163,9 +190,11 @@ impl Intake {
         context: &mut Context<impl CounterStore>,
     ) -> Result<(), Outcome> {
         let mut batch = context.local.batch(context.now);
-        for &Match { policy: index, cost } in &self.matches {
-            let Some(policy) =
-                config.policies.get(index).filter(|policy| policy.stage() == Stage::Arrival)
+        for &Match { policy: index, cost, .. } in &self.matches {
+            let Some(policy) = config
+                .policies
+                .get(index)
+                .filter(|policy| policy.stage() == Stage::Arrival && !policy.denies())
             else {
                 continue;
             };

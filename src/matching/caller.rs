@@ -117,6 +117,60 @@ impl<'a, R: Request> Caller<'a, R> {
         })
     }
 
+    /// Passes `each` every value that the request has for a part, for conditions. Returns false if the part
+    /// may count as absent whatever its values are, as with a certificate that is unverified.
+    pub(super) fn read_every_value(&self, part: &Part, each: &mut dyn FnMut(&[u8])) -> bool {
+        let request = self.request;
+        match part {
+            Part::Ip | Part::Account | Part::Global => {}
+            Part::ApiKey => self.read_every_api_key(each),
+            Part::Header(name) => {
+                self.read_every_header(name, each);
+                // A proxy in front may remove a header from clients' requests, and miss its other spellings.
+                return request.headers(name).next().is_some();
+            }
+            Part::Query(name) => {
+                request::query_values(request, name).for_each(|value| each(&value))
+            }
+            Part::Cookie(name) => {
+                request::cookie_values(request, name).for_each(|value| each(&value));
+            }
+            Part::Claim(name) => request.claim(name).into_iter().for_each(|value| each(&value)),
+            Part::ClientCert => {
+                request.presented_certificate().into_iter().for_each(each);
+                return request.certificate().is_some();
+            }
+        }
+        true
+    }
+
+    fn read_every_header(&self, name: &str, each: &mut dyn FnMut(&[u8])) {
+        for value in self.request.headers_in_any_spelling(name) {
+            if name == authorization::HEADER {
+                each(&authorization::usual_spelling(value));
+            } else {
+                each(value.trim_ascii());
+            }
+        }
+    }
+
+    fn read_every_api_key(&self, each: &mut dyn FnMut(&[u8])) {
+        if let Ok(key) = self.api_key() {
+            return key.into_iter().for_each(|key| each(&key));
+        }
+        match &self.config.api_key {
+            ApiKeySource::Header(name) => self.read_every_header(name, each),
+            ApiKeySource::Query(name) => {
+                request::query_values(self.request, name).for_each(|key| each(&key));
+            }
+            ApiKeySource::Bearer => {
+                let headers = self.request.headers(authorization::HEADER);
+                let tokens = headers.flat_map(authorization::bearer_tokens);
+                tokens.for_each(|token| each(token.unwrap_or_default()));
+            }
+        }
+    }
+
     /// The different values that the request has for a cookie. A browser sends two cookies of one name
     /// in good faith, and its user cannot help it.
     fn cookie_values(&self, name: &'a str) -> Result<Vec<Cow<'a, [u8]>>, Repeated> {

@@ -7,6 +7,7 @@ use crate::config::{CallerList, Config, Policy, Share};
 use crate::decision::Outcome;
 use crate::prelude::*;
 use crate::request::{self, Request};
+use crate::time::Timestamp;
 use crate::wire::{Credential, Hit, Item, Principal, Purpose};
 
 /// The item that puts a request to every policy that matches it and is `included`, or else why the
@@ -16,9 +17,10 @@ pub fn item_for_request(
     config: &Config,
     matcher: &mut Matcher,
     included: impl Fn(&Policy) -> bool,
+    now: Timestamp,
 ) -> Result<Item, Outcome> {
     let (caller, mut matches) = (Caller::new(request, config), Vec::new());
-    find_matches(&caller, config, matcher, &mut matches)?;
+    find_matches(&caller, config, matcher, now, &mut matches)?;
     matches.retain(|matched| config.policies.get(matched.policy).is_some_and(&included));
     let credential = needed_credential(&matches, &caller, config)?;
     let (mut hits, mut subject) = (Vec::with_capacity(matches.len()), Vec::new());
@@ -44,6 +46,7 @@ pub(crate) fn find_matches(
     caller: &Caller<impl Request>,
     config: &Config,
     matcher: &mut Matcher,
+    now: Timestamp,
     matches: &mut Vec<Match>,
 ) -> Result<(), Outcome> {
     matches.clear();
@@ -51,7 +54,7 @@ pub(crate) fn find_matches(
         return Err(Outcome::Denied);
     }
     if !is_listed(&config.exempt, caller, false) {
-        matcher.find(&config.policies, caller.request, matches);
+        matcher.find(&config.policies, caller, now, matches);
     }
     // A browser's preflight carries no key, and so spends no plan's units.
     let is_plan = |matched: &Match| {
@@ -152,6 +155,7 @@ pub(crate) fn add_hits<'a>(
             cost: matched.cost,
             want: 0,
             holding: None,
+            account_check: matched.account_check,
         });
     })?;
     // A limiter that carries hits out in several rounds gives their results back in this order.

@@ -1,83 +1,173 @@
 //! Decides which policies apply to a request, and at what cost.
 
+use super::triggers::{Triggers, trigger_of};
+use super::values::Values;
+use super::{Caller, conditions};
+use crate::config::{AccountCheck, Condition};
 use crate::prelude::*;
 use crate::request::route::{Fit, Methods, Patterns, Role, RouteMatch, Spellings};
 use crate::request::{self, Request};
-use crate::{Policy, Units};
+use crate::{Policy, Timestamp, Units};
 
 /// A policy that applies, by its position in the file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Match {
     pub policy: usize,
     pub cost: Units,
+    pub account_check: AccountCheck,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Matcher {
-    patterns: Patterns,
-    reads_path: bool,
-    /// The policies with no `route`, which every path hits.
+    /// The routes of the policies that are looked at for every request.
+    routes: Routes,
+    /// Those of them with no `route`, which every path hits.
     everywhere: Vec<RouteMatch>,
+    /// The other policies are looked at only if their trigger fires.
+    triggers: Option<Triggers>,
+    triggered_routes: Routes,
+    has_conditions: bool,
+    values: Values,
     // Kept between requests, to spare allocations.
+    fired: Vec<usize>,
     found: Vec<RouteMatch>,
     implied_queues: Vec<usize>,
+    has_direct_queue: bool,
+}
+
+/// `None` if no policy has a pattern, so that the path need not be read.
+#[derive(Clone, Debug, Default)]
+struct Routes(Option<Patterns>);
+
+impl Routes {
+    fn add(&mut self, index: usize, policy: &Policy) {
+        let routes = policy.routes.iter().map(|route| (route, Role::Route));
+        let exceptions = policy.except_routes.iter().map(|route| (route, Role::Exception));
+        let prices = policy.cost.routes.iter().enumerate();
+        let prices = prices.map(|(place, (route, _))| (route, Role::Price(place)));
+        for (route, role) in routes.chain(exceptions).chain(prices) {
+            self.0.get_or_insert_default().insert(route, index, role);
+        }
+    }
+
+    /// Returns the spellings of the path that were tried.
+    fn find(&mut self, request: &impl Request, found: &mut Vec<RouteMatch>) -> Spellings {
+        match &mut self.0 {
+            Some(patterns) => patterns.find(request::path(request), found),
+            None => Spellings::AS_SENT,
+        }
+    }
 }
 
 impl Matcher {
     pub fn new(policies: &[Policy]) -> Matcher {
-        let mut matcher = Matcher::default();
+        let conditions = || policies.iter().flat_map(Policy::conditions);
+        let mut matcher = Matcher {
+            has_conditions: conditions().next().is_some(),
+            values: Values::new(conditions().flat_map(Condition::parts)),
+            ..Matcher::default()
+        };
         for (index, policy) in policies.iter().enumerate() {
+            if trigger_of(policy).is_some() {
+                matcher.triggers.get_or_insert_with(|| Triggers::new(policies));
+                matcher.triggered_routes.add(index, policy);
+                continue;
+            }
             if policy.routes.is_empty() {
-                let spellings = Spellings::AS_SENT;
-                matcher.everywhere.push(RouteMatch { policy: index, role: Role::Route, spellings });
+                matcher.everywhere.push(on_every_path(index));
             }
-            let routes = policy.routes.iter().map(|route| (route, Role::Route));
-            let exceptions = policy.except_routes.iter().map(|route| (route, Role::Exception));
-            let prices = policy.cost.routes.iter().enumerate();
-            let prices = prices.map(|(place, (route, _))| (route, Role::Price(place)));
-            for (route, role) in routes.chain(exceptions).chain(prices) {
-                matcher.patterns.insert(route, index, role);
-                matcher.reads_path = true;
-            }
+            matcher.routes.add(index, policy);
         }
         matcher
     }
 
-    /// Replaces `matches` with those of `policies` that apply, in the file's order.
-    pub fn find(&mut self, policies: &[Policy], request: &impl Request, matches: &mut Vec<Match>) {
-        self.found.clone_from(&self.everywhere);
-        let tried = if self.reads_path {
-            self.patterns.find(request::path(request), &mut self.found)
-        } else {
-            Spellings::AS_SENT
-        };
+    /// Replaces `matches` with those of `policies` that apply, in the file's order. It leaves out what
+    /// depends on who the caller is: tiers, and conditions on `account`.
+    pub fn find(
+        &mut self,
+        policies: &[Policy],
+        caller: &Caller<impl Request>,
+        now: Timestamp,
+        matches: &mut Vec<Match>,
+    ) {
         matches.clear();
         self.implied_queues.clear();
-        let methods = Methods::of(request);
-        let mut has_direct_queue = false;
+        self.has_direct_queue = false;
+        if self.has_conditions {
+            self.values.start_request();
+        }
+        self.found.clone_from(&self.everywhere);
+        let tried = self.routes.find(caller.request, &mut self.found);
+        self.add_matches(policies, caller, tried, now, matches);
+        if let Some(tried) = self.find_triggered(policies, caller) {
+            self.add_matches(policies, caller, tried, now, matches);
+            matches.sort_unstable_by_key(|matched| matched.policy);
+        }
+        // A request can keep the pace of only one queue, so the queue that names it wins.
+        if self.has_direct_queue {
+            matches.retain(|matched| !self.implied_queues.contains(&matched.policy));
+        }
+    }
+
+    /// Replaces `found` with the routes of the policies whose trigger fires, and returns the spellings
+    /// that were tried. `None` if no trigger fires.
+    fn find_triggered(
+        &mut self,
+        policies: &[Policy],
+        caller: &Caller<impl Request>,
+    ) -> Option<Spellings> {
+        self.triggers.as_mut()?.find(caller, &mut self.values, &mut self.fired);
+        if self.fired.is_empty() {
+            return None;
+        }
+        let has_no_route =
+            |index: &usize| policies.get(*index).is_some_and(|policy| policy.routes.is_empty());
+        self.found.clear();
+        self.found.extend(self.fired.iter().copied().filter(has_no_route).map(on_every_path));
+        let tried = self.triggered_routes.find(caller.request, &mut self.found);
+        self.found.retain(|route| self.fired.binary_search(&route.policy).is_ok());
+        Some(tried)
+    }
+
+    /// Adds each policy in `found` that applies.
+    fn add_matches(
+        &mut self,
+        policies: &[Policy],
+        caller: &Caller<impl Request>,
+        tried: Spellings,
+        now: Timestamp,
+        matches: &mut Vec<Match>,
+    ) {
+        let methods = Methods::of(caller.request);
         for found in self.found.chunk_by(|a, b| a.policy == b.policy) {
             let Some(&RouteMatch { policy: index, role: Role::Route, .. }) = found.first() else {
                 continue;
             };
-            let Some(policy) = policies.get(index) else { continue };
+            let Some(policy) = policies.get(index).filter(|policy| !policy.has_ended(now)) else {
+                continue;
+            };
             let Some(by_path) = path_fit(found, tried) else { continue };
             let Some(by_method) = methods.fit(&policy.methods) else { continue };
-            let Some(by_host) = policy.host_fit(request) else { continue };
+            let Some(by_host) = policy.host_fit(caller.request) else { continue };
+            let Some(account_check) = conditions::check(policy, caller, &mut self.values) else {
+                continue;
+            };
             if policy.queues() {
                 match by_path.max(by_method).max(by_host) {
-                    Fit::Direct => has_direct_queue = true,
+                    Fit::Direct => self.has_direct_queue = true,
                     Fit::Implied => self.implied_queues.push(index),
                     Fit::Overridden => continue,
                 }
             }
             let prices = tried.each().map(|spelling| price(policy, found, spelling));
-            matches.push(Match { policy: index, cost: prices.max().unwrap_or_default() });
-        }
-        // A request can keep the pace of only one queue, so the queue that names it wins.
-        if has_direct_queue {
-            matches.retain(|matched| !self.implied_queues.contains(&matched.policy));
+            let cost = prices.max().unwrap_or_default();
+            matches.push(Match { policy: index, cost, account_check });
         }
     }
+}
+
+fn on_every_path(policy: usize) -> RouteMatch {
+    RouteMatch { policy, role: Role::Route, spellings: Spellings::AS_SENT }
 }
 
 /// `hits` are those of one policy. The origin may read any of the spellings, so the one that limits

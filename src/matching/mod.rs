@@ -1,8 +1,11 @@
 //! Puts a request to a policy file: which policies apply, and which counter each of them uses.
 
 mod caller;
+mod conditions;
 mod hits;
 mod matcher;
+mod triggers;
+mod values;
 
 pub use caller::{Caller, KeyReading, Repeated};
 pub use hits::item_for_request;

@@ -7,6 +7,7 @@ pub(crate) mod envoy;
 pub mod key;
 mod parameters;
 pub mod route;
+pub(crate) mod wildcard;
 
 use alloc::borrow::Cow;
 

@@ -203,7 +203,8 @@ impl Telemetry {
                 }
             });
         }
-        if let Some(refusal) = decision.refusal().filter(|_| config.logs_refusals)
+        if let Some(refusal) =
+            decision.refusal().filter(|_| config.logs_refusals && !named.denies())
             && let Some(line) = self.refusal_log.line(
                 &named.name,
                 &client,

@@ -40,6 +40,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use self::form::{HasForm, KeyHash, Subject, Units};
 use crate::account::{Account, Identity};
 use crate::algorithm::Offences;
+use crate::config::AccountCheck;
 pub use crate::config::GRACE;
 use crate::prelude::*;
 use crate::{LimitStatus, Millis, Timestamp};
@@ -153,7 +154,15 @@ impl CounterRef {
     /// An item about this counter alone.
     pub fn item(self, purpose: Purpose, cost: Units) -> Item {
         let CounterRef { principal, policy, parts } = self;
-        let hit = Hit { policy, parts, is_unverified: false, cost, want: 0, holding: None };
+        let hit = Hit {
+            policy,
+            parts,
+            is_unverified: false,
+            cost,
+            want: 0,
+            holding: None,
+            account_check: AccountCheck::Usual,
+        };
         Item { principal, purpose, request: 0, hits: vec![hit] }
     }
 }
@@ -190,6 +199,9 @@ pub struct Hit {
     pub want: Units,
     /// Leased units that it has not spent. `None` while it may have been granted more.
     pub holding: Option<Units>,
+    /// It is not sent, so a proxy has the key looked up first unless this is the usual check.
+    #[serde(skip)]
+    pub account_check: AccountCheck,
 }
 
 /// Proof of a charge, which only the limiter reads.

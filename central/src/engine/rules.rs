@@ -67,7 +67,9 @@ impl Rules {
     pub(crate) fn place(&self, hit: &Hit, item: &Item, identity: Identity) -> Option<Placed<'_>> {
         let (file, account) = (&*self.file, identity.account);
         let applies = |policy: &&Policy| {
-            identity.access == Access::Limited && policy.tiers.cover(file.plans.tier_of(account))
+            identity.access == Access::Limited
+                && policy.tiers.cover(file.plans.tier_of(account))
+                && policy.covers_account(account.map(|account| account.id), hit.account_check)
         };
         let policy = file.policies.get(hit.policy).filter(applies)?;
         let proxy_rule = file.plans.rule_for(policy, account)?;

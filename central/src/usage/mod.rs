@@ -95,6 +95,7 @@ impl UsageQuery {
                 cost: 0,
                 want: 0,
                 holding: None,
+                account_check: Default::default(),
             })
         };
         let hits: Vec<Hit> = rules.file.policies.iter().enumerate().filter_map(hit).collect();

@@ -5,6 +5,7 @@ use std::time::UNIX_EPOCH;
 
 use anyhow::Result;
 use levee::Config;
+use levee::matching::{Caller, Matcher};
 use levee::request::key::ApiKeySource;
 use levee_host_test::{Harness, Request, Response, Setup};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
@@ -122,11 +123,14 @@ fn reasons(
         .map(|(number, answer)| format!("request {number} {}", fate(answer)))
         .collect();
     let mut matches = Vec::new();
-    levee::matching::Matcher::new(&config.policies).find(&config.policies, request, &mut matches);
+    let since_epoch = harness.now().duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
+    let (caller, now) =
+        (Caller::new(request, config), levee::Timestamp(since_epoch.as_millis() as u64));
+    Matcher::new(&config.policies).find(&config.policies, &caller, now, &mut matches);
     if request.peer.is_some_and(|peer| config.exempt.networks.contains(peer)) {
         lines.push("its address is exempt".into());
     } else if matches.is_empty() {
-        lines.push("no policy matches its path, method and host".into());
+        lines.push("no policy matches it".into());
     }
     for policy in matches.iter().map(|matched| &config.policies[matched.policy]) {
         lines.push(format!(

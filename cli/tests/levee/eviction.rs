@@ -31,7 +31,15 @@ fn request(policy: usize, id: u32, cost: u32) -> Item {
         principal: Principal { credential, address: None },
         purpose: Purpose::Decide,
         request: 0,
-        hits: vec![Hit { policy, parts, is_unverified: false, cost, want: 0, holding: None }],
+        hits: vec![Hit {
+            policy,
+            parts,
+            is_unverified: false,
+            cost,
+            want: 0,
+            holding: None,
+            account_check: Default::default(),
+        }],
     }
 }
 

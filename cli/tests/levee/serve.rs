@@ -36,6 +36,7 @@ fn call(keys: &[&str], policies: &[usize]) -> Call {
             cost: 1,
             want: 0,
             holding: None,
+            account_check: Default::default(),
         })
         .collect();
     let item = |key: &&str| Item {

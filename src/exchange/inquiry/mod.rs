@@ -9,9 +9,9 @@ use alloc::rc::Rc;
 
 use super::Context;
 use super::hold::{Charge, Hold, Holds, Place};
-use crate::account::{Access, Identity, Subject, TierId, subject_hash};
+use crate::account::{Access, AccountId, Identity, Subject, TierId, subject_hash};
 use crate::client::{Availability, Cause, CentralPermit, Charged, Update};
-use crate::config::{Action, Config, Policy, Stage};
+use crate::config::{AccountCheck, Action, Config, Policy, Stage};
 use crate::decision::{Decision, Outcome};
 use crate::local::{CounterStore, Owner};
 use crate::prelude::*;
@@ -165,7 +165,8 @@ impl Inquiry {
         context.count(Stat::GuessedKey);
     }
 
-    /// Applies `exempt` and `deny`, and drops the hits of other tiers and of unlimited policies.
+    /// Applies `exempt`, `deny` and the policies that deny. Drops the hits of policies that are unlimited,
+    /// or are for other callers.
     fn take_identity(
         &mut self,
         identity: Identity,
@@ -187,22 +188,32 @@ impl Inquiry {
             }
         }
         let config = &*context.config;
-        let tier = match self.certainty {
-            Certainty::Presumed(tier) => tier,
-            Certainty::Known | Certainty::Guessed => config.plans.tier_of(identity.account),
+        let (tier, account) = match self.certainty {
+            Certainty::Presumed(tier) => (tier, Some(AccountId::UNKNOWN)),
+            Certainty::Known | Certainty::Guessed => {
+                (config.plans.tier_of(identity.account), identity.account.map(|account| account.id))
+            }
         };
         self.hits.retain(|hit| {
-            let Some(policy) =
-                config.policies.get(hit.policy).filter(|policy| policy.tiers.cover(tier))
-            else {
+            let applies = |policy: &&Policy| {
+                policy.tiers.cover(tier) && policy.covers_account(account, hit.account_check)
+            };
+            let Some(policy) = config.policies.get(hit.policy).filter(applies) else {
                 return false;
             };
+            if policy.denies() {
+                self.decision.add_denial(hit.policy, policy);
+                return false;
+            }
             let is_limited = config.plans.rule_for(policy, identity.account).is_some();
             if !is_limited {
                 self.decision.add_uncounted(hit.policy);
             }
             is_limited
         });
+        if self.decision.outcome == Outcome::Denied {
+            self.hits.clear();
+        }
         if is_news && identity.account.zip(tier).is_some_and(|(account, tier)| account.tier != tier)
         {
             context.count(Stat::UnknownTier);
@@ -316,6 +327,7 @@ impl Inquiry {
         let looks_up_first = self.identity.is_none()
             && (self.hits.is_empty()
                 || self.hits.iter().any(|hit| is_for_proxy(hit, &context.config))
+                || self.hits.iter().any(|hit| hit.account_check != AccountCheck::Usual)
                 || context.client.has_had_late_call());
         match availability {
             Availability::Away => self.fall_back(Cause::NotApplied, holds, context),
@@ -480,5 +492,5 @@ impl Inquiry {
 }
 
 fn is_for_proxy(hit: &Hit, config: &Config) -> bool {
-    config.policies.get(hit.policy).is_some_and(|policy| policy.stage() == Stage::Identified)
+    config.policies.get(hit.policy).is_some_and(|policy| !policy.is_central())
 }

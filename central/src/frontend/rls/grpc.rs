@@ -161,7 +161,7 @@ async fn decide(
     call: &RateLimitRequest,
     timeout: Option<Duration>,
 ) -> Result<RateLimitResponse, CallError> {
-    let (began, inquiry) = (Instant::now(), service.limiter().inquire(call)?);
+    let (began, inquiry) = (Instant::now(), service.limiter().inquire(call, service.now())?);
     let timeout = timeout.unwrap_or(Duration::from_millis(inquiry.rules.file.central.timeout.0));
     let results = service.decide(&inquiry.rules, &inquiry.items, began, timeout).await;
     let now = service.now();

@@ -12,11 +12,11 @@ mod samples;
 
 use entries::Described;
 use levee::account::{Account, AccountId, TierId};
-use levee::config::quoted;
+use levee::config::{AccountCheck, quoted};
 use levee::wire::rls::messages::{Descriptor, RateLimitRequest};
 use levee::wire::rls::{CLIENT, POLICY, PROBE, TIER};
 use levee::wire::{Credential, Hit, Item, MAX_ITEMS, Principal, Purpose};
-use levee::{Config, Outcome, Units};
+use levee::{Config, Outcome, Timestamp, Units};
 
 use crate::Limiter;
 use crate::backend::Backend;
@@ -54,14 +54,14 @@ pub struct Inquiry {
 }
 
 impl<B: Backend + ?Sized> Limiter<B> {
-    pub fn inquire(&self, call: &RateLimitRequest) -> Result<Inquiry, CallError> {
-        self.read_rls(call).map_err(|problem| {
+    pub fn inquire(&self, call: &RateLimitRequest, now: Timestamp) -> Result<Inquiry, CallError> {
+        self.read_rls(call, now).map_err(|problem| {
             self.warn_of_rls_caller(&problem);
             CallError::Invalid(problem)
         })
     }
 
-    fn read_rls(&self, call: &RateLimitRequest) -> Result<Inquiry, String> {
+    fn read_rls(&self, call: &RateLimitRequest, now: Timestamp) -> Result<Inquiry, String> {
         let rules = self.own_rules();
         let config = &*rules.file;
         if call.domain != config.central.domain {
@@ -93,7 +93,7 @@ impl<B: Backend + ?Sized> Limiter<B> {
             let item = match request.value(POLICY) {
                 Some(name) => Ok(direct_item(name, request)?),
                 None if request.value(PROBE).is_some() => Err(Outcome::Admitted),
-                None => self.described_item(request, &rules)?,
+                None => self.described_item(request, &rules, now)?,
             };
             let item = item.map(|mut item| {
                 if needs_room {
@@ -163,6 +163,7 @@ impl<B: Backend + ?Sized> Limiter<B> {
         &self,
         request: &Described,
         rules: &Rules,
+        now: Timestamp,
     ) -> Result<Result<Item, Outcome>, String> {
         for entry in request.entries.iter().filter(|entry| !entries::is_known(&entry.key)) {
             self.warn_of_rls_caller(&format!(
@@ -182,7 +183,13 @@ impl<B: Backend + ?Sized> Limiter<B> {
             self.warn_of_rls_caller("a call has no entry \"remote_address\", so it shares one counter with all such calls wherever addresses are counted");
         }
         let is_carried = |policy: &levee::Policy| entries::obstacle(policy).is_none();
-        Ok(levee::item_for_request(request, request.config, &mut rules.own.matcher(), is_carried))
+        Ok(levee::item_for_request(
+            request,
+            request.config,
+            &mut rules.own.matcher(),
+            is_carried,
+            now,
+        ))
     }
 }
 
@@ -207,7 +214,15 @@ fn direct_item(name: &[u8], request: &Described) -> Result<Item, String> {
             quoted(&String::from_utf8_lossy(name))
         )
     })?;
-    let hit = Hit { policy, parts: None, is_unverified: true, cost: 1, want: 0, holding: None };
+    let hit = Hit {
+        policy,
+        parts: None,
+        is_unverified: true,
+        cost: 1,
+        want: 0,
+        holding: None,
+        account_check: AccountCheck::Done,
+    };
     let principal = Principal { credential: Credential::Account(account), address: None };
     Ok(Item { principal, purpose: Purpose::Decide, request: 0, hits: vec![hit] })
 }
