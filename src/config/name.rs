@@ -4,12 +4,12 @@ use hashbrown::HashMap;
 
 use super::fault::quoted;
 use super::json::Object;
-use crate::Millis;
 use crate::config::{Limit, Tiers};
 use crate::hash::stable_hash;
 use crate::prelude::*;
 use crate::request::key::{Key, Part};
 use crate::request::route::Pattern;
+use crate::{Millis, Rule};
 
 const MAX_BYTES: usize = 64;
 
@@ -88,6 +88,11 @@ fn slug(text: &str) -> String {
     Some(words.collect::<Vec<_>>().join("_"))
         .filter(|slug| !slug.is_empty())
         .unwrap_or("root".into())
+}
+
+/// The identity of a policy's counters. One without a `rule` has none.
+pub fn counters_identity(name: &str, key: &Key, rule: Option<Rule>) -> u64 {
+    rule.map_or(0, |rule| identity(name, key, rule.algorithm.name(), &rule.window.to_string()))
 }
 
 /// Returns the hash under which a policy's usage is stored. It must be the same in every release, or an

@@ -2,6 +2,7 @@
 
 use core::net::IpAddr;
 
+use super::name;
 use crate::account::{Account, AccountId, Subject, subject_hash};
 use crate::algorithm::Penalty;
 use crate::config::{Body, Condition, Tiers};
@@ -201,6 +202,36 @@ impl Share {
 }
 
 impl Policy {
+    /// A policy that no file has: each proxy applies `limit` to each address whose request meets `when`.
+    pub(crate) fn for_each_address(name: String, when: Condition, limit: Limit) -> Policy {
+        let key = Key { parts: vec![Part::Ip], prefixes: Default::default() };
+        Policy {
+            identity: name::counters_identity(&name, &key, limit.shape()),
+            name,
+            description: None,
+            routes: Vec::new(),
+            except_routes: Vec::new(),
+            methods: Vec::new(),
+            hosts: Vec::new(),
+            needs_caller: when.names_account(),
+            when: Some(when),
+            unless: None,
+            until: None,
+            key,
+            tiers: Tiers::Untiered,
+            scope: Scope::Proxy,
+            limit,
+            cost: Cost { default: 1, routes: Vec::new(), response_header: None },
+            count: None,
+            penalty: None,
+            action: Action::Refuse,
+            settlement: Settlement::AtOnce,
+            enforced: Share::ALL,
+            advertise: false,
+            response: None,
+        }
+    }
+
     pub fn rule(&self) -> Option<Rule> {
         self.limit.rule()
     }

@@ -142,9 +142,7 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
             .map(|blocks| Penalty { blocks, identity: name::identity(&name, &key, "penalty", "") }),
         count,
         action: action?,
-        identity: shape.map_or(0, |rule| {
-            name::identity(&name, &key, rule.algorithm.name(), &rule.window.to_string())
-        }),
+        identity: name::counters_identity(&name, &key, shape),
         name,
         routes: routes?,
         except_routes: except_routes?,

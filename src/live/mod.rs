@@ -11,6 +11,7 @@ pub use policies::added_policies;
 
 use crate::config::{self, Config, Override};
 use crate::prelude::*;
+use crate::request::key::Part;
 use crate::wire::live::{Effect, NewLimit};
 use crate::{Policy, Units};
 
@@ -29,7 +30,9 @@ pub fn apply<'a>(file: &Config, rules: impl IntoIterator<Item = (u32, &'a Effect
             own.insert(0, (policy.clone(), to_override(*limit)));
         }
     }
-    config.policies.extend(policies::build(file, &rules));
+    let added = policies::build(file, &rules);
+    config.counts_certificates |= added.iter().any(|policy| policy.reads(&Part::ClientCert));
+    config.policies.extend(added);
     config
 }
 

@@ -1,14 +1,19 @@
 //! Counts that a worker gathers between flushes, since each flush costs calls into the host.
 
 use super::{POLICY_STATS, PolicyStat, Stat};
-use crate::config::{Action, Policy};
+use crate::config::{Action, Policy, Tiers};
 use crate::decision::{Decision, Outcome};
 use crate::prelude::*;
 use crate::time::Millis;
 use crate::wire::report::{MAX_POLICIES, PolicyCounts};
 
-/// Counters by position: first those of the whole filter, then each policy's.
+/// The policies that live rules add are counted together under this name, because a host never frees a metric.
+const LIVE_RULES: &str = "live-rules";
+
+/// Counters by position: first those of the whole filter, then each policy's, and last those of live rules.
 pub struct Stats {
+    /// How many policies the file has.
+    policies: usize,
     counts: Vec<u64>,
     /// The positions that are not 0, so that a report costs nothing for idle policies.
     changed: Vec<usize>,
@@ -20,6 +25,7 @@ pub struct Stats {
 impl Stats {
     pub fn new(policies: &[Policy]) -> Stats {
         Stats {
+            policies: policies.len(),
             counts: vec![0; Stats::names(policies).count()],
             changed: Vec::new(),
             totals: Vec::new(),
@@ -30,10 +36,9 @@ impl Stats {
     /// The metric for each position.
     pub fn names(policies: &[Policy]) -> impl Iterator<Item = String> {
         let stats = Stat::ALL.into_iter().map(|stat| format!("levee.{}", stat.name()));
-        let of_policy = |policy: &Policy| {
-            POLICY_STATS.map(|what| format!("levee.policy.{}.{what}", policy.name))
-        };
-        stats.chain(policies.iter().flat_map(of_policy))
+        let of_policy = |name| POLICY_STATS.map(|what| format!("levee.policy.{name}.{what}"));
+        let names = policies.iter().map(|policy| policy.name.as_str());
+        stats.chain(names.chain([LIVE_RULES]).flat_map(of_policy))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -96,9 +101,11 @@ impl Stats {
         for (stat, &count) in Stat::ALL.iter().zip(of_filter).filter(|(_, count)| **count > 0) {
             stats.push((stat.name().into(), count));
         }
-        for (policy, counts) in policies.iter().zip(of_policies.as_chunks().0) {
+        let own = policies.iter().take(self.policies).map(|policy| (&*policy.name, &policy.tiers));
+        let named = own.chain([(LIVE_RULES, &Tiers::Untiered)]);
+        for ((name, tiers), counts) in named.zip(of_policies.as_chunks().0) {
             if *counts != [0; POLICY_STATS.len()] && counted.len() < MAX_POLICIES {
-                counted.push((policy.name.clone(), policy.tiers.names(), *counts));
+                counted.push((name.into(), tiers.names(), *counts));
             }
         }
         self.totals.fill(0);
@@ -107,12 +114,8 @@ impl Stats {
     }
 
     pub fn add_for_policy(&mut self, policy: usize, stat: PolicyStat, count: u64) {
-        self.add_at(
-            policy
-                .saturating_mul(POLICY_STATS.len())
-                .saturating_add(Stat::ALL.len() + stat as usize),
-            count,
-        );
+        let first = Stat::ALL.len() + policy.min(self.policies) * POLICY_STATS.len();
+        self.add_at(first + stat as usize, count);
     }
 
     fn add_at(&mut self, position: usize, count: u64) {
