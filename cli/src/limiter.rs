@@ -9,7 +9,7 @@ use levee::config::MAX_FILE_BYTES;
 use levee::config::Share;
 use levee_central::directory::{Endpoint, KeyFile};
 use levee_central::rls::entries;
-use levee_central::server::{Directory, Place, Port, Protocol, Server};
+use levee_central::server::{Change, Directory, Place, Port, Protocol, Server};
 use levee_central::{Budget, Limiter, Store, StoreError};
 
 use crate::admin::port::TOKEN_VARIABLE;
@@ -200,6 +200,27 @@ impl Running {
     pub fn report(&self, path: &Path, applied: Result<()>) {
         self.server.service().note_reload(path.display().to_string(), applied.is_ok());
         crate::watch::report(path, applied);
+    }
+
+    /// Works like [`Running::report`], and also adds the save to the audit log. `applied` says what
+    /// it changed, if anything.
+    pub fn report_change(&self, path: &Path, applied: Result<Option<String>>) {
+        let service = self.server.service();
+        // Replicas may keep the same file in different folders.
+        let target = path.file_name().unwrap_or_default().to_string_lossy();
+        let record = |action: &str, details: &str| {
+            let (action, target, details) = (action.into(), target.to_string(), details.into());
+            service.record_reload(Change { action, target, details, reason: None });
+        };
+        match &applied {
+            Ok(Some(changes)) => record("reload", changes),
+            Ok(None) if service.rejected_files().contains(&path.display().to_string()) => {
+                record("reload", "it is valid again, and changes nothing");
+            }
+            Ok(None) => {}
+            Err(error) => record("rejected", &crate::changes::of_rejection(error)),
+        }
+        self.report(path, applied.map(drop));
     }
 
     pub fn stop(self) -> Result<()> {

@@ -3,6 +3,7 @@
 mod accounts;
 mod admin;
 mod apply;
+mod changes;
 mod check;
 mod describe;
 mod endpoint;
@@ -53,7 +54,9 @@ enum Command {
     #[command(mut_arg("account", |arg| arg.help("An account's name, or an address")))]
     Usage(admin::About),
     /// Clear an account's usage, and lift its blocks
-    Reset(admin::About),
+    Reset(admin::ResetArguments),
+    /// List who changed what on a running limiter, when and why
+    Audit(admin::audit::Arguments),
     /// Make a named admin token, and its entry for --admin-tokens
     Token(admin::token::Arguments),
     /// Copy usage from one store to another
@@ -79,7 +82,8 @@ fn main() -> ExitCode {
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Top(options) => admin::top(&options),
         Command::Usage(about) => admin::usage(&about),
-        Command::Reset(about) => admin::reset(&about),
+        Command::Reset(arguments) => admin::reset(&arguments),
+        Command::Audit(arguments) => admin::audit::run(&arguments),
         Command::Token(arguments) => admin::token::run(&arguments),
         Command::Copy(arguments) => store::copy(&arguments),
         Command::Export(arguments) => export::run(&arguments),

@@ -9,6 +9,7 @@ use levee::config::Share;
 use levee_central::server::{Port, Protocol, Tls};
 
 use crate::admin::port::{self, AdminPort};
+use crate::changes::PolicyVersion;
 use crate::endpoint::{bind, listen_address};
 use crate::input_file::PolicyFile;
 use crate::limiter::{self, Running};
@@ -102,7 +103,8 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let token = arguments.token()?;
     let previous_token = limiter::previous_token_from_environment()?;
     let mut watch = Watch::new(&arguments.config);
-    let config = PolicyFile::load(&arguments.config)?.config;
+    let policy = PolicyFile::load(&arguments.config)?;
+    let mut version = PolicyVersion::of(&policy);
     let should_stop = crate::signals::catch_stop()?;
 
     let (port, url) = arguments.port(arguments.listen, Protocol::Levee, None)?;
@@ -116,7 +118,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let mut running = Running::start(
         &arguments.limiter,
         &arguments.config,
-        config,
+        policy.config,
         ports,
         &token,
         previous_token.as_deref(),
@@ -127,10 +129,11 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     log::info!("the limiter is listening on {url}");
     while !should_stop() {
         if watch.was_saved() {
-            running.report(
-                &arguments.config,
-                PolicyFile::load(&arguments.config).and_then(|file| running.reload(file.config)),
-            );
+            let applied = PolicyFile::load(&arguments.config).and_then(|policy| {
+                running.reload(policy.config.clone())?;
+                Ok(version.advance_to(&policy))
+            });
+            running.report_change(&arguments.config, applied);
         }
         running.follow_keys();
         admin.follow_files(&running);

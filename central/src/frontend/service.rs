@@ -33,11 +33,12 @@ pub struct Service {
 impl Service {
     pub(super) fn new(limiter: Limiter<dyn Backend>, directory: Directory) -> Service {
         let (directory, metrics) = (RwLock::new(directory), Metrics::new());
+        let audit_log = AuditLog::new(limiter.backend().now());
         Service {
             limiter,
             directory,
             metrics,
-            audit_log: AuditLog::default(),
+            audit_log,
             rejected_files: Mutex::default(),
             id: rand::random(),
             slow_store_log: Throttle::default(),
@@ -69,20 +70,30 @@ impl Service {
         }
     }
 
-    /// Adds a change to the audit log.
+    /// Adds a change to the audit log, and a line about it to the limiter's log.
     pub(super) fn record_change(&self, operator: &Operator, change: Change) {
         self.audit_log.add(&operator.name, change, self.now());
+    }
+
+    /// Works like [`Service::record_change`], for a saved file that other replicas may load too.
+    pub fn record_reload(&self, change: Change) {
+        self.audit_log.add_reload(change, self.now());
     }
 
     pub(super) fn count_failed_sign_in(&self) {
         self.metrics.count_failed_sign_in();
     }
 
+    /// Stores the audit log's new entries now. Any that the store does not take are stored later.
+    pub(super) async fn save_audit_log(&self) {
+        self.audit_log.save(self.limiter.backend()).await;
+    }
+
     pub(super) fn audit_log(&self) -> &AuditLog {
         &self.audit_log
     }
 
-    pub(super) fn rejected_files(&self) -> BTreeSet<String> {
+    pub fn rejected_files(&self) -> BTreeSet<String> {
         locked(&self.rejected_files).clone()
     }
 

@@ -1,5 +1,6 @@
 //! `levee top`, `levee usage` and `levee reset`, which call a running limiter's admin port.
 
+pub mod audit;
 mod client;
 pub mod port;
 pub mod token;
@@ -40,15 +41,24 @@ pub struct About {
     options: Options,
 }
 
+#[derive(clap::Args)]
+pub struct ResetArguments {
+    #[command(flatten)]
+    about: About,
+    /// Why, for the audit log
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+}
+
 pub fn top(options: &Options) -> Result<ExitCode> {
-    options.print(options.ask("top", None)?, describe_overview)
+    options.print(options.ask("top", &[])?, describe_overview)
 }
 
 pub fn usage(about: &About) -> Result<ExitCode> {
-    about.options.print(about.options.ask("usage", Some(&about.account))?, describe_lookup)
+    about.options.print(about.options.ask("usage", &[("name", &about.account)])?, describe_lookup)
 }
 
-pub fn reset(about: &About) -> Result<ExitCode> {
+pub fn reset(ResetArguments { about, reason }: &ResetArguments) -> Result<ExitCode> {
     let describe = |lookup: Lookup| {
         let kept = lookup
             .not_reset
@@ -60,16 +70,17 @@ pub fn reset(about: &About) -> Result<ExitCode> {
             describe_lookup(lookup)
         )
     };
-    about.options.print(about.options.ask("reset", Some(&about.account))?, describe)
+    let query = [("name", &*about.account), ("reason", reason.as_deref().unwrap_or_default())];
+    about.options.print(about.options.ask("reset", &query)?, describe)
 }
 
 impl Options {
-    fn ask(&self, command: &str, name: Option<&str>) -> Result<String> {
+    fn ask(&self, command: &str, query: &[(&str, &str)]) -> Result<String> {
         let token = token_in(port::TOKEN_VARIABLE)?.context("LEVEE_ADMIN_TOKEN is not set. Give it the limiter's; `levee run` prints the file that holds it")?;
         let agent = client::agent(&self.admin, self.admin_ca.as_deref())?;
         let (url, authorization) =
             (client::url(&self.admin, &format!("/api/{command}")), format!("Bearer {token}"));
-        let query = name.map(|name| ("name", name));
+        let query = query.iter().copied();
         let answer = match command {
             "reset" => agent
                 .post(url)

@@ -145,9 +145,10 @@ impl<'a> AdminPort<'a> {
         {
             let applied = load_tokens(named.path, &named.reserved).map(|file| {
                 self.guard.set_named_tokens(file.clone());
-                named.file = file;
+                let old = std::mem::replace(&mut named.file, file);
+                crate::changes::of_tokens(&old, &named.file)
             });
-            running.report(named.path, applied);
+            running.report_change(named.path, applied);
         }
         // If only one of the two files has been replaced so far, the pair is rejected, and is tried
         // again when the other changes.

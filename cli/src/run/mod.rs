@@ -15,6 +15,7 @@ use central::Central;
 use renewal::Renewal;
 use tempfile::TempDir;
 
+use crate::changes::PolicyVersion;
 use crate::endpoint::{Endpoint, Upstream, bind, listen_address};
 use crate::envoy::access_log::AccessLog;
 use crate::envoy::config::{Bootstrap, Environment, Filter, LimiterCluster, Speaks};
@@ -156,6 +157,7 @@ fn run_envoy(
     log::info!("listening on {scheme}://{listen} before {}", arguments.upstream);
     log::info!("save {} to apply it, or press Ctrl-C to stop", arguments.config.display());
 
+    let mut version = PolicyVersion::of(policy);
     while !should_stop() {
         envoy.ensure_running()?;
         if watch.was_saved() {
@@ -167,11 +169,12 @@ fn run_envoy(
                     "a new central.cluster or central.protocol needs a restart"
                 );
                 central.apply(&policy.config)?;
-                admin.update(Resource::Policy, || files.publish(&policy))
+                admin.update(Resource::Policy, || files.publish(&policy))?;
+                Ok(version.advance_to(&policy))
             });
             match &central.running {
-                Some(running) => running.report(&arguments.config, applied),
-                None => watch::report(&arguments.config, applied),
+                Some(running) => running.report_change(&arguments.config, applied),
+                None => watch::report(&arguments.config, applied.map(drop)),
             }
         }
         if let Some(renewal) = &mut renewal {

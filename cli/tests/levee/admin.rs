@@ -99,7 +99,9 @@ fn replicas_show_one_view_and_a_reset_at_either_reaches_every_proxy() {
     for path in ["/here", "/api"] {
         wait_until("the proxy admits the account", || sites[0].send(&ann(path)).forwarded);
     }
-    assert!(replicas[1].limiter.process.output().contains("the account \"ann\" were reset"));
+    assert!(
+        replicas[1].limiter.process.output().contains(r#"action=reset by="admin" target="ann""#)
+    );
     assert_eq!(replicas[0].json("usage ann")["limits"][2]["used"], 1);
 }
 

@@ -2,7 +2,9 @@
 
 mod abuse;
 mod admin;
+mod admin_access;
 mod agreement;
+mod audit;
 mod bursts;
 mod certificates;
 mod commands;

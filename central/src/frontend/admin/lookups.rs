@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Operator;
 use crate::directory::Directory;
-use crate::frontend::audit::Change;
+use crate::frontend::audit::{Change, checked_reason};
 use crate::frontend::service::Service;
 use crate::usage::{Statement, Who};
 
@@ -32,84 +32,81 @@ pub struct Lookup {
     pub statement: Statement,
 }
 
+/// An error is a status and its reason. That never quotes `name`, which may be a key typed by mistake.
 impl Service {
     /// Clears an account's usage and blocks, and adds that to the audit log.
     pub(super) async fn reset(
         &self,
         operator: &Operator,
         name: &str,
-        reason: Option<String>,
+        reason: Option<&str>,
     ) -> Result<Lookup, (u16, String)> {
-        let lookup = self.look_up(name, Purpose::Reset).await?;
-        let change = Change {
-            action: "reset".into(),
-            target: lookup.account.clone().unwrap_or_default(),
-            details: "cleared its usage and blocks".into(),
-            reason,
+        let (name, reason) = (name.trim(), checked_reason(reason)?);
+        let who = self.find(name).map_err(|(status, why)| (status, why.into()))?;
+        let Who::Account(account, _) = who else {
+            return Err((
+                400,
+                "only an account can be reset; to free an address, unblock it".into(),
+            ));
         };
-        self.record_change(operator, change);
-        Ok(lookup)
+        let before = self.statement(who, Purpose::Look).await?;
+        // Tokens and endpoints cannot be asked whether an account exists.
+        let is_seen = self.directory().holder(account).is_some()
+            || self
+                .limiter()
+                .summary()
+                .fleet(self.now())
+                .account_behind(&key::account_label(account))
+                .is_some()
+            || before
+                .limits
+                .iter()
+                .any(|line| line.used > Some(0) || line.blocked_seconds.is_some());
+        if !is_seen {
+            return Err((
+                404,
+                "the limiter has no usage, block or recent traffic of such an account".into(),
+            ));
+        }
+        self.statement(who, Purpose::Reset).await?;
+        self.limiter().announce(Reset { number: rand::random(), account }, self.now());
+        let target =
+            if name.starts_with(HASHED) { self.account_name(account) } else { name.into() };
+        let details = cleared(&before);
+        self.record_change(
+            operator,
+            Change { action: "reset".into(), target: target.clone(), details, reason },
+        );
+
+        let rules = self.limiter().own_rules();
+        let others = rules
+            .file
+            .policies
+            .iter()
+            .filter(|policy| policy.counts_accounts() && policy.key.parts != [Part::Account]);
+        let not_reset: BTreeSet<String> = others.map(|policy| policy.name.clone()).collect();
+        let after = self.describe(who).await?;
+        Ok(Lookup { account: Some(target), not_reset: not_reset.into_iter().collect(), ..after })
     }
 
-    /// The error is a status and its reason. That never quotes `name`, which may be a key typed by mistake.
-    pub(super) async fn look_up(
-        &self,
-        name: &str,
-        purpose: Purpose,
-    ) -> Result<Lookup, (u16, String)> {
-        let name = name.trim();
-        let who = self.find(name, purpose).map_err(|(status, why)| (status, why.into()))?;
+    pub(super) async fn look_up(&self, name: &str) -> Result<Lookup, (u16, String)> {
+        let who = self.find(name.trim()).map_err(|(status, why)| (status, why.into()))?;
+        self.describe(who).await
+    }
+
+    fn account_name(&self, account: AccountId) -> String {
+        self.directory()
+            .holder(account)
+            .map_or(key::account_label(account), |(name, _)| name.into())
+    }
+
+    async fn describe(&self, who: Who) -> Result<Lookup, (u16, String)> {
         let (account, address) = match who {
             Who::Account(id, _) => (Some(id), None),
             Who::Address(address) => (None, Some(address)),
             Who::Caller(_) => (None, None),
         };
         let rules = self.limiter().own_rules();
-        let mut shown = account.map(|account| {
-            self.directory()
-                .holder(account)
-                .map_or(key::account_label(account), |(name, _)| name.into())
-        });
-        let mut not_reset = Vec::new();
-        if let (Some(account), Purpose::Reset) = (account, purpose) {
-            // Tokens and endpoints cannot be asked whether an account exists.
-            let is_seen = self.directory().holder(account).is_some()
-                || self
-                    .limiter()
-                    .summary()
-                    .fleet(self.now())
-                    .account_behind(&key::account_label(account))
-                    .is_some()
-                || self
-                    .statement(who, Purpose::Look)
-                    .await?
-                    .limits
-                    .iter()
-                    .any(|line| line.used > Some(0) || line.blocked_seconds.is_some());
-            if !is_seen {
-                return Err((
-                    404,
-                    "the limiter has no usage, block or recent traffic of such an account".into(),
-                ));
-            }
-            self.statement(who, purpose).await?;
-            self.limiter().announce(Reset { number: rand::random(), account }, self.now());
-            shown = shown.filter(|_| name.starts_with(HASHED)).or(Some(name.into()));
-            log::info!(
-                "the usage and blocks of the account {:?} were reset",
-                shown.as_deref().unwrap_or_default()
-            );
-            let others =
-                rules.file.policies.iter().filter(|policy| {
-                    policy.counts_accounts() && policy.key.parts != [Part::Account]
-                });
-            not_reset = others
-                .map(|policy| policy.name.clone())
-                .collect::<BTreeSet<_>>()
-                .into_iter()
-                .collect();
-        }
-
         let mut statement = self.statement(who, Purpose::Look).await?;
         let now = self.now();
         let summary = self.limiter().summary().fleet(now);
@@ -128,14 +125,14 @@ impl Service {
                 line.blocked_seconds.or(reported.map(|left| left.whole_seconds()));
         }
         Ok(Lookup {
-            account: shown,
-            not_reset,
+            account: account.map(|account| self.account_name(account)),
+            not_reset: Vec::new(),
             address: address.map(|address| address.to_string()),
             statement,
         })
     }
 
-    fn find(&self, name: &str, purpose: Purpose) -> Result<Who, (u16, &'static str)> {
+    fn find(&self, name: &str) -> Result<Who, (u16, &'static str)> {
         let id = if name.starts_with(HASHED) {
             let summary = self.limiter().summary().fleet(self.now());
             summary
@@ -151,9 +148,6 @@ impl Service {
         let address = address::parse(name.split('/').next().unwrap_or_default().as_bytes());
         match (directory.holder(id), address) {
             (Some((_, tier)), _) => Ok(Who::Account(id, tier)),
-            (None, Some(_)) if purpose == Purpose::Reset => {
-                Err((400, "only an account can be reset; to free an address, add it to exempt"))
-            }
             (None, Some((address, _))) => Ok(Who::Address(address)),
             (None, None) if is_complete || name.is_empty() => {
                 Err((404, "that is neither an address nor an account in the keys file"))
@@ -168,5 +162,19 @@ impl Service {
         query
             .statement(&results, self.now())
             .ok_or((503, "the store did not answer; try again".into()))
+    }
+}
+
+/// Says what a reset cleared, from the account's statement before it.
+fn cleared(before: &Statement) -> String {
+    let used: Vec<String> = (before.limits.iter())
+        .filter_map(|line| {
+            Some(format!("{} of {}", line.used.filter(|used| *used > 0)?, line.policy))
+        })
+        .collect();
+    if used.is_empty() {
+        "cleared its usage and blocks".into()
+    } else {
+        format!("cleared its usage and blocks; it had used {}", used.join(", "))
     }
 }

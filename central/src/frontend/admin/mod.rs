@@ -2,6 +2,7 @@
 //!
 //! The token is a header and never a cookie, so a browser sends it for no other page.
 
+mod audit;
 mod charts;
 mod failed_sign_ins;
 mod guard;
@@ -19,7 +20,6 @@ use hyper::body::{Bytes, Incoming};
 use hyper::header::{self, HeaderValue};
 use hyper::http::uri::Authority;
 use hyper::{Method, Request, Response};
-use levee::wire::Purpose;
 pub use lookups::Lookup;
 pub use operator::{Operator, Role};
 use serde::Serialize;
@@ -79,11 +79,34 @@ async fn respond_with_sign_in(
     let is_page = request.method() == Method::GET && request.uri().path() == "/";
     match sign_in {
         SignIn::Accepted(_) if is_page => page(200),
-        SignIn::Accepted(operator) => respond_to_operator(service, request, &operator).await,
+        SignIn::Accepted(operator) if request.method() == Method::GET => {
+            respond_to_operator(service, request, &operator).await
+        }
+        SignIn::Accepted(operator) => make_change(service, request, operator).await,
         // The page is sent without a token too: it holds no data, and asks the user for a token.
         _ if is_page => page(401),
         _ => failure(401, guard.refusal()),
     }
+}
+
+/// Serves a request that may change something. It runs as a task of its own, so that a caller who
+/// hangs up cannot leave a change half made, or out of the audit log.
+async fn make_change(
+    service: Arc<Service>,
+    request: Request<Incoming>,
+    operator: Operator,
+) -> HttpResponse {
+    if operator.role == Role::Viewer {
+        return failure(403, "this token is a viewer's, and only an operator can change anything");
+    }
+    let change = tokio::spawn(async move {
+        let response = respond_to_operator(Arc::clone(&service), request, &operator).await;
+        if response.status().is_success() {
+            service.save_audit_log().await;
+        }
+        response
+    });
+    change.await.unwrap_or_else(|_| failure(500, "the change could not be finished"))
 }
 
 /// Serves the API, which needs a token.
@@ -93,9 +116,6 @@ async fn respond_to_operator(
     operator: &Operator,
 ) -> HttpResponse {
     let (head, _body) = request.into_parts();
-    if head.method != Method::GET && operator.role == Role::Viewer {
-        return failure(403, "this token is a viewer's, and only an operator can change anything");
-    }
     let query = head.uri.query().unwrap_or_default().as_bytes();
     let parameter = |name: &str| {
         form_urlencoded::parse(query)
@@ -107,19 +127,15 @@ async fn respond_to_operator(
     match (&head.method, head.uri.path()) {
         (&Method::GET, "/api/whoami") => in_json(200, operator),
         (&Method::GET, "/api/audit") => {
-            let number = |name| parameter(name).and_then(|text| text.parse().ok());
-            let (offset, limit) = (number("offset").unwrap_or(0), number("limit").unwrap_or(50));
-            in_json(200, &service.audit_log().page(offset, limit))
+            json_or_failure(service.audit_page(parameter("offset"), parameter("limit")).await)
         }
         (&Method::GET, "/api/top") => {
             off_thread(service, |service| in_json(200, &service.overview().1)).await
         }
         (&Method::GET, "/api/dashboard") => off_thread(service, dashboard).await,
-        (&Method::GET, "/api/usage") => {
-            json_or_failure(service.look_up(&name, Purpose::Look).await)
-        }
+        (&Method::GET, "/api/usage") => json_or_failure(service.look_up(&name).await),
         (&Method::POST, "/api/reset") => {
-            json_or_failure(service.reset(operator, &name, parameter("reason")).await)
+            json_or_failure(service.reset(operator, &name, parameter("reason").as_deref()).await)
         }
         _ => failure(404, "there is no such path for that method"),
     }

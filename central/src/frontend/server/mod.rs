@@ -18,6 +18,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 pub use super::admin::{Guard, Lookup, Operator, Reserved, Role, TokenFile};
+pub use super::audit::{AuditEntry, AuditPage, Change};
 pub use super::service::Service;
 pub use crate::backend::place::{Copied, Place, copy};
 use crate::backend::{Backend, system_time};
@@ -63,6 +64,10 @@ impl Server {
                 tokio::time::sleep(PUBLISH_INTERVAL).await;
             }
         });
+        let audited = Arc::clone(&service);
+        runtime.spawn(
+            async move { audited.audit_log().keep_saving(audited.limiter().backend()).await },
+        );
         let (stop_upkeep, stopped) = mpsc::channel();
         let kept = Arc::clone(&service);
         let upkeep = std::thread::spawn(move || {
@@ -81,6 +86,7 @@ impl Server {
     pub fn stop(self) -> Result<(), StoreError> {
         drop((self.stop_accepting, self.stop_upkeep));
         self.threads.pick().block_on(self.accepting.join_all());
+        self.threads.pick().block_on(self.service.save_audit_log());
         drop(self.threads);
         let _ = self.upkeep.join();
         self.service.limiter().backend().close()
