@@ -37,6 +37,8 @@ pub enum Event {
     /// The host is acting on an [`Action::Wake`].
     Woken,
     ResponseHeaders,
+    /// Only for a response that has trailers.
+    ResponseTrailers,
     /// The stream is over, whether it was answered or its client left.
     End,
 }
@@ -153,9 +155,11 @@ impl<S: CounterStore> Worker<S> {
     ) -> Step {
         let known = match event {
             Event::Connection | Event::RequestHeaders => None,
-            Event::Woken | Event::ResponseHeaders | Event::End => self.take(id),
+            Event::Woken | Event::ResponseHeaders | Event::ResponseTrailers | Event::End => {
+                self.take(id)
+            }
         };
-        if event != Event::ResponseHeaders
+        if !matches!(event, Event::ResponseHeaders | Event::ResponseTrailers)
             || known.as_ref().is_some_and(Exchange::needs_time_for_response)
         {
             self.context.now = clock();
@@ -171,8 +175,13 @@ impl<S: CounterStore> Worker<S> {
             (Event::ResponseHeaders, Some(exchange)) => {
                 (Step::Continue, exchange.respond(id, stream, context))
             }
+            (Event::ResponseTrailers, Some(exchange)) => {
+                (Step::Continue, exchange.take_trailers(id, stream, context))
+            }
             (Event::End, Some(exchange)) => (Step::Continue, exchange.end(id, context)),
-            (Event::ResponseHeaders | Event::End, None) => (Step::Continue, None),
+            (Event::ResponseHeaders | Event::ResponseTrailers | Event::End, None) => {
+                (Step::Continue, None)
+            }
         };
         self.keep(id, exchange);
         step

@@ -5,7 +5,9 @@ use std::fmt::Display;
 
 use levee::config::CallerList;
 use levee::config::Central;
+use levee::config::Count;
 use levee::config::{Action, OnFailure, Scope, Share};
+use levee::grpc_status;
 use levee::request::client_ip::ClientIp;
 use levee::request::key::{ApiKeySource, Key, Part};
 use levee::request::route::Pattern;
@@ -57,11 +59,24 @@ pub fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
     sentences
 }
 
+/// Such as `status 4xx, or gRPC status NOT_FOUND`. `join` makes one phrase of a list.
+pub fn counted_statuses(count: &Count, join: impl Fn(&[String]) -> String) -> String {
+    let http: Vec<String> = count.statuses.iter().map(ToString::to_string).collect();
+    let names = count.grpc_statuses.iter().map(|&code| grpc_status::NAMES[usize::from(code)]);
+    let grpc: Vec<String> = names.map(String::from).collect();
+    let lists = [("status", http), ("gRPC status", grpc)];
+    let phrases = lists.iter().filter(|(_, list)| !list.is_empty());
+    phrases.map(|(kind, list)| format!("{kind} {}", join(list))).collect::<Vec<_>>().join(", or ")
+}
+
 fn describe_consequences(policy: &Policy, config: &Config) -> impl Iterator<Item = String> {
     let count = policy.count.as_ref().map(|count| {
         let reserve =
             if count.reserves { ", and requests until they have their answer" } else { "" };
-        format!("Counts only answers with status {}{reserve}.", listed(&count.statuses, "or"))
+        format!(
+            "Counts only answers with {}{reserve}.",
+            counted_statuses(count, |names| listed(names, "or"))
+        )
     });
     let is_tag = policy.action == Action::Tag;
     let tag = is_tag
@@ -148,28 +163,36 @@ fn subject(key: &Key, config: &Config) -> String {
         32 => format!("address (IPv6 by /{})", key.prefixes.ipv6),
         bits => format!("network (IPv4 by /{bits}, IPv6 by /{})", key.prefixes.ipv6),
     };
-    let parts = key.parts.iter().map(|part| match (part, &config.api_key) {
-        (Part::Ip | Part::Global, _) => address.clone(),
-        (Part::ApiKey, ApiKeySource::Bearer) => "bearer token".into(),
-        (Part::ApiKey, ApiKeySource::Header(name)) => format!("API key in the header {name}"),
-        (Part::ApiKey, ApiKeySource::Query(name)) => {
-            format!("API key in the query parameter {name}")
-        }
-        (Part::Header(name), _) => format!("value of the header {name}"),
-        (Part::Query(name), _) => format!("value of the query parameter {name}"),
-        (Part::Cookie(name), _) => format!("value of the cookie {name}"),
-        (Part::Claim(name), _) => format!("value of the JWT claim {name}"),
-        (Part::Account, _) => "account".into(),
-        (Part::ClientCert, _) => "client certificate".into(),
+    let parts = key.parts.iter().map(|part| match part {
+        Part::Ip | Part::Global => address.clone(),
+        Part::ApiKey => listed(config.api_key.iter().map(api_key_source), "or"),
+        Part::Header(name) => format!("value of the header {name}"),
+        Part::Query(name) => format!("value of the query parameter {name}"),
+        Part::Cookie(name) => format!("value of the cookie {name}"),
+        Part::Claim(name) => format!("value of the JWT claim {name}"),
+        Part::Account => "account".into(),
+        Part::ClientCert => "client certificate".into(),
+        Part::Path => "path".into(),
+        Part::PathSegment(name) => format!("value of {{{name}}} in the path"),
     });
+    let parts = listed(parts, "and");
+    let case = if key.ignores_case { " in any letter case" } else { "" };
     match key.parts[..] {
         [Part::Global] => "everybody together".into(),
-        [Part::Ip] => format!("each {address}"),
         [Part::Account] => "each account, and callers without one by address".into(),
-        _ => format!(
-            "each {}, with the address in place of what a request lacks",
-            listed(parts, "and")
-        ),
+        _ if key.parts.iter().all(|part| *part == Part::Ip || part.is_in_path()) => {
+            format!("each {parts}{case}")
+        }
+        _ => format!("each {parts}{case}, with the address in place of what a request lacks"),
+    }
+}
+
+fn api_key_source(source: &ApiKeySource) -> String {
+    match source {
+        ApiKeySource::Header(name) => format!("API key in the header {name}"),
+        ApiKeySource::Query(name) => format!("API key in the query parameter {name}"),
+        ApiKeySource::Bearer => "bearer token".into(),
+        ApiKeySource::Basic => "API key in Basic credentials".into(),
     }
 }
 

@@ -8,6 +8,8 @@ use levee::request::route::Pattern;
 use levee::{Config, Policy};
 use levee_central::usage::allowance;
 
+use crate::describe::counted_statuses;
+
 /// Shadows and tags refuse nobody, so they are left out.
 pub fn to_markdown(config: &Config) -> String {
     let policies: Vec<&Policy> = config
@@ -49,7 +51,8 @@ fn row(plan: &str, policy: &Policy) -> String {
     let window = rule.filter(|rule| !rule.holds_permits()).map(|rule| rule.window.to_string());
     let prices =
         policy.cost.routes.iter().map(|(route, cost)| format!("{} costs {cost}", route.text));
-    let statuses = policy.count.iter().flat_map(|count| &count.statuses).map(u16::to_string);
+    let statuses =
+        policy.count.as_ref().map(|count| counted_statuses(count, |names| names.join(", ")));
     let limit = [allowance(
         rule.map(|rule| rule.limit),
         rule.map_or(0, |rule| rule.burst),
@@ -59,7 +62,7 @@ fn row(plan: &str, policy: &Policy) -> String {
     .chain((policy.cost.default != 1).then(|| format!("a request costs {}", policy.cost.default)))
     .chain(prices)
     .chain(policy.cost.response_header.as_ref().map(|_| "the cost depends on the answer".into()))
-    .chain(phrase("counts answers with status ", statuses.collect::<Vec<_>>().join(", ")));
+    .chain(phrase("counts answers with ", statuses.unwrap_or_default()));
     let counted = policy.key.parts.iter().map(|part| match part {
         Part::Ip if policy.key.prefixes.ipv4 < 32 => "network".into(),
         Part::Ip => "address".into(),

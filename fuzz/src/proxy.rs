@@ -42,6 +42,18 @@ impl levee::Response for Request<'_> {
         Some(401)
     }
 
+    fn response_header(&self, _: &str) -> Option<Vec<u8>> {
+        None
+    }
+
+    fn trailer(&self, _: &str) -> Option<Vec<u8>> {
+        Some(b"16".into())
+    }
+
+    fn take_trailer(&self, _: &str) -> Option<Vec<u8>> {
+        Some(b"4e9".into())
+    }
+
     fn take_header(&self, _: &str) -> Option<Vec<u8>> {
         Some(b"4e9".into())
     }
@@ -71,7 +83,13 @@ impl Proxy {
     /// `reply` is what the limiter says to each of the first few calls after every event.
     pub fn serve(&mut self, request: &Request, reply: &[u8]) {
         let now = self.now;
-        for event in [Event::RequestHeaders, Event::Woken, Event::ResponseHeaders, Event::End] {
+        for event in [
+            Event::RequestHeaders,
+            Event::Woken,
+            Event::ResponseHeaders,
+            Event::ResponseTrailers,
+            Event::End,
+        ] {
             self.worker.handle(StreamId(1), event, request, || now);
             self.worker.handle_timeout(now);
             for _ in 0..3 {

@@ -12,6 +12,9 @@ pub type Headers = Vec<(Cow<'static, str>, Cow<'static, [u8]>)>;
 pub(crate) const UNTRUSTED_CERTIFICATE: &str = ":untrusted-certificate";
 pub(crate) const RESUMED_SESSION: &str = ":resumed-session";
 
+/// For the same reason, a response's trailers are among its headers, with this before each name.
+pub(crate) const TRAILER: &str = ":trailer:";
+
 /// A request, and how the origin would respond to it.
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -131,6 +134,11 @@ impl Request {
         self
     }
 
+    /// Adds a trailer to the origin's response, such as `grpc-status`.
+    pub fn origin_trailer(self, name: &str, value: impl AsRef<[u8]>) -> Request {
+        self.origin_header(&format!("{TRAILER}{name}"), value)
+    }
+
     /// Makes the origin take this long.
     pub fn takes(self, duration: Duration) -> Request {
         Request { duration, ..self }
@@ -201,7 +209,7 @@ impl From<&Request> for Request {
 pub struct Response {
     /// 0 if the client left before any response, and for a connection.
     pub status: u16,
-    /// The response's headers, with names in lower case.
+    /// The response's headers, with names in lower case. Read its trailers with [`trailer`](Response::trailer).
     pub headers: Vec<(String, String)>,
     /// Empty for the origin's responses.
     pub body: String,
@@ -224,6 +232,11 @@ impl Response {
     pub fn header(&self, name: &str) -> Option<&str> {
         let found = self.headers.iter().find(|(present, _)| present.eq_ignore_ascii_case(name));
         found.map(|(_, value)| value.as_str())
+    }
+
+    /// The first value of a trailer, in any letter case.
+    pub fn trailer(&self, name: &str) -> Option<&str> {
+        self.header(&format!("{TRAILER}{name}"))
     }
 
     /// A header's value as a whole number.

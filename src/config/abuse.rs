@@ -1,16 +1,15 @@
-//! Parses the fields that make abuse expensive: a policy's `penalty`, `count` and `action`, and the
+//! Parses the fields that make abuse expensive: a policy's `penalty` and `action`, and the
 //! file's `connections`.
 
 use super::ConnectionLimits;
 use super::json::{Node, Object};
 use super::{Limit, duration, rule};
-use crate::config::{Action, Cost, Count};
+use crate::config::Action;
 use crate::prelude::*;
 use crate::request::client_ip::ClientIp;
 use crate::request::key::{Key, Part};
 use crate::{Algorithm, Millis, Rule};
 
-pub const COUNT_FIELDS: &[&str] = &["status", "reserve"];
 pub const CONNECTIONS_FIELDS: &[&str] = &["limit", "window", "concurrent"];
 const MAX_BLOCKS: usize = 32;
 
@@ -27,26 +26,6 @@ pub fn blocks(policy: &Object, key: Option<&Key>) -> Option<Vec<Millis>> {
         }
         list.nonempty_list(MAX_BLOCKS, |node| duration::span(node, duration::MAX_WINDOW))
     })
-}
-
-pub fn count(policy: &Object, rule: Option<Rule>, cost: Option<&Cost>) -> Option<Option<Count>> {
-    let Some(node) = policy.get("count") else { return Some(None) };
-    let algorithm = rule.map(|rule| rule.algorithm);
-    if algorithm == Some(Algorithm::LeakyBucket) {
-        node.reject(
-            "cannot work on a queue, which has to pace a request before its answer is known",
-        );
-    } else if algorithm == Some(Algorithm::Concurrency) {
-        node.reject("cannot work with \"concurrency\", which frees a slot whatever the answer is");
-    } else if cost.is_some_and(|cost| cost.response_header.is_some()) {
-        node.reject("cannot work with \"response_header\", as both say what an answer costs");
-    }
-    let fields = node.object(COUNT_FIELDS)?;
-    let statuses = fields.require("status").and_then(|list| {
-        list.nonempty_list(500, |node| node.integer(100..=599).map(|status| status as u16))
-    });
-    let reserves = fields.optional("reserve", true, Node::boolean);
-    Some(Some(Count { statuses: statuses?, reserves: reserves? }))
 }
 
 /// A denial is a refusal that needs no counter.

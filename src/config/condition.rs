@@ -12,6 +12,7 @@ use crate::account::AccountId;
 use crate::prelude::*;
 use crate::request::address::Networks;
 use crate::request::key::Part;
+use crate::request::route::{self, PathReader, Pattern};
 use crate::request::wildcard::{Wildcard, push_folded};
 
 const MAX_PARTS: usize = 16;
@@ -42,6 +43,8 @@ pub struct Entry {
     /// The texts without a `*`, in lower case.
     pub(crate) exact: HashSet<Vec<u8>>,
     pub(crate) wildcards: Vec<Wildcard>,
+    /// Has the policy's routes only for `path:NAME`.
+    pub(crate) path_reader: PathReader,
 }
 
 impl Condition {
@@ -61,7 +64,8 @@ impl Condition {
         let mut builders: Vec<Builder> = Vec::new();
         for (name, value) in pairs {
             let name = name.as_ref();
-            let part = part(name).map_err(|why| format!("the part {} {why}", quoted(name)))?;
+            let part =
+                part(name, Some(&[])).map_err(|why| format!("the part {} {why}", quoted(name)))?;
             let position = builders.iter().position(|builder| builder.entry.part == part);
             let mut builder = position.map_or_else(|| Builder::new(part), |at| builders.remove(at));
             let added = builder.add(value.as_ref());
@@ -129,6 +133,7 @@ impl Entry {
             accounts: HashSet::new(),
             exact: HashSet::new(),
             wildcards: Vec::new(),
+            path_reader: PathReader::default(),
         }
     }
 
@@ -171,7 +176,11 @@ impl Builder {
             Part::Account => _ = self.entry.accounts.insert(AccountId::of(text.as_bytes())),
             _ => {
                 let mut folded = Vec::new();
-                push_folded(text.as_bytes(), &mut folded);
+                if self.entry.part == Part::Path {
+                    push_folded(&route::condition_path(text)?, &mut folded);
+                } else {
+                    push_folded(text.as_bytes(), &mut folded);
+                }
                 match Wildcard::new(&folded) {
                     Some(wildcard) => self.entry.wildcards.push(wildcard),
                     None => _ = self.entry.exact.insert(folded),
@@ -187,15 +196,15 @@ impl Builder {
     }
 }
 
-fn part(name: &str) -> Result<Part, String> {
+fn part(name: &str, routes: Option<&[Pattern]>) -> Result<Part, String> {
     match key::part(name)? {
         Part::Global => Err("is the same for every request, so it cannot be a condition".into()),
-        part => Ok(part),
+        part => key::check_routes(&part, routes).map(|()| part),
     }
 }
 
-/// Reads `when` or `unless`.
-pub fn read(node: Node) -> Option<Condition> {
+/// Reads `when` or `unless`. `routes` is `None` if they have a fault of their own.
+pub fn read(node: Node, routes: Option<&[Pattern]>) -> Option<Condition> {
     let fields = node.entries()?;
     if fields.is_empty() {
         return node.fault("is empty; add an entry such as \"header:user-agent\": \"*bot*\"");
@@ -204,15 +213,19 @@ pub fn read(node: Node) -> Option<Condition> {
         return node.fault(format_args!("has more than the limit of {MAX_PARTS} entries"));
     }
     // Every entry is read before any failure counts, so that one run finds all the errors.
-    let entries: Vec<_> = fields.into_iter().map(|(name, values)| entry(name, values)).collect();
+    let entries: Vec<_> =
+        fields.into_iter().map(|(name, values)| entry(name, values, routes)).collect();
     entries.into_iter().collect::<Option<_>>().map(Condition::new)
 }
 
-fn entry(name: &str, values: Node) -> Option<Entry> {
-    let mut builder = match part(name) {
+fn entry(name: &str, values: Node, routes: Option<&[Pattern]>) -> Option<Entry> {
+    let mut builder = match part(name, routes) {
         Ok(part) => Builder::new(part),
         Err(why) => return values.called("the part").fault(format_args!("{} {why}", quoted(name))),
     };
+    if let (Part::PathSegment(_), Some(routes)) = (&builder.entry.part, routes) {
+        builder.entry.path_reader = PathReader::new(routes);
+    }
     let label = format!("the value of {}", quoted(name));
     values.called(&label).nonempty_list(MAX_VALUES, |value| {
         match (value.as_boolean(), value.as_text()) {

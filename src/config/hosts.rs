@@ -6,7 +6,7 @@ use crate::Config;
 use crate::config::{Action, Condition};
 use crate::prelude::*;
 use crate::request::client_ip::ClientIp;
-use crate::request::key::{ApiKeySource, Part};
+use crate::request::key::Part;
 
 /// `lacks` is a comma-separated list of the host's missing features, such as `queues,calls`.
 pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
@@ -16,6 +16,8 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
     const CALLS: (&str, &str) = ("calls", "way to call the limiter");
     const HEADERS: (&str, &str) = ("headers", "way to read and set whole headers");
     const ANSWERS: (&str, &str) = ("answers", "way to see every answer");
+    const TRAILERS: (&str, &str) =
+        ("trailers", "way to read trailers, which \"grpc_status\" needs");
 
     let reject = |object: &Object, field: &str, is_used: bool, (name, lacking): (&str, &str)| {
         if is_used && lacks.split(',').any(|lacked| lacked.trim() == name) {
@@ -37,7 +39,7 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
     {
         reject(&fields, "algorithm", policy.queues(), QUEUES);
         let is_in_header = |part: &Part| match part {
-            Part::ApiKey => !matches!(config.api_key, ApiKeySource::Query(_)),
+            Part::ApiKey => config.api_key.iter().any(|source| source.header().is_some()),
             part => matches!(part, Part::Header(_) | Part::Cookie(_)),
         };
         let readers: [(&str, Vec<&Part>); 3] = [
@@ -53,6 +55,7 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
         reject(&fields, "action", policy.action == Action::Tag, HEADERS);
         reject(&fields, "advertise", policy.advertise, HEADERS);
         reject(&fields, "count", true, ANSWERS);
+        reject(&fields, "count", policy.counts_grpc_statuses(), TRAILERS);
         reject(&fields, "cost", policy.cost.response_header.is_some(), ANSWERS);
         let field = match fields.get("tier") {
             Some(_) => "tier",

@@ -1,13 +1,17 @@
-//! Parses the fields that say what a policy counts by: `key`, the address prefixes and `api_key`.
+//! Parses the fields that say what a policy counts by: `key`, the address prefixes, `ignore_case`
+//! and `api_key`.
 
-use super::fault::suggestion;
+use super::fault::{quoted, suggestion};
 use super::json::{Node, Object};
 use crate::prelude::*;
 use crate::request::address::Prefixes;
+use crate::request::authorization;
 use crate::request::key::{ApiKeySource, Key, Part};
+use crate::request::route::{PathReader, Pattern};
 
 const MAX_PARTS: usize = 8;
-const KINDS: [&str; 9] = [
+const MAX_API_KEY_SOURCES: usize = 8;
+const KINDS: [&str; 11] = [
     "ip",
     "account",
     "api_key",
@@ -15,14 +19,22 @@ const KINDS: [&str; 9] = [
     "query:NAME",
     "cookie:NAME",
     "claim:NAME",
+    "path",
+    "path:NAME",
     "client_cert",
     "global",
 ];
 
-pub fn key(policy: &Object) -> Option<Key> {
+/// `routes` is `None` if they have a fault of their own.
+pub fn key(policy: &Object, routes: Option<&[Pattern]>) -> Option<Key> {
     let default = if policy.get("tier").is_some() { Part::Account } else { Part::Ip };
     let parts = policy.optional("key", vec![default], |list| {
-        let mut parts = list.nonempty_list(MAX_PARTS, |node| node.parsed(part))?;
+        let mut parts = list.nonempty_list(MAX_PARTS, |node| {
+            node.parsed(|text| {
+                let part = part(text)?;
+                check_routes(&part, routes).map(|()| part)
+            })
+        })?;
         parts.sort();
         parts.dedup();
         if parts.len() > 1 && parts.contains(&Part::Global) {
@@ -41,7 +53,46 @@ pub fn key(policy: &Object) -> Option<Key> {
     };
     let (ipv4, ipv6) =
         (length("ipv4_prefix", default.ipv4, 32), length("ipv6_prefix", default.ipv6, 128));
-    Some(Key { parts: parts?, prefixes: Prefixes { ipv4: ipv4?, ipv6: ipv6? } })
+    let ignores_case = ignores_case(policy, parts.as_deref());
+    let parts = parts?;
+    let path_reader = if parts.iter().any(Part::is_in_path) {
+        PathReader::new(routes.unwrap_or_default())
+    } else {
+        PathReader::default()
+    };
+    let prefixes = Prefixes { ipv4: ipv4?, ipv6: ipv6? };
+    Some(Key { parts, prefixes, ignores_case: ignores_case?, path_reader })
+}
+
+fn ignores_case(policy: &Object, parts: Option<&[Part]>) -> Option<bool> {
+    if let Some(parts) = parts {
+        let looks_up_keys = policy.get("tier").is_some() || parts.contains(&Part::Account);
+        let is_free_text = |part: &Part| match part {
+            Part::Ip | Part::Account | Part::Global => false,
+            Part::ApiKey => !looks_up_keys,
+            _ => true,
+        };
+        if !parts.iter().any(is_free_text) {
+            policy.useless("ignore_case", "no part of the key is text that a client can respell");
+        }
+    }
+    policy.optional("ignore_case", false, Node::boolean)
+}
+
+/// Checks that each of a policy's routes has the segment that a part names.
+pub fn check_routes(part: &Part, routes: Option<&[Pattern]>) -> Result<(), String> {
+    let (Part::PathSegment(name), Some(routes)) = (part, routes) else { return Ok(()) };
+    let placeholder = quoted(&format!("{{{name}}}")).to_string();
+    if routes.is_empty() {
+        return Err(format!("needs a \"route\" with the segment {placeholder}"));
+    }
+    match routes.iter().find(|route| route.positions_of(name).count() != 1) {
+        Some(route) => Err(format!(
+            "needs the segment {placeholder} exactly once in the route {}",
+            quoted(&route.text)
+        )),
+        None => Ok(()),
+    }
 }
 
 pub fn part(text: &str) -> Result<Part, String> {
@@ -53,6 +104,8 @@ pub fn part(text: &str) -> Result<Part, String> {
         ("api_key", None) => Ok(Part::ApiKey),
         ("client_cert", None) => Ok(Part::ClientCert),
         ("global", None) => Ok(Part::Global),
+        ("path", None) => Ok(Part::Path),
+        ("path", Some("")) => Err("needs a name after its colon, such as \"path:id\"".into()),
         ("header" | "query" | "cookie" | "claim", None | Some("")) => {
             Err("needs a name after a colon, such as \"header:x-user\"".into())
         }
@@ -61,6 +114,7 @@ pub fn part(text: &str) -> Result<Part, String> {
         ("query", Some(name)) => Ok(Part::Query(name.into())),
         ("cookie", Some(name)) => Ok(Part::Cookie(name.into())),
         ("claim", Some(name)) => Ok(Part::Claim(name.into())),
+        ("path", Some(name)) => Ok(Part::PathSegment(name.trim_matches(['{', '}']).into())),
         (kind, _) => Err(format!("is unknown; {}", suggestion(kind, &KINDS))),
     }
 }
@@ -78,11 +132,25 @@ pub fn header_name(text: &str) -> Result<String, String> {
     }
 }
 
-pub fn api_key_source(node: Node) -> Option<ApiKeySource> {
+pub fn api_key_sources(list: Node) -> Option<Vec<ApiKeySource>> {
+    let sources = list.nonempty_list(MAX_API_KEY_SOURCES, api_key_source)?;
+    let has_scheme =
+        sources.contains(&ApiKeySource::Bearer) || sources.contains(&ApiKeySource::Basic);
+    if has_scheme && sources.contains(&ApiKeySource::Header(authorization::HEADER.into())) {
+        return list.fault(
+            "cannot join \"header:authorization\" with \"bearer\" or \"basic\", as one header \
+             would then hold two different keys",
+        );
+    }
+    Some(sources)
+}
+
+fn api_key_source(node: Node) -> Option<ApiKeySource> {
     node.parsed(|text| match part(text) {
         _ if text.trim().eq_ignore_ascii_case("bearer") => Ok(ApiKeySource::Bearer),
+        _ if text.trim().eq_ignore_ascii_case("basic") => Ok(ApiKeySource::Basic),
         Ok(Part::Header(name)) => Ok(ApiKeySource::Header(name)),
         Ok(Part::Query(name)) => Ok(ApiKeySource::Query(name)),
-        _ => Err("must be \"header:NAME\", \"query:NAME\" or \"bearer\""),
+        _ => Err("must be \"header:NAME\", \"query:NAME\", \"bearer\" or \"basic\""),
     })
 }

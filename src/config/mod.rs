@@ -4,6 +4,7 @@ mod abuse;
 mod callers;
 mod condition;
 mod connections;
+mod count;
 pub mod duration;
 mod fault;
 mod hosts;
@@ -31,11 +32,13 @@ use crate::request::client_ip::ClientIp;
 use crate::request::key::{ApiKeySource, Part};
 pub use condition::{Condition, Entry, MAX_WILDCARDS};
 pub use connections::ConnectionLimits;
+pub(crate) use count::ResponseStatus;
+pub use count::{Count, StatusPattern};
 pub use overrides::Override;
 pub use plans::{Central, GRACE, IdentityClaims, Plans, Tiers};
 pub(crate) use policy::host_matches;
 pub use policy::{
-    AccountCheck, Action, Cost, Count, Limit, OnFailure, Policy, Scope, Settlement, Share, Stage,
+    AccountCheck, Action, Cost, Limit, OnFailure, Policy, Scope, Settlement, Share, Stage,
 };
 pub(crate) use template::JSON;
 pub use template::{Body, HeaderStyle, Template};
@@ -75,7 +78,7 @@ pub const FIELDS: [(&str, &[&str]); 11] = [
     ("table", TABLE_FIELDS),
     ("identity", plan_fields::IDENTITY_FIELDS),
     ("central", plan_fields::CENTRAL_FIELDS),
-    ("count", abuse::COUNT_FIELDS),
+    ("count", count::COUNT_FIELDS),
     ("connections", abuse::CONNECTIONS_FIELDS),
 ];
 
@@ -85,7 +88,8 @@ pub struct Config {
     pub client_ip: ClientIp,
     pub exempt: CallerList,
     pub deny: CallerList,
-    pub api_key: ApiKeySource,
+    /// The places where a request may carry its key, of which there is at least one.
+    pub api_key: Vec<ApiKeySource>,
     pub plans: Plans,
     pub central: Central,
     pub connections: ConnectionLimits,
@@ -129,8 +133,8 @@ fn read(file: &Object, lacks: &str) -> Option<Config> {
     let client_ip = file.optional("client_ip", ClientIp::Peer, callers::client_ip);
     let lists = callers::lists(file);
     let is_shadow = policy_entry::is_shadow(file);
-    let api_key =
-        file.optional("api_key", ApiKeySource::Header("x-api-key".into()), key::api_key_source);
+    let default_sources = vec![ApiKeySource::Header("x-api-key".into())];
+    let api_key = file.optional("api_key", default_sources, key::api_key_sources);
     let response = file.optional("response", Template::default(), template::read);
     let logs_refusals = file.optional("log_refusals", false, Node::boolean);
     let usage_path = file.optional("usage_path", None, |node| node.parsed(usage_path).map(Some));

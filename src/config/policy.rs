@@ -5,7 +5,7 @@ use core::net::IpAddr;
 use super::name;
 use crate::account::{Account, AccountId, Subject, subject_hash};
 use crate::algorithm::Penalty;
-use crate::config::{Body, Condition, Tiers};
+use crate::config::{Body, Condition, Count, Tiers};
 use crate::hash::stable_hash;
 use crate::prelude::*;
 use crate::request::key::{Key, Part, push_address, push_text};
@@ -157,27 +157,12 @@ pub enum Action {
     Shadow,
 }
 
-/// The responses that a policy counts, if not all.
-#[derive(Clone, Debug)]
-pub struct Count {
-    pub statuses: Vec<u16>,
-    /// Whether a request is charged while its response is unknown.
-    pub reserves: bool,
-}
-
-impl Count {
-    /// A response whose status the host does not give is counted, since it may be a failure.
-    pub fn covers(&self, status: Option<u16>) -> bool {
-        status.is_none_or(|status| self.statuses.contains(&status))
-    }
-}
-
 #[derive(Clone, Debug)]
 pub struct Cost {
     pub default: Units,
     /// The most specific first.
     pub routes: Vec<(Pattern, Units)>,
-    /// The origin's header whose value replaces what was charged up front.
+    /// The origin's header, or else trailer, whose value replaces what was charged up front.
     pub response_header: Option<String>,
 }
 
@@ -204,7 +189,7 @@ impl Share {
 impl Policy {
     /// A policy that no file has: each proxy applies `limit` to each address whose request meets `when`.
     pub(crate) fn for_each_address(name: String, when: Condition, limit: Limit) -> Policy {
-        let key = Key { parts: vec![Part::Ip], prefixes: Default::default() };
+        let key = Key { parts: vec![Part::Ip], ..Key::default() };
         Policy {
             identity: name::counters_identity(&name, &key, limit.shape()),
             name,
@@ -297,6 +282,16 @@ impl Policy {
         } else {
             Stage::Arrival
         }
+    }
+
+    /// Whether it cannot be applied to a request whose path is unknown.
+    pub fn needs_path(&self) -> bool {
+        let mut conditions = self.conditions().flat_map(Condition::parts);
+        !self.routes.is_empty() || self.key.reads_path() || conditions.any(Part::is_in_path)
+    }
+
+    pub fn counts_grpc_statuses(&self) -> bool {
+        self.count.as_ref().is_some_and(|count| !count.grpc_statuses.is_empty())
     }
 
     pub fn holds_permits(&self) -> bool {

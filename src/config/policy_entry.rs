@@ -3,7 +3,7 @@
 use super::json::{Node, Object};
 use super::matching::{self, MAX_ENTRIES};
 use super::name::{self, Names};
-use super::{abuse, condition, key, plan_fields, rule, template};
+use super::{abuse, condition, count, key, plan_fields, rule, template};
 use crate::algorithm::Penalty;
 use crate::config::Tiers;
 use crate::config::{Action, Body, Condition, Limit, MAX_WILDCARDS, Scope, Settlement, Share};
@@ -28,6 +28,7 @@ pub const POLICY_FIELDS: &[&str] = &[
     "key",
     "ipv4_prefix",
     "ipv6_prefix",
+    "ignore_case",
     "algorithm",
     "limit",
     "window",
@@ -96,10 +97,11 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
         .optional("methods", vec![], |list| list.nonempty_list(MAX_ENTRIES, matching::method));
     let hosts =
         fields.optional("hosts", vec![], |list| list.nonempty_list(MAX_ENTRIES, matching::host));
-    let key = key::key(fields);
+    let key = key::key(fields, routes.as_deref());
     let tiers = plan_fields::tiers(fields);
-    let [when, unless] = ["when", "unless"]
-        .map(|field| fields.optional(field, None, |node| condition::read(node).map(Some)));
+    let [when, unless] = ["when", "unless"].map(|field| {
+        fields.optional(field, None, |node| condition::read(node, routes.as_deref()).map(Some))
+    });
     let until = fields.optional("until", None, |node| node.parsed(instant).map(Some));
     let description = fields.optional("description", None, |node| description(node).map(Some));
     let is_denial = abuse::is_denial(fields);
@@ -119,7 +121,7 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
     let cost =
         matching::cost(fields, known_routes, except_routes.as_deref().unwrap_or_default(), shape);
     let blocks = abuse::blocks(fields, key.as_ref());
-    let count = abuse::count(fields, shape, cost.as_ref());
+    let count = count::count(fields, shape, cost.as_ref());
     let action = abuse::action(fields, shape);
     let enforced = enforced(fields, key.as_ref());
     let is_plan = fields.get("tier").is_some() && !is_denial;

@@ -5,6 +5,7 @@
 use alloc::rc::Rc;
 
 use super::Context;
+use super::final_cost::Findings;
 use crate::algorithm::Units;
 use crate::client::{CentralPermit, Charged, Grant, Spent};
 use crate::config::{Config, Policy, Settlement};
@@ -98,24 +99,32 @@ impl Holds {
         });
     }
 
-    /// Corrects each charge by the response, which leaves only permits. `named_cost` reads a policy's
-    /// cost header. `statuses` are changed to show what is left afterwards.
-    pub fn settle_on_response(
+    pub fn charged_policies<'c>(&self, config: &'c Config) -> impl Iterator<Item = &'c Policy> {
+        self.0.iter().filter_map(|hold| match hold {
+            Hold::Charge(charge) => config.policies.get(charge.policy),
+            _ => None,
+        })
+    }
+
+    /// Corrects each charge whose cost the response has made final. `statuses` are changed to show what
+    /// is left afterwards.
+    pub(super) fn settle_on_response(
         &mut self,
         stream: StreamId,
-        status: impl Fn() -> Option<u16>,
-        named_cost: impl Fn(&Policy) -> Option<Units>,
+        findings: &Findings,
         statuses: &mut [LimitStatus],
         context: &mut Context<impl CounterStore>,
     ) {
         let config = Rc::clone(&context.config);
+        let final_cost = |hold: &Hold| {
+            let Hold::Charge(charge) = hold else { return None };
+            let policy = config.policies.get(charge.policy)?;
+            Some((policy, findings.final_cost(policy, charge.cost)?))
+        };
         let mut last_counted = None;
-        for hold in self.0.extract_if(.., |hold| matches!(hold, Hold::Charge(_))) {
-            let Hold::Charge(charge) = hold else { continue };
-            let Some(policy) = config.policies.get(charge.policy) else { continue };
-            let actual = match &policy.count {
-                Some(count) if !count.covers(status()) => 0,
-                _ => named_cost(policy).unwrap_or(charge.cost),
+        for hold in self.0.extract_if(.., |hold| final_cost(hold).is_some()) {
+            let (Some((policy, actual)), Hold::Charge(charge)) = (final_cost(&hold), hold) else {
+                continue;
             };
             if policy.count.is_some() && charge.has_decided() && last_counted != Some(charge.policy)
             {

@@ -87,7 +87,7 @@ impl Intake {
             }
         };
         context.telemetry.stats().add_decision(&decision);
-        let by_key = Key { parts: vec![Part::ApiKey], prefixes: Default::default() };
+        let by_key = Key { parts: vec![Part::ApiKey], ..Key::default() };
         let has_key = caller.api_key().is_ok_and(|key| key.is_some())
             && Caller::new(caller.request, config).subject(&by_key, 0, &mut self.subject).is_ok();
         let question = UsageQuestion {

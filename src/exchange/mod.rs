@@ -4,6 +4,7 @@
 //! do for it. So a request that is decided at once and holds nothing is never stored.
 
 mod context;
+mod final_cost;
 mod hold;
 mod inquiry;
 mod intake;
@@ -11,13 +12,13 @@ mod intake;
 use alloc::rc::Rc;
 
 pub(crate) use context::Context;
+use final_cost::Findings;
 use hold::{Ending, Hold, Holds};
 use inquiry::{Inquiry, Progress};
 pub(crate) use intake::Intake;
 
-use crate::algorithm::Units;
 use crate::client::Update;
-use crate::config::{Action, Policy};
+use crate::config::{Action, ResponseStatus};
 use crate::decision::{Decision, LimitStatus, Outcome};
 use crate::local::{CounterStore, LocalCharge};
 use crate::prelude::*;
@@ -59,6 +60,8 @@ enum Phase {
         statuses: Vec<LimitStatus>,
         decided_at: Timestamp,
     },
+    /// Its response has begun with this status. Trailers may settle a charge, or hold a cost to remove.
+    AwaitingTrailers(ResponseStatus),
     /// Its response has begun, or it is a connection. Only permits are left to free.
     Streaming,
 }
@@ -81,10 +84,13 @@ impl Exchange {
         matches!(self.phase, Phase::Ready(_) | Phase::UsageReady(_))
     }
 
-    /// Whether [`respond`](Exchange::respond) needs to know the time. Reading it is a call into the host.
+    /// Whether the response's headers or trailers need the time. Reading it is a call into the host.
     pub fn needs_time_for_response(&self) -> bool {
         self.holds.has_charges()
-            || !matches!(self.phase, Phase::Forwarded { .. } | Phase::Streaming)
+            || !matches!(
+                self.phase,
+                Phase::Forwarded { .. } | Phase::AwaitingTrailers(_) | Phase::Streaming
+            )
     }
 
     /// Takes news from the limiter's client.
@@ -179,32 +185,46 @@ impl Exchange {
         let Exchange { phase, mut holds } = self;
         let (mut statuses, decided_at) = match phase {
             Phase::Forwarded { statuses, decided_at } => (statuses, decided_at),
-            Phase::Streaming => return Some(Exchange { phase, holds }),
+            Phase::AwaitingTrailers(_) | Phase::Streaming => {
+                return Some(Exchange { phase, holds });
+            }
             // Another filter has responded to a request that waits, as after a timeout.
             phase => return Exchange { phase, holds }.end(id, context),
         };
         let config = Rc::clone(&context.config);
-        // No client may see a cost header, whichever policies its request came under.
-        let costs: Vec<_> =
-            config.cost_headers.iter().map(|name| (name, response.take_header(name))).collect();
+        let findings = Findings::in_headers(response, &holds, &config);
         if holds.has_charges() {
-            let named_cost = |policy: &Policy| {
-                let (_, value) = costs
-                    .iter()
-                    .find(|(name, _)| policy.cost.response_header.as_ref() == Some(name))?;
-                parse_cost(value.as_deref()?)
-            };
-            let status = core::cell::LazyCell::new(|| response.status());
-            holds.settle_on_response(id, || *status, named_cost, &mut statuses, context);
+            holds.settle_on_response(id, &findings, &mut statuses, context);
         }
         response::advertise(&statuses, &config, decided_at, &mut |name, value| {
             response.set_header(name, value)
         });
-        (!holds.is_empty()).then_some(Exchange { phase: Phase::Streaming, holds })
+        if holds.has_charges() || !config.cost_headers.is_empty() {
+            return Some(Exchange { phase: Phase::AwaitingTrailers(findings.status()), holds });
+        }
+        Exchange::streaming(holds)
+    }
+
+    /// Settles the charges that the response's headers left open.
+    pub fn take_trailers(
+        mut self,
+        id: StreamId,
+        response: &impl Response,
+        context: &mut Context<impl CounterStore>,
+    ) -> Option<Exchange> {
+        let Phase::AwaitingTrailers(status) = self.phase else { return Some(self) };
+        let config = Rc::clone(&context.config);
+        let findings = Findings::in_trailers(response, status, &config);
+        self.holds.settle_on_response(id, &findings, &mut [], context);
+        Exchange::streaming(self.holds)
     }
 
     /// Takes the end of the stream, however that came.
-    pub fn end(self, id: StreamId, context: &mut Context<impl CounterStore>) -> Option<Exchange> {
+    pub fn end(
+        mut self,
+        id: StreamId,
+        context: &mut Context<impl CounterStore>,
+    ) -> Option<Exchange> {
         match self.phase {
             Phase::Identifying(inquiry)
             | Phase::AwaitingLimiter(inquiry)
@@ -212,6 +232,9 @@ impl Exchange {
                 return Some(Exchange { phase: Phase::Abandoned(inquiry), holds: self.holds });
             }
             Phase::Queued(_, turn) => context.queue.remove(id, turn),
+            Phase::AwaitingTrailers(status) => {
+                self.holds.settle_on_response(id, &Findings::at_end(status), &mut [], context);
+            }
             Phase::Ready(_)
             | Phase::AwaitingUsage { .. }
             | Phase::UsageReady(_)
@@ -224,6 +247,10 @@ impl Exchange {
 
     pub fn renew_permits(&mut self, id: StreamId, context: &mut Context<impl CounterStore>) {
         self.holds.renew_permits(id, context);
+    }
+
+    fn streaming(holds: Holds) -> Option<Exchange> {
+        (!holds.is_empty()).then_some(Exchange { phase: Phase::Streaming, holds })
     }
 
     fn inquire(
@@ -297,14 +324,4 @@ impl Exchange {
             exchange.take_usage_page(None)
         }
     }
-}
-
-/// Reads the value of a cost header. A fraction is rounded up.
-fn parse_cost(value: &[u8]) -> Option<Units> {
-    let text = str::from_utf8(value).ok()?.trim();
-    // The standard parser also reads "inf", which is no cost that an origin could mean.
-    let number: f64 =
-        text.parse().ok().filter(|_| text.ends_with(|last: char| !last.is_alphabetic()))?;
-    let whole = number as Units;
-    (number >= 0.0).then(|| whole.saturating_add((f64::from(whole) < number).into()))
 }

@@ -13,14 +13,15 @@ use crate::request::key::{
     ApiKeySource, Key, Part, account_label, address_label, loggable, push_address, push_text,
     short_hex,
 };
-use crate::request::{self, Request, authorization};
+use crate::request::letter_case::trimmed_and_folded;
+use crate::request::{self, Request, authorization, route};
 
 /// The request carries a key twice. The origin might read either copy, so neither can be counted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Repeated;
 
 /// The most counters that one request is counted under for one policy. Browsers rarely send more than
-/// two cookies of one name: the site's own, and its parent domain's.
+/// two cookies of one name: the site's own, and its parent domain's. A path has no more readings than this.
 const MAX_READINGS: usize = 4;
 
 /// What reading a request's key has found out.
@@ -30,6 +31,48 @@ pub struct KeyReading {
     pub is_verified: bool,
     /// In how many ways an origin could read the key.
     pub readings: usize,
+}
+
+/// What a request has for one part of a key.
+enum Values<'a> {
+    /// Its address has to stand in.
+    Missing,
+    Only(Cow<'a, [u8]>),
+    /// The request is counted under each.
+    Several(Vec<Cow<'a, [u8]>>),
+}
+
+impl<'a> Values<'a> {
+    /// Keeps each value that is not empty once. More than `most` of them are a repeated key.
+    fn distinct(
+        values: impl Iterator<Item = Cow<'a, [u8]>>,
+        most: usize,
+    ) -> Result<Values<'a>, Repeated> {
+        let mut values = values.filter(|value| !value.is_empty());
+        let Some(first) = values.next() else { return Ok(Values::Missing) };
+        let mut all = Vec::new();
+        for value in values {
+            if value != first && !all.contains(&value) {
+                all.push(value);
+            }
+            if 1 + all.len() > most {
+                return Err(Repeated);
+            }
+        }
+        if all.is_empty() {
+            return Ok(Values::Only(first));
+        }
+        all.insert(0, first);
+        Ok(Values::Several(all))
+    }
+
+    fn into_first(self) -> Option<Cow<'a, [u8]>> {
+        match self {
+            Values::Missing => None,
+            Values::Only(value) => Some(value),
+            Values::Several(values) => values.into_iter().next(),
+        }
+    }
 }
 
 /// A request under a policy file, with its address worked out at most once.
@@ -50,7 +93,9 @@ impl<'a, R: Request> Caller<'a, R> {
     }
 
     pub fn has_key_header(&self) -> bool {
-        matches!(&self.config.api_key, ApiKeySource::Header(name) if self.header_value(name) != Ok(None))
+        self.config.api_key.iter().any(|source| {
+            matches!(source, ApiKeySource::Header(name) if self.header_value(name) != Ok(None))
+        })
     }
 
     /// The address, if anything has asked for it.
@@ -62,13 +107,26 @@ impl<'a, R: Request> Caller<'a, R> {
         if let Some(key) = self.request.api_key().filter(|key| !key.is_empty()) {
             return Ok(Some(key.into()));
         }
-        match &self.config.api_key {
+        let mut found = None;
+        for source in &self.config.api_key {
+            let Some(key) = self.api_key_in(source)? else { continue };
+            if found.as_ref().is_some_and(|earlier| *earlier != key) {
+                return Err(Repeated);
+            }
+            found = Some(key);
+        }
+        Ok(found)
+    }
+
+    fn api_key_in(&self, source: &ApiKeySource) -> Result<Option<Cow<'a, [u8]>>, Repeated> {
+        match source {
             ApiKeySource::Header(name) if name == authorization::HEADER => {
                 Ok(self.header_value(name)?.map(authorization::usual_spelling))
             }
             ApiKeySource::Header(name) => Ok(self.header_value(name)?.map(Cow::from)),
             ApiKeySource::Query(name) => self.query_key(name),
             ApiKeySource::Bearer => self.bearer_key(),
+            ApiKeySource::Basic => self.basic_key(),
         }
     }
 
@@ -85,6 +143,16 @@ impl<'a, R: Request> Caller<'a, R> {
         single(tokens.map(|token| token.unwrap_or_default().into()))
     }
 
+    fn basic_key(&self) -> Result<Option<Cow<'a, [u8]>>, Repeated> {
+        let headers = self.request.headers(authorization::HEADER);
+        let mut readings = headers.clone().flat_map(authorization::basic_keys);
+        let Some(key) = readings.next() else { return Ok(None) };
+        if headers.count() > 1 || readings.any(|other| other != key) {
+            return Err(Repeated);
+        }
+        Ok((!key.is_empty()).then(|| key.into()))
+    }
+
     /// Another spelling of the name may stand in for the header or repeat its value, as clients do
     /// that are unsure which one the origin wants.
     fn header_value(&self, name: &str) -> Result<Option<&'a [u8]>, Repeated> {
@@ -98,11 +166,17 @@ impl<'a, R: Request> Caller<'a, R> {
         Ok(Some(first).filter(|value| !value.is_empty()))
     }
 
-    /// `Ok(None)` if the request lacks this part, so that its address has to stand in.
-    fn value(&self, part: &'a Part) -> Result<Option<Cow<'a, [u8]>>, Repeated> {
-        Ok(match part {
+    /// The different values that an origin could read for one part of a key.
+    fn values(&self, key: &Key, part: &'a Part) -> Result<Values<'a>, Repeated> {
+        let spelled = |value: Cow<'a, [u8]>| match part {
+            _ if !key.ignores_case => value,
+            Part::Cookie(_) => trimmed_and_folded(&with_spaces(&value)).into(),
+            _ => trimmed_and_folded(&value).into(),
+        };
+        let path = || request::path(self.request);
+        let only = match part {
             Part::Ip | Part::Account => None,
-            Part::Global => Some(Cow::from(&[])),
+            Part::Global => return Ok(Values::Only(Cow::from(&[]))),
             Part::ApiKey => self.api_key()?,
             Part::Header(name) => match self.header_value(name)? {
                 Some(header) if name == authorization::HEADER => {
@@ -110,10 +184,28 @@ impl<'a, R: Request> Caller<'a, R> {
                 }
                 value => value.map(Cow::from),
             },
-            Part::Query(name) => unanimous(request::query_values(self.request, name))?,
-            Part::Cookie(name) => self.cookie_values(name)?.into_iter().next(),
             Part::Claim(name) => self.request.claim(name),
             Part::ClientCert => self.request.certificate().map(Cow::from),
+            Part::Query(name) => {
+                return Values::distinct(request::query_values(self.request, name).map(spelled), 1);
+            }
+            // A browser sends two cookies of one name in good faith, and its user cannot help it.
+            Part::Cookie(name) => {
+                let cookies = request::cookie_values(self.request, name);
+                return Values::distinct(cookies.map(spelled), MAX_READINGS);
+            }
+            Part::Path => {
+                let paths = key.path_reader.paths(path()).into_iter();
+                return Values::distinct(paths.map(Cow::from).map(spelled), MAX_READINGS);
+            }
+            Part::PathSegment(name) => {
+                let segments = key.path_reader.segments(name, path()).into_iter();
+                return Values::distinct(segments.map(Cow::from).map(spelled), MAX_READINGS);
+            }
+        };
+        Ok(match only.map(spelled) {
+            Some(value) if !(key.ignores_case && value.is_empty()) => Values::Only(value),
+            _ => Values::Missing,
         })
     }
 
@@ -122,7 +214,11 @@ impl<'a, R: Request> Caller<'a, R> {
     pub(super) fn read_every_value(&self, part: &Part, each: &mut dyn FnMut(&[u8])) -> bool {
         let request = self.request;
         match part {
-            Part::Ip | Part::Account | Part::Global => {}
+            // A segment depends on the policy's routes, so it is read for each condition that names it.
+            Part::Ip | Part::Account | Part::Global | Part::PathSegment(_) => {}
+            Part::Path => {
+                route::every_path(request::path(request)).iter().for_each(|path| each(path))
+            }
             Part::ApiKey => self.read_every_api_key(each),
             Part::Header(name) => {
                 self.read_every_header(name, each);
@@ -158,37 +254,27 @@ impl<'a, R: Request> Caller<'a, R> {
         if let Ok(key) = self.api_key() {
             return key.into_iter().for_each(|key| each(&key));
         }
-        match &self.config.api_key {
-            ApiKeySource::Header(name) => self.read_every_header(name, each),
-            ApiKeySource::Query(name) => {
-                request::query_values(self.request, name).for_each(|key| each(&key));
-            }
-            ApiKeySource::Bearer => {
-                let headers = self.request.headers(authorization::HEADER);
-                let tokens = headers.flat_map(authorization::bearer_tokens);
-                tokens.for_each(|token| each(token.unwrap_or_default()));
-            }
-        }
-    }
-
-    /// The different values that the request has for a cookie. A browser sends two cookies of one name
-    /// in good faith, and its user cannot help it.
-    fn cookie_values(&self, name: &'a str) -> Result<Vec<Cow<'a, [u8]>>, Repeated> {
-        let mut values = Vec::new();
-        for value in request::cookie_values(self.request, name).filter(|value| !value.is_empty()) {
-            if !values.contains(&value) {
-                values.push(value);
-            }
-            if values.len() > MAX_READINGS {
-                return Err(Repeated);
+        let authorizations = || self.request.headers(authorization::HEADER);
+        for source in &self.config.api_key {
+            match source {
+                ApiKeySource::Header(name) => self.read_every_header(name, each),
+                ApiKeySource::Query(name) => {
+                    request::query_values(self.request, name).for_each(|key| each(&key));
+                }
+                ApiKeySource::Bearer => {
+                    let tokens = authorizations().flat_map(authorization::bearer_tokens);
+                    tokens.for_each(|token| each(token.unwrap_or_default()));
+                }
+                ApiKeySource::Basic => {
+                    authorizations().flat_map(authorization::basic_keys).for_each(|key| each(&key));
+                }
             }
         }
-        Ok(values)
     }
 
     /// Replaces `subject` with bytes that differ exactly when the counter does, leaving out the account.
-    /// Where cookies let an origin read the key in several ways, `reading` picks one, from 0. If a part
-    /// is repeated, `subject` is still whole, with the address in that part's place.
+    /// Where an origin could read a cookie or the path in several ways, `reading` picks one, from 0. If a
+    /// part is repeated, `subject` is still whole, with the address in that part's place.
     pub fn subject(
         &self,
         key: &'a Key,
@@ -198,16 +284,18 @@ impl<'a, R: Request> Caller<'a, R> {
         subject.clear();
         let (mut found, mut is_repeated) = (KeyReading { is_verified: true, readings: 1 }, false);
         for part in &key.parts {
-            let value = match part {
-                Part::Account => continue,
-                Part::Cookie(name) => self.cookie_values(name).map(|values| {
+            if *part == Part::Account {
+                continue;
+            }
+            let value = self.values(key, part).map(|values| match values {
+                Values::Several(values) => {
                     let choices = values.len().max(1);
                     let chosen = values.into_iter().nth(reading % choices);
                     (reading, found.readings) = (reading / choices, found.readings * choices);
                     chosen
-                }),
-                _ => self.value(part),
-            };
+                }
+                values => values.into_first(),
+            });
             is_repeated |= value.is_err();
             // Each form has its own first byte, so no header can pose as an address.
             if let Ok(Some(text)) = value {
@@ -223,7 +311,8 @@ impl<'a, R: Request> Caller<'a, R> {
     /// Names the counted client for an access log. What could be a secret appears only as the
     /// start of its SHA-256.
     pub fn label(&self, key: &'a Key, account: Option<Account>) -> String {
-        let labels = key.parts.iter().map(|part| match (part, self.value(part).ok().flatten()) {
+        let value = |part| self.values(key, part).ok()?.into_first();
+        let labels = key.parts.iter().map(|part| match (part, value(part)) {
             (Part::Global, _) => part.to_string(),
             (Part::Account, _) if let Some(account) = account => self.account_label(account),
             (Part::Claim(_) | Part::ClientCert, Some(value)) => {
@@ -261,10 +350,7 @@ fn single<'v>(
     values.next().map_or(Ok(first), |_| Err(Repeated))
 }
 
-fn unanimous<'v>(
-    values: impl Iterator<Item = Cow<'v, [u8]>>,
-) -> Result<Option<Cow<'v, [u8]>>, Repeated> {
-    let mut values = values.filter(|value| !value.is_empty());
-    let first = values.next();
-    if values.all(|other| Some(other) == first) { Ok(first) } else { Err(Repeated) }
+/// A cookie's value has a plus for each space, and trimming has to find those too.
+fn with_spaces(cookie: &[u8]) -> Vec<u8> {
+    cookie.iter().map(|&byte| if byte == b'+' { b' ' } else { byte }).collect()
 }

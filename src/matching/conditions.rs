@@ -41,7 +41,7 @@ fn may_hold(entry: &Entry, caller: &Caller<impl Request>, values: &mut Values) -
         // An unverified address may be anyone's.
         return accepts_address(entry, caller).unwrap_or(true);
     }
-    let readings = values.of(&entry.part, caller);
+    let readings = values.for_entry(entry, caller);
     (readings.may_be_absent && entry.accepts_absent)
         || readings.values().any(|value| entry.accepts_text(value))
 }
@@ -50,7 +50,7 @@ fn surely_holds(entry: &Entry, caller: &Caller<impl Request>, values: &mut Value
     if entry.part == Part::Ip {
         return accepts_address(entry, caller).unwrap_or(false);
     }
-    let readings = values.of(&entry.part, caller);
+    let readings = values.for_entry(entry, caller);
     // An empty value counts as absent, so `false` accepts it.
     let accepts =
         |value: &[u8]| entry.accepts_text(value) || (value.is_empty() && entry.accepts_absent);

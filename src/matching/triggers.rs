@@ -45,7 +45,8 @@ struct TextTriggers {
 /// The entry that stands for a policy's `when`, if one can.
 pub fn trigger_of(policy: &Policy) -> Option<&Entry> {
     let can_fire = |entry: &&Entry| match entry.part {
-        Part::Account => false,
+        // A segment is read by its own policy's routes, so triggers could not share it.
+        Part::Account | Part::PathSegment(_) => false,
         Part::Ip => !entry.accepts_present,
         _ => !entry.accepts_absent,
     };

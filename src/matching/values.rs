@@ -3,10 +3,11 @@
 use core::ops::Range;
 
 use super::Caller;
+use crate::config::Entry;
 use crate::prelude::*;
-use crate::request::Request;
 use crate::request::key::Part;
 use crate::request::wildcard::push_folded;
+use crate::request::{self, Request};
 
 /// What has been read of the current request. Its lists are kept between requests, to spare allocations.
 #[derive(Clone, Debug, Default)]
@@ -18,6 +19,9 @@ pub struct Values {
     /// The place of each value in `text`.
     spans: Vec<Range<usize>>,
     text: Vec<u8>,
+    /// The same for the last `path:NAME` that was read, which differs from one policy to the next.
+    segment_spans: Vec<Range<usize>>,
+    segment_text: Vec<u8>,
 }
 
 /// The ways in which an origin could read one part of a request.
@@ -50,8 +54,22 @@ impl Values {
         self.text.clear();
     }
 
+    pub fn for_entry(&mut self, entry: &Entry, caller: &Caller<impl Request>) -> Readings<'_> {
+        let Part::PathSegment(name) = &entry.part else { return self.of(&entry.part, caller) };
+        let Values { segment_spans: spans, segment_text: text, .. } = self;
+        spans.clear();
+        text.clear();
+        for segment in entry.path_reader.segments(name, request::path(caller.request)) {
+            let start = text.len();
+            push_folded(&segment, text);
+            spans.push(start..text.len());
+        }
+        let may_be_absent = spans.is_empty() || spans.iter().any(Range::is_empty);
+        Readings { spans, text, may_be_absent }
+    }
+
     pub fn of(&mut self, part: &Part, caller: &Caller<impl Request>) -> Readings<'_> {
-        let Values { parts, read, spans, text } = self;
+        let Values { parts, read, spans, text, .. } = self;
         let known = parts.binary_search(part).ok().and_then(|position| read.get_mut(position));
         let Some(known) = known else { return Readings::default() };
         let (places, may_be_absent) = known.get_or_insert_with(|| {

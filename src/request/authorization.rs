@@ -2,6 +2,10 @@
 
 use alloc::borrow::Cow;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+
+use super::split_at_byte;
 use crate::prelude::*;
 
 pub const HEADER: &str = "authorization";
@@ -48,6 +52,34 @@ pub fn for_counting(header: &[u8]) -> Option<Cow<'_, [u8]>> {
         }
         None => Some(header.into()),
     }
+}
+
+/// Each key that an origin could read in a header's Basic credentials. The list is empty for another scheme.
+pub fn basic_keys(header: &[u8]) -> Vec<Vec<u8>> {
+    let is_basic = |credentials: &[u8]| scheme_and_rest(credentials).0.eq_ignore_ascii_case(BASIC);
+    // Envoy joins repeats of the header with commas, and an origin may or may not split them again.
+    let pieces = header.split(|&byte| byte == b',');
+    if !pieces.clone().any(is_basic) {
+        return Vec::new();
+    }
+    let mut keys = Vec::new();
+    for credentials in pieces.chain(header.contains(&b',').then_some(header)) {
+        let encoded = if is_basic(credentials) { scheme_and_rest(credentials).1 } else { &[] };
+        // Node's decoder also takes the alphabet for URLs, and PHP's reads on after padding.
+        let lenient = encoded.iter().filter(|&&byte| byte != b'=').map(|&byte| match byte {
+            b'-' => b'+',
+            b'_' => b'/',
+            _ => byte,
+        });
+        keys.extend([name_or_password(encoded), name_or_password(&lenient.collect::<Vec<u8>>())]);
+    }
+    keys
+}
+
+fn name_or_password(encoded: &[u8]) -> Vec<u8> {
+    let credentials = BASE64.decode(canonical_base64(encoded)).unwrap_or_default();
+    let (name, password) = split_at_byte(&credentials, b':');
+    if name.is_empty() { password.into() } else { name.into() }
 }
 
 /// The decoders of Ruby and Python skip foreign characters, and ignore the last one's spare bits.

@@ -8,7 +8,10 @@ use ipnet::IpNet;
 use crate::account::{AccountId, Subject, subject_hash};
 use crate::prelude::*;
 use crate::request::address::Prefixes;
+use crate::request::authorization;
+use crate::request::route::PathReader;
 
+/// New parts go at the end. The order of a key's parts is in the hash under which its usage is stored.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Part {
     Ip,
@@ -20,6 +23,15 @@ pub enum Part {
     Claim(String),
     ClientCert,
     Global,
+    Path,
+    /// The segment that `{NAME}` matched in the policy's route.
+    PathSegment(String),
+}
+
+impl Part {
+    pub fn is_in_path(&self) -> bool {
+        matches!(self, Part::Path | Part::PathSegment(_))
+    }
 }
 
 impl fmt::Display for Part {
@@ -34,26 +46,54 @@ impl fmt::Display for Part {
             Part::Claim(name) => write!(f, "claim:{name}"),
             Part::ClientCert => f.write_str("client_cert"),
             Part::Global => f.write_str("global"),
+            Part::Path => f.write_str("path"),
+            Part::PathSegment(name) => write!(f, "path:{name}"),
         }
     }
 }
 
-/// Where requests carry their API key.
+/// A place where requests carry their API key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ApiKeySource {
     Header(String),
     Query(String),
     Bearer,
+    /// The user name of Basic credentials, or their password if the name is empty.
+    Basic,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+impl ApiKeySource {
+    /// The header that holds the key, if one does.
+    pub fn header(&self) -> Option<&str> {
+        match self {
+            ApiKeySource::Header(name) => Some(name),
+            ApiKeySource::Bearer | ApiKeySource::Basic => Some(authorization::HEADER),
+            ApiKeySource::Query(_) => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Key {
     /// Sorted, so that their order in the file does not matter.
     pub parts: Vec<Part>,
     pub prefixes: Prefixes,
+    /// Whether values are trimmed, and their letter case is folded.
+    pub ignores_case: bool,
+    /// Has the policy's routes only if a part is in the path.
+    pub path_reader: PathReader,
 }
 
 impl Key {
+    pub fn reads_path(&self) -> bool {
+        self.parts.iter().any(Part::is_in_path)
+    }
+
+    /// What a log may show of a path. One that names a counter may hold a secret, so its route stands in.
+    pub(crate) fn loggable_path<'a>(&'a self, path: &'a [u8]) -> &'a [u8] {
+        if self.reads_path() { self.path_reader.route(path).as_bytes() } else { path }
+    }
+
     /// The `parts` of a claim, if they follow from this much and need no request.
     pub fn parts_at(&self, address: Option<IpAddr>) -> Option<Option<Subject>> {
         let mut subject = Vec::new();

@@ -5,6 +5,7 @@ pub(crate) mod authorization;
 pub mod client_ip;
 pub(crate) mod envoy;
 pub mod key;
+pub(crate) mod letter_case;
 mod parameters;
 pub mod route;
 pub(crate) mod wildcard;
@@ -61,12 +62,19 @@ pub trait Request {
     }
 }
 
-/// The headers of the response to a request, on their way to the client.
+/// The response to a request, on its way to the client. The core asks about its headers and its
+/// trailers only during the event for each.
 pub trait Response {
     fn status(&self) -> Option<u16>;
+    /// The first value of a header.
+    fn response_header(&self, name: &str) -> Option<Vec<u8>>;
     /// Removes a header, and returns its first value.
     fn take_header(&self, name: &str) -> Option<Vec<u8>>;
     fn set_header(&self, name: &str, value: &str);
+    /// The first value of a trailer.
+    fn trailer(&self, name: &str) -> Option<Vec<u8>>;
+    /// Removes a trailer, and returns its first value.
+    fn take_trailer(&self, name: &str) -> Option<Vec<u8>>;
 }
 
 /// CGI, Rack and WSGI turn `x-api-key` and `x_api_key` into one variable, and PHP `x.api.key` too.

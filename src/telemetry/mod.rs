@@ -208,7 +208,7 @@ impl Telemetry {
             && let Some(line) = self.refusal_log.line(
                 &named.name,
                 &client,
-                request::path(stream),
+                named.key.loggable_path(request::path(stream)),
                 refusal.reset,
                 now,
             )

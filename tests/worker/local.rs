@@ -94,6 +94,19 @@ fn a_client_that_leaves_before_its_response_stays_charged() {
 }
 
 #[test]
+fn a_grpc_call_stays_charged_between_its_headers_and_its_trailers() {
+    let mut proxy =
+        Proxy::new(r#"{"policies": [{"limit": 1, "window": "1m", "count": {"grpc_status": 16}}]}"#);
+    assert_eq!(proxy.request(1), Continue);
+    proxy.respond(1, 200, &[("content-type", "application/grpc")]);
+    proxy.pass(Millis(2_000));
+    assert_eq!(proxy.request(2), Status(429));
+    proxy.send_trailer(1, "grpc-status", "0");
+    assert!(!proxy.follows(1));
+    assert_eq!(proxy.request(3), Continue);
+}
+
+#[test]
 fn a_cost_header_is_charged_once_and_hidden_from_the_client() {
     let mut proxy = Proxy::new(
         r#"{"policies": [{"limit": 5, "window": "1m", "cost": {"response_header": "x-cost"}}]}"#,

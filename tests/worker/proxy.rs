@@ -22,6 +22,7 @@ pub struct FakeStream {
     request_headers: Vec<(&'static str, &'static str)>,
     status: Option<u16>,
     response_headers: RefCell<HashMap<String, String>>,
+    trailers: RefCell<HashMap<String, String>>,
 }
 
 impl FakeStream {
@@ -31,6 +32,7 @@ impl FakeStream {
             request_headers: vec![(":method", "GET"), (":path", path)],
             status: None,
             response_headers: RefCell::default(),
+            trailers: RefCell::default(),
         }
     }
 
@@ -66,6 +68,18 @@ impl Request for FakeStream {
 impl Response for FakeStream {
     fn status(&self) -> Option<u16> {
         self.status
+    }
+
+    fn response_header(&self, name: &str) -> Option<Vec<u8>> {
+        self.response_headers.borrow().get(name).cloned().map(String::into_bytes)
+    }
+
+    fn trailer(&self, name: &str) -> Option<Vec<u8>> {
+        self.trailers.borrow().get(name).cloned().map(String::into_bytes)
+    }
+
+    fn take_trailer(&self, name: &str) -> Option<Vec<u8>> {
+        self.trailers.borrow_mut().remove(name).map(String::into_bytes)
     }
 
     fn take_header(&self, name: &str) -> Option<Vec<u8>> {
@@ -175,6 +189,12 @@ impl<S: CounterStore> Proxy<S> {
         }
         assert_eq!(self.step(id, Event::ResponseHeaders, &stream), Step::Continue);
         stream.response_headers.take()
+    }
+
+    pub fn send_trailer(&mut self, id: u32, name: &str, value: &str) {
+        let stream = FakeStream::get("/");
+        stream.trailers.borrow_mut().insert(name.into(), value.into());
+        assert_eq!(self.step(id, Event::ResponseTrailers, &stream), Step::Continue);
     }
 
     pub fn end(&mut self, id: u32) {

@@ -45,6 +45,18 @@ impl Response for Peer {
         None
     }
 
+    fn response_header(&self, _: &str) -> Option<Vec<u8>> {
+        None
+    }
+
+    fn trailer(&self, _: &str) -> Option<Vec<u8>> {
+        None
+    }
+
+    fn take_trailer(&self, _: &str) -> Option<Vec<u8>> {
+        None
+    }
+
     fn take_header(&self, _: &str) -> Option<Vec<u8>> {
         None
     }

@@ -34,7 +34,7 @@ impl OwnFile {
         }
         let matcher = Mutex::new(Matcher::new(&config.policies));
         let reads_path =
-            config.policies.iter().any(|policy| policy.is_central() && !policy.routes.is_empty());
+            config.policies.iter().any(|policy| policy.is_central() && policy.needs_path());
         Arc::new(OwnFile { config: Arc::new(config), central_by_name, matcher, reads_path })
     }
 

@@ -28,9 +28,7 @@ pub fn headers_read(config: &Config) -> Vec<String> {
     let mut names: Vec<String> = parts
         .filter_map(|part| if let Part::Header(name) = part { Some(name.clone()) } else { None })
         .collect();
-    if let ApiKeySource::Header(name) = &config.api_key {
-        names.push(name.clone());
-    }
+    names.extend(config.api_key.iter().filter_map(ApiKeySource::header).map(String::from));
     if let ClientIp::Forwarded { header, .. } = &config.client_ip {
         names.push(header.clone());
     }
@@ -45,8 +43,9 @@ pub fn headers_read(config: &Config) -> Vec<String> {
 
 /// Returns the query parameters and cookies that this policy file reads.
 pub fn parameters_read(config: &Config) -> impl Iterator<Item = String> {
-    let api_key =
-        if let ApiKeySource::Query(name) = &config.api_key { Some(name.clone()) } else { None };
+    let api_key = config.api_key.iter().filter_map(|source| {
+        if let ApiKeySource::Query(name) = source { Some(name.clone()) } else { None }
+    });
     let parts = config.policies.iter().flat_map(|policy| &policy.key.parts);
     parts
         .filter_map(|part| {
@@ -63,7 +62,7 @@ pub fn parameters_read(config: &Config) -> impl Iterator<Item = String> {
 pub fn gap(policy: &Policy, config: &Config, traffic: &Traffic) -> Option<String> {
     let contents = &traffic.contents;
     let unless = |is_there: bool, what: &str| (!is_there).then(|| what.to_owned());
-    let reads_path = !(policy.routes.is_empty() && policy.except_routes.is_empty());
+    let reads_path = policy.needs_path() || !policy.except_routes.is_empty();
     let reads_method = !policy.methods.is_empty();
     let path_gap = unless(!reads_path || contents.has_path, "the path");
     // Levee's own format leaves nothing out. A missing header was not sent, and a line with a path and
@@ -78,29 +77,40 @@ pub fn gap(policy: &Policy, config: &Config, traffic: &Traffic) -> Option<String
         ":method" => unless(contents.has_method, "the method"),
         _ => unless(contents.headers.contains(name), &format!("the header {name}")),
     };
-    let of_part = |part: &Part| match (part, &config.api_key) {
-        (Part::Ip | Part::Global, _) => None,
-        (Part::Claim(_), _) => unless(false, "JWT claims"),
-        (Part::Account, _) if config.plans.identity.is_some() => unless(false, "JWT claims"),
-        (Part::ClientCert, _) => unless(false, "client certificates"),
-        (Part::Cookie(name), _) => {
-            unless(contents.has_parameter(name), &format!("the cookie {name}"))
+    let query =
+        |name: &str| unless(contents.has_parameter(name), &format!("the query parameter {name}"));
+    let of_source = |source: &ApiKeySource| match source {
+        ApiKeySource::Query(name) => query(name),
+        source => header(source.header()?),
+    };
+    let of_part = |part: &Part| match part {
+        Part::Ip | Part::Global | Part::Path | Part::PathSegment(_) => None,
+        Part::Claim(_) => unless(false, "JWT claims"),
+        Part::Account if config.plans.identity.is_some() => unless(false, "JWT claims"),
+        Part::ClientCert => unless(false, "client certificates"),
+        Part::Cookie(name) => unless(contents.has_parameter(name), &format!("the cookie {name}")),
+        Part::Query(name) => query(name),
+        Part::Header(name) => header(name),
+        // Clients may all use the same one of several places, so any one of them is enough.
+        Part::Account | Part::ApiKey => {
+            let mut gaps: Vec<String> =
+                config.api_key.iter().map(of_source).collect::<Option<_>>()?;
+            gaps.dedup();
+            Some(gaps.join(" and "))
         }
-        (Part::Query(name), _) | (Part::Account | Part::ApiKey, ApiKeySource::Query(name)) => {
-            unless(contents.has_parameter(name), &format!("the query parameter {name}"))
-        }
-        (Part::Header(name), _) | (Part::Account | Part::ApiKey, ApiKeySource::Header(name)) => {
-            header(name)
-        }
-        (Part::Account | Part::ApiKey, ApiKeySource::Bearer) => header("authorization"),
     };
     let caller = (!policy.tiers.named().is_empty()).then_some(&Part::Account);
+    let reads_status = policy.count.as_ref().is_some_and(|count| !count.statuses.is_empty());
     let cost = policy.cost.response_header.as_ref();
     (policy.key.parts.iter().chain(caller).find_map(of_part))
         .or_else(|| unless(policy.hosts.is_empty() || contents.has_host, "the host"))
         .or(path_gap)
         .or_else(|| unless(!reads_method || contents.has_method, "the method"))
-        .or_else(|| unless(policy.count.is_none() || contents.has_status, "the status"))
+        .or_else(|| unless(!reads_status || contents.has_status, "the status"))
+        .or_else(|| {
+            let has_code = contents.response_headers.contains(levee::grpc_status::HEADER);
+            unless(!policy.counts_grpc_statuses() || has_code, "the gRPC status")
+        })
         .or_else(|| unless(!policy.holds_permits() || contents.has_duration, "the duration"))
         .or_else(|| {
             cost.and_then(|name| {

@@ -38,6 +38,7 @@ const SEND_FIELDS: &[&str] = &[
     "status",
     "duration",
     "response_headers",
+    "response_trailers",
 ];
 
 const CONNECT_FIELDS: &[&str] = &["ip", "proxy", "times", "rate", "for", "parallel", "duration"];
@@ -157,6 +158,9 @@ fn send(fields: &Object, proxies: u32) -> Option<Send> {
     }
     for (name, value) in fields.get("response_headers").map(texts).unwrap_or_default() {
         request = request.origin_header(name, value);
+    }
+    for (name, value) in fields.get("response_trailers").map(texts).unwrap_or_default() {
+        request = request.origin_trailer(name, value);
     }
     // Where the API key goes depends on the policy file in force when the step runs. Until then it is
     // kept in a placeholder header.

@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::time::UNIX_EPOCH;
 
 use anyhow::Result;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
 use levee::Config;
 use levee::matching::{Caller, Matcher};
 use levee::request::key::ApiKeySource;
@@ -70,7 +72,14 @@ pub fn run(scenario: Scenario) -> Result<Option<String>> {
 fn with_key(request: Request, config: &Config) -> Request {
     let Some(key) = request.value(KEY_PLACEHOLDER).map(<[u8]>::to_vec) else { return request };
     let request = request.without(KEY_PLACEHOLDER);
-    match &config.api_key {
+    let Some(source) = config.api_key.first() else { return request };
+    match source {
+        ApiKeySource::Basic => {
+            // A user name cannot hold a colon, and a password can.
+            let credentials = if key.contains(&b':') { [b":", &key[..]] } else { [&key[..], b":"] };
+            request
+                .header("authorization", format!("Basic {}", BASE64.encode(credentials.concat())))
+        }
         ApiKeySource::Header(name) => request.header(name, key),
         ApiKeySource::Bearer => request.header("authorization", [b"Bearer ", &key[..]].concat()),
         ApiKeySource::Query(name) => {

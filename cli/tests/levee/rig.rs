@@ -212,10 +212,10 @@ impl Site {
         let (folder, origin) = (Folder::with(&[("levee.json", policy)]), Origin::start());
         let (address, admin) = (free_address(), free_address());
         folder.levee("export module --output levee.wasm").succeeded();
-        let options = format!(
-            "{options} --listen {address} --envoy-admin {admin} --upstream {}",
-            origin.address
-        );
+        let mut options = format!("{options} --listen {address} --envoy-admin {admin}");
+        if !options.contains("--upstream ") {
+            options += &format!(" --upstream {}", origin.address);
+        }
         let yaml = folder.levee(&format!("export envoy --config levee.json {options}")).succeeded();
         folder
             .write("envoy.yaml", edit(insert_before(&yaml, "http_filters:", ACCESS_LOG), &folder));

@@ -5,6 +5,8 @@
 
 use std::cell::RefCell;
 
+use levee::worker::Event;
+
 use crate::plugins::Plugins;
 use crate::{host, logger};
 
@@ -67,7 +69,14 @@ extern "C" fn proxy_on_request_headers(stream: u32, _count: usize, _is_end: u32)
 
 #[unsafe(no_mangle)]
 extern "C" fn proxy_on_response_headers(stream: u32, _count: usize, _is_end: u32) -> u32 {
-    with(|plugins| plugins.on_response(stream));
+    with(|plugins| plugins.on_response(stream, Event::ResponseHeaders));
+    CONTINUE
+}
+
+/// Comes only for a response that has trailers.
+#[unsafe(no_mangle)]
+extern "C" fn proxy_on_response_trailers(stream: u32, _count: usize) -> u32 {
+    with(|plugins| plugins.on_response(stream, Event::ResponseTrailers));
     CONTINUE
 }
 

@@ -13,6 +13,7 @@ const OK: u32 = 0;
 const BAD_ARGUMENT: u32 = 2;
 const REQUEST_HEADERS: u32 = 0;
 const RESPONSE_HEADERS: u32 = 2;
+const RESPONSE_TRAILERS: u32 = 3;
 const PLUGIN_CONFIGURATION: u32 = 7;
 const CALL_RESPONSE_HEADERS: u32 = 6;
 const CALL_RESPONSE_TRAILERS: u32 = 7;
@@ -237,8 +238,20 @@ pub fn response_status() -> Option<u16> {
     number(RESPONSE_HEADERS, ":status")
 }
 
+pub fn response_header(name: &str) -> Option<Vec<u8>> {
+    header(RESPONSE_HEADERS, name)
+}
+
 pub fn take_response_header(name: &str) -> Option<Vec<u8>> {
-    header(RESPONSE_HEADERS, name).inspect(|_| remove_header(RESPONSE_HEADERS, name))
+    take_header(RESPONSE_HEADERS, name)
+}
+
+pub fn response_trailer(name: &str) -> Option<Vec<u8>> {
+    header(RESPONSE_TRAILERS, name)
+}
+
+pub fn take_response_trailer(name: &str) -> Option<Vec<u8>> {
+    take_header(RESPONSE_TRAILERS, name)
 }
 
 pub fn set_response_header(name: &str, value: &str) {
@@ -249,6 +262,10 @@ fn set_header(map: u32, name: &str, value: &str) {
     unsafe {
         proxy_replace_header_map_value(map, name.as_ptr(), name.len(), value.as_ptr(), value.len())
     };
+}
+
+fn take_header(map: u32, name: &str) -> Option<Vec<u8>> {
+    header(map, name).inspect(|_| remove_header(map, name))
 }
 
 fn remove_header(map: u32, name: &str) {

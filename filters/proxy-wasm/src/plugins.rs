@@ -105,9 +105,9 @@ impl Plugins {
         true
     }
 
-    pub fn on_response(&mut self, id: u32) {
+    pub fn on_response(&mut self, id: u32, event: Event) {
         let original = self.redirects.on_response(id);
-        self.follow_up(StreamId(original), Event::ResponseHeaders);
+        self.follow_up(StreamId(original), event);
     }
 
     /// Returns whether the connection stays open.

@@ -94,6 +94,18 @@ impl levee::Response for HostStream {
         host::response_status()
     }
 
+    fn response_header(&self, name: &str) -> Option<Vec<u8>> {
+        host::response_header(name)
+    }
+
+    fn trailer(&self, name: &str) -> Option<Vec<u8>> {
+        host::response_trailer(name)
+    }
+
+    fn take_trailer(&self, name: &str) -> Option<Vec<u8>> {
+        host::take_response_trailer(name)
+    }
+
     fn take_header(&self, name: &str) -> Option<Vec<u8>> {
         host::take_response_header(name)
     }

@@ -3,7 +3,7 @@ import type { Setting } from "./imports.js";
 import { SharedData } from "./shared-data.js";
 
 /** What no Worker has: a view of connections, verified JWTs, a certificate's names, and gRPC calls. */
-const LACKS = "connections,claims,certificates,grpc";
+const LACKS = "connections,claims,certificates,grpc,trailers";
 
 /** A policy file that the module has accepted, with the counters that its instances share. */
 export class Plugin {

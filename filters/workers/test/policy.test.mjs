@@ -14,6 +14,7 @@ const REJECTED = [
   ["a connection limit", { connections: { concurrent: 5 } }, /rejected.*connections/],
   ["a claim", { policies: [hourly(1, { key: "claim:sub" })] }, /rejected.*(claim|JWT)/],
   ["a certificate", { policies: [hourly(1, { key: "client_cert" })] }, /rejected.*cert/],
+  ["a gRPC status", { policies: [hourly(1, { count: { grpc_status: 16 } })] }, /rejected.*grpc_status/],
   ["the RLS protocol", RLS, /rejected.*central.*gRPC/],
   ["a queue that cannot see clients leave", QUEUE, /enable_request_signal/, DEAF],
   ["slots that cannot see clients leave", SLOTS, /enable_request_signal/, DEAF],

@@ -23,6 +23,8 @@ pub enum Phase {
     Forwarded,
     /// The filter has the response's headers.
     Responding,
+    /// The filter has the response's trailers, and can no longer read its headers.
+    Trailing,
 }
 
 pub struct Stream {

@@ -10,6 +10,7 @@ use super::process::{Clock, Process};
 use super::state::{CallEnd, Effect, Root, State};
 use super::stream::{Phase, Stream};
 use super::{Host, Program, pairs};
+use crate::message::TRAILER;
 use crate::{Request, Response, Ticket};
 
 const CONTINUE: u32 = 0;
@@ -46,6 +47,7 @@ pub struct Vm {
     on_new_connection: Export<u32, u32>,
     on_request_headers: Export<(u32, u32, u32), u32>,
     on_response_headers: Export<(u32, u32, u32), u32>,
+    on_response_trailers: Export<(u32, u32), u32>,
     on_call_response: Export<(u32, u32, u32, u32, u32), ()>,
     on_log: Export<u32, ()>,
     on_done: Export<u32, u32>,
@@ -89,6 +91,7 @@ impl Vm {
             on_tick: Export::find(instance, &mut store, "proxy_on_tick"),
             on_request_headers: Export::find(instance, &mut store, "proxy_on_request_headers"),
             on_response_headers: Export::find(instance, &mut store, "proxy_on_response_headers"),
+            on_response_trailers: Export::find(instance, &mut store, "proxy_on_response_trailers"),
             on_call_response: Export::find(instance, &mut store, "proxy_on_http_call_response"),
             on_log: Export::find(instance, &mut store, "proxy_on_log"),
             on_done: Export::find(instance, &mut store, "proxy_on_done"),
@@ -207,8 +210,16 @@ impl Vm {
             _ => stream.response.delay = now - stream.started,
         }
         stream.phase = Phase::Responding;
-        let header_count = stream.response.headers.len() as u32 + 1;
-        self.on_response_headers.call(&mut self.store, context, (context, header_count, 1));
+        let fields = &stream.response.headers;
+        let trailer_count =
+            fields.iter().filter(|(name, _)| name.starts_with(TRAILER)).count() as u32;
+        let header_count = fields.len() as u32 - trailer_count + 1;
+        let is_end = u32::from(trailer_count == 0);
+        self.on_response_headers.call(&mut self.store, context, (context, header_count, is_end));
+        if trailer_count > 0 {
+            self.state().streams.get_mut(&context)?.phase = Phase::Trailing;
+            self.on_response_trailers.call(&mut self.store, context, (context, trailer_count));
+        }
         self.close(context)
     }
 

@@ -15,6 +15,7 @@ mod leases;
 mod lookups;
 mod matching;
 mod outages;
+mod parts;
 mod penalties;
 mod permits;
 mod plans;
@@ -23,6 +24,7 @@ mod refusal;
 mod reports;
 mod rls;
 mod robustness;
+mod statuses;
 mod table;
 mod upgrades;
 

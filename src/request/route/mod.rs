@@ -6,6 +6,7 @@ mod pattern;
 mod script;
 mod spellings;
 mod tree;
+mod values;
 
 pub(crate) use method::Methods;
 pub use method::OVERRIDE_HEADERS;
@@ -15,6 +16,8 @@ pub(crate) use pattern::{Segment, Shape, Tail};
 pub use script::Call as ScriptCall;
 pub(crate) use spellings::{Patterns, Role, RouteMatch, Spellings};
 pub(crate) use tree::Tree;
+pub use values::PathReader;
+pub(crate) use values::{condition_path, every_path};
 
 /// How closely a request fits a policy, from the closest down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

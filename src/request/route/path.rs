@@ -17,11 +17,27 @@ pub fn clean(path: &[u8], out: &mut Vec<u8>) {
 
 /// Like [`clean`], but a slash that was encoded stays inside its segment.
 pub fn clean_each_segment(path: &[u8], out: &mut Vec<u8>) {
-    let decode = |segment| {
-        percent_decode(segment).map(|byte| if byte == b'/' { b'\0' } else { byte }).collect()
-    };
-    let decoded: Vec<Vec<u8>> = split(path).map(decode).collect();
+    let decoded: Vec<Vec<u8>> = split(path).map(decode_segment).collect();
     join(decoded.iter().map(Vec::as_slice), out);
+}
+
+/// Like [`clean_each_segment`], but only slashes separate segments, and dot segments stay.
+pub fn clean_in_place(path: &[u8]) -> Vec<u8> {
+    let mut out = Vec::new();
+    for segment in segments(path).filter(|segment| !segment.is_empty()) {
+        out.push(b'/');
+        out.extend_from_slice(without_parameters(&decode_segment(segment)));
+    }
+    out.make_ascii_lowercase();
+    out
+}
+
+fn decode_segment(segment: &[u8]) -> Vec<u8> {
+    percent_decode(segment).map(|byte| if byte == b'/' { b'\0' } else { byte }).collect()
+}
+
+fn without_parameters(segment: &[u8]) -> &[u8] {
+    segment.split(|&byte| byte == b';').next().unwrap_or_default()
 }
 
 /// Resolves dot segments before anything else, as URL parsers do. There `/a//../b` is `/a/b`,
@@ -62,7 +78,7 @@ fn split(path: &[u8]) -> impl Iterator<Item = &[u8]> {
 fn join<'s>(segments: impl Iterator<Item = &'s [u8]>, out: &mut Vec<u8>) {
     out.clear();
     for segment in segments {
-        match segment.split(|&byte| byte == b';').next().unwrap_or_default() {
+        match without_parameters(segment) {
             b"" | b"." => {}
             b".." => out.truncate(out.iter().rposition(|&byte| byte == b'/').unwrap_or(0)),
             name => {

@@ -54,7 +54,7 @@ pub struct Shape {
     pub tail: Tail,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pattern {
     pub text: String,
     /// For the path as it was sent.
@@ -62,17 +62,14 @@ pub struct Pattern {
     pub(crate) clean: Shape,
     /// Whether it goes on after a script, as `/index.php/health` does.
     pub(crate) names_path_info: bool,
+    /// The name in each `{name}`, in lower case, with the position of its segment.
+    placeholders: Vec<(Vec<u8>, usize)>,
 }
 
 impl Pattern {
     /// The error says what is wrong with the route.
     pub fn parse(text: &str) -> Result<Pattern, &'static str> {
-        if !text.starts_with(['/', '*']) {
-            return Err("must start with \"/\", or with \"*\" for an ending such as \"*.css\"");
-        }
-        if text.contains(['?', '#']) {
-            return Err("cannot hold a query or fragment, as paths are compared without them");
-        }
+        Pattern::check_start_and_query(text)?;
         if text.trim() != text || text.contains(char::is_control) {
             return Err("has a control character, or a space at its end");
         }
@@ -80,12 +77,34 @@ impl Pattern {
         path::clean(text.as_bytes(), &mut cleaned);
         let sent = percent_encode(text.as_bytes(), ESCAPED_BY_CLIENTS).flat_map(str::bytes);
         let sent: Vec<u8> = sent.map(|byte| byte.to_ascii_lowercase()).collect();
+        let placeholders =
+            path::segments(&cleaned).enumerate().filter_map(|(position, segment)| {
+                Some((segment.strip_prefix(b"{")?.strip_suffix(b"}")?.into(), position))
+            });
         Ok(Pattern {
+            placeholders: placeholders.collect(),
             text: text.into(),
             raw: Shape::parse(&sent)?,
             clean: Shape::parse(&cleaned)?,
             names_path_info: Call::of(&cleaned).is_some(),
         })
+    }
+
+    pub(super) fn check_start_and_query(text: &str) -> Result<(), &'static str> {
+        if !text.starts_with(['/', '*']) {
+            return Err("must start with \"/\", or with \"*\" for an ending such as \"*.css\"");
+        }
+        if text.contains(['?', '#']) {
+            return Err("cannot hold a query or fragment, as paths are compared without them");
+        }
+        Ok(())
+    }
+
+    /// The positions of the segments that are written `{name}`, in any letter case.
+    pub fn positions_of(&self, name: &str) -> impl Iterator<Item = usize> {
+        let named =
+            self.placeholders.iter().filter(|(own, _)| own.eq_ignore_ascii_case(name.as_bytes()));
+        named.map(|(_, position)| *position)
     }
 
     /// Orders patterns that match the same path; the greatest describes it most closely.

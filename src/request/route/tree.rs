@@ -3,7 +3,7 @@
 use super::pattern::{Segment, Shape, Tail, has_stem};
 use crate::prelude::*;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tree<T> {
     /// Sorted by [`digest`], which nearly always tells segments apart without comparing them.
     literals: Vec<(u64, Vec<u8>, Tree<T>)>,

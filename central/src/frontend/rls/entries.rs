@@ -56,7 +56,11 @@ impl levee::Request for Described<'_> {
 
     fn headers(&self, name: &str) -> impl DoubleEndedIterator<Item = &[u8]> + Clone {
         let own = PSEUDO_HEADERS.iter().find(|(_, header)| *header == name).map(|(key, _)| *key);
-        let is_key = matches!(&self.config.api_key, ApiKeySource::Header(header) if header == name);
+        let is_key = self
+            .config
+            .api_key
+            .iter()
+            .any(|source| matches!(source, ApiKeySource::Header(header) if header == name));
         let own = own.or(is_key.then_some(API_KEY)).and_then(|key| self.value(key));
         own.or_else(|| self.prefixed(HEADER, name)).into_iter()
     }
@@ -163,10 +167,8 @@ pub fn needed(config: &Config) -> [BTreeSet<String>; 2] {
             part => reads_key |= *part == Part::ApiKey,
         }
     }
-    match &config.api_key {
-        ApiKeySource::Header(name) if reads_key => _ = headers.insert(name),
-        ApiKeySource::Bearer if reads_key => _ = headers.insert("authorization"),
-        _ => {}
+    if reads_key {
+        headers.extend(config.api_key.iter().filter_map(ApiKeySource::header));
     }
     if carried(config).any(|policy| !policy.methods.is_empty()) {
         headers.extend(OVERRIDE_HEADERS);

@@ -176,7 +176,7 @@ impl<B: Backend + ?Sized> Limiter<B> {
         }
         if rules.own.reads_path && request.value("path").is_none() {
             self.warn_of_rls_caller(
-                "a call has no entry \"path\", so policies with a route do not apply to it",
+                "a call has no entry \"path\", so policies with a route do not apply to it, and the key \"path\" counts it as /",
             );
         }
         if request.value(entries::ADDRESS).is_none() {

@@ -15,8 +15,18 @@ use super::shipping::Piece;
 use super::text::common_time;
 use crate::logs::record::{Header, Text};
 
-const OWN_NAMES: [&str; 9] =
-    ["time", "ip", "method", "host", "path", "status", "duration", "headers", "response_headers"];
+const OWN_NAMES: [&str; 10] = [
+    "time",
+    "ip",
+    "method",
+    "host",
+    "path",
+    "status",
+    "duration",
+    "headers",
+    "response_headers",
+    "response_trailers",
+];
 
 /// The names that other JSON logs commonly use for Levee's fields. Most are nginx's variables. nginx's
 /// `uri` comes last, because it is the path after any rewrite and has no query.
@@ -150,6 +160,7 @@ fn places(format: Format) -> &'static [(&'static str, &'static str)] {
             ("duration", "duration"),
             ("headers", "headers"),
             ("response_headers", "response_headers"),
+            ("response_trailers", "response_trailers"),
         ],
     }
 }
@@ -246,10 +257,10 @@ pub fn read<'l>(line: &'l str, format: Format, mapping: &Mapping) -> Result<Fiel
             "headers" => fields
                 .headers
                 .extend(headers(raw).ok_or_else(|| format!("its {path} is not an object"))?),
-            "response_headers" => {
-                fields.response_headers =
-                    headers(raw).ok_or_else(|| format!("its {path} is not an object"))?
-            }
+            // A replay has no body between the two, so a trailer does what a later header would.
+            "response_headers" | "response_trailers" => fields
+                .response_headers
+                .extend(headers(raw).ok_or_else(|| format!("its {path} is not an object"))?),
             "appended" => appended = text(),
             _ => fields.headers.extend(
                 name.strip_prefix("header:")
@@ -411,7 +422,11 @@ impl<'a> Object<'a> {
     fn names_outside<'p>(&self, paths: impl Iterator<Item = &'p str> + Clone) -> Vec<Text<'a>> {
         let is_read = |name: &str, raw: &RawValue| {
             paths.clone().any(|path| match path.strip_prefix(name) {
-                Some("") => name.ends_with("headers") || !raw.get().starts_with('{'),
+                Some("") => {
+                    name.ends_with("headers")
+                        || name.ends_with("trailers")
+                        || !raw.get().starts_with('{')
+                }
                 Some(rest) => rest.starts_with('.'),
                 None => false,
             })

@@ -3,6 +3,7 @@
 use super::*;
 use crate::host::stream::Phase;
 use crate::host::{Effect, pairs, profile};
+use crate::message::TRAILER;
 
 pub fn define(linker: &mut Linker<State>) -> Result<()> {
     linker.func_wrap(
@@ -99,6 +100,9 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
                     let status = (name == ":status").then(|| stream.response.status.to_string());
                     status.or_else(|| stream.response.header(&name).map(String::from))
                 }
+                (RESPONSE_TRAILERS, Some(stream), _) if stream.phase == Phase::Trailing => {
+                    stream.response.trailer(&name).map(String::from)
+                }
                 (CALL_RESPONSE_HEADERS, _, Some((status, _))) => {
                     let value = if name == "grpc-status" {
                         state.grpc_status
@@ -155,7 +159,8 @@ fn set_header(state: &mut State, map: u32, name: String, value: Option<String>) 
                 .headers
                 .extend(value.map(|value| (name.into(), value.into_bytes().into())));
         }
-        (RESPONSE_HEADERS, Phase::Responding) => {
+        (RESPONSE_HEADERS, Phase::Responding) | (RESPONSE_TRAILERS, Phase::Trailing) => {
+            let name = if map == RESPONSE_TRAILERS { format!("{TRAILER}{name}") } else { name };
             stream.response.headers.retain(|(present, _)| *present != name);
             stream.response.headers.extend(value.map(|value| (name, value)));
         }
