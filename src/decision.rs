@@ -92,11 +92,11 @@ impl Assessment {
             reset: self.wait.unwrap_or(reset),
             wait: self.wait,
             delay: Millis::ZERO,
-            is_blocked: false,
+            blocked_for: None,
         };
         match self.penalty {
             PenaltyState::Blocked(left) => {
-                LimitStatus { is_blocked: true, ..status.turned_away(left) }
+                LimitStatus { blocked_for: Some(left), ..status.turned_away(left) }
             }
             PenaltyState::Immune | PenaltyState::Liable => status,
         }
@@ -123,8 +123,9 @@ pub struct LimitStatus {
     pub wait: Option<Millis>,
     /// How long the request has to wait in the policy's queue.
     pub delay: Millis,
-    /// Whether the wait comes from a penalty.
-    pub is_blocked: bool,
+    /// What is left of the client's block under the policy's penalty. The wait is longer if the
+    /// counter will still be full by then.
+    pub blocked_for: Option<Millis>,
 }
 
 impl LimitStatus {
@@ -149,6 +150,7 @@ impl LimitStatus {
         LimitStatus {
             reset: self.reset - elapsed,
             wait: self.wait.map(|wait| wait - elapsed),
+            blocked_for: self.blocked_for.map(|left| left - elapsed),
             ..self
         }
     }
@@ -228,7 +230,7 @@ impl Decision {
             reset: Millis::ZERO,
             wait: Some(Millis::ZERO),
             delay: Millis::ZERO,
-            is_blocked: false,
+            blocked_for: None,
         });
     }
 

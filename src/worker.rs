@@ -63,6 +63,8 @@ pub struct Setup {
     pub reports_as: Option<String>,
     /// Whether a worker that reports also fetches live rules, for which it needs ticks even when idle.
     pub fetches_rules: bool,
+    /// Whether the host starts and ends proxies as it sees fit, as a serverless one does.
+    pub is_transient: bool,
     pub now: Timestamp,
 }
 
@@ -90,7 +92,7 @@ impl<S: CounterStore> Worker<S> {
     pub fn new(config: Config, file: &[u8], store: S, setup: Setup) -> Worker<S> {
         let config = Rc::new(config);
         let feed = (setup.reports_as.clone().filter(|_| setup.fetches_rules))
-            .map(|name| Feed::new(Rc::clone(&config), store.proxy_id(), name));
+            .map(|name| Feed::new(Rc::clone(&config), store.proxy_id(), name, setup.is_transient));
         let reporter =
             setup.reports_as.map(|name| Reporter::new(store.proxy_id(), name, setup.random));
         let mut telemetry = Telemetry::new(Rc::clone(&config), reporter);
@@ -142,7 +144,11 @@ impl<S: CounterStore> Worker<S> {
 
     /// Whether nothing is left to tell the limiter or to hear from it.
     pub fn is_settled(&self) -> bool {
-        self.context.client.is_settled() && self.context.ready_requests == 0
+        let Context { client, side_calls, telemetry, ready_requests, .. } = &self.context;
+        client.is_settled()
+            && *ready_requests == 0
+            && !telemetry.has_unreported()
+            && !side_calls.is_reporting()
     }
 
     /// `clock` is read only if the event needs the time, because that is a call into the host.
@@ -191,6 +197,9 @@ impl<S: CounterStore> Worker<S> {
     pub fn handle_reply(&mut self, call: CallId, reply: Result<&[u8], CallError>, now: Timestamp) {
         self.context.now = now;
         match self.context.side_calls.close(call) {
+            Some(SideCall::Report) if reply == Err(CallError::NotUnderstood) => {
+                self.context.telemetry.note_report_not_understood(now);
+            }
             Some(SideCall::Report) => self.carry_out_resets(reply.ok()),
             Some(SideCall::Rules) => {
                 Feed::receive(reply.unwrap_or_default(), self.context.local.store(), now);
@@ -291,7 +300,7 @@ impl<S: CounterStore> Worker<S> {
             }
             ConnectionDecision::Limited(peer) => telemetry.observe_closed_connection(peer, None),
             ConnectionDecision::Blocked(peer, policy, left) => {
-                telemetry.observe_closed_connection(peer, Some((policy, left)))
+                telemetry.observe_closed_connection(peer, Some((policy, *now + left)))
             }
         }
         (Step::Close, None)
@@ -379,9 +388,11 @@ impl<S: CounterStore> Worker<S> {
         }
     }
 
-    /// Call this when the policy file has been replaced. The worker that has the new one fetches the live rules.
-    pub fn stop_fetching_rules(&mut self) {
+    /// Call this when the policy file has been replaced. The worker then sends its last report, and leaves
+    /// the live rules to the worker that has the new file.
+    pub fn retire(&mut self) {
         self.feed = None;
+        self.context.telemetry.retire();
     }
 
     /// Turns the counts so far into actions without waiting for a tick, as before the worker is dropped.

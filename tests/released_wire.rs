@@ -94,7 +94,7 @@ fn an_answer_with_every_kind_of_result_is_unchanged() {
         reset: Millis(86_400_000),
         wait: None,
         delay: Millis(12),
-        is_blocked: false,
+        blocked_for: None,
     };
     let admitted = CounterResult {
         status,
@@ -108,7 +108,7 @@ fn an_answer_with_every_kind_of_result_is_unchanged() {
             action,
             window: Window::every(Millis::MINUTE).unwrap(),
             wait: Some(Millis(5_000)),
-            is_blocked: true,
+            blocked_for: Some(Millis(5_000)),
             ..status
         },
         amount: None,
@@ -150,6 +150,7 @@ fn reports_resets_and_questions_about_usage_are_unchanged() {
         stats: vec![("denied".into(), 3)],
         samples: [Kind::Refused, Kind::Shadow, Kind::Tagged, Kind::Busy].map(sample).into(),
         table_percent: 12,
+        breakdown: None,
     };
     check("report", &report);
     check("resets", &vec![Reset { number: 9, account: ACCOUNT.id }]);

@@ -13,7 +13,7 @@ use crate::engine::files::{Files, OwnFile};
 use crate::engine::rules::Rules;
 use crate::engine::store::Store;
 use crate::locked;
-use crate::summary::ReplicaSummary;
+use crate::summary::{ReplicaSummary, SharedSampler, TrafficSummary};
 use crate::throttle::LoggedLines;
 use crate::token::Token;
 use crate::usage::{UsageQuery, Who};
@@ -59,6 +59,7 @@ pub struct Limiter<B: ?Sized = Embedded> {
     files: Mutex<Files>,
     share: Share,
     rls_warnings: LoggedLines,
+    rls_sampler: SharedSampler,
     summary: ReplicaSummary,
     backend: Box<B>,
 }
@@ -118,6 +119,7 @@ impl<B: Backend + ?Sized> Limiter<B> {
             files: Mutex::new(Files::new(config)),
             share: Share::ALL,
             rls_warnings: LoggedLines::default(),
+            rls_sampler: SharedSampler::default(),
             summary,
             backend,
         }
@@ -129,6 +131,13 @@ impl<B: Backend + ?Sized> Limiter<B> {
 
     pub fn summary(&self) -> &ReplicaSummary {
         &self.summary
+    }
+
+    /// The traffic of the whole fleet, as operators are shown it.
+    pub fn traffic(&self, now: Timestamp) -> TrafficSummary {
+        let mut fleet = self.summary.fleet(now);
+        fleet.follow_file(&self.own_rules().file, now);
+        fleet
     }
 
     /// Makes it enforce only this much of each limit, as one of several regions.
@@ -225,6 +234,10 @@ impl<B: Backend + ?Sized> Limiter<B> {
     pub fn announce(&self, reset: Reset, now: Timestamp) {
         self.summary.record(|own| own.add_reset(reset, now));
         self.backend.save_reset(reset, now);
+    }
+
+    pub(crate) fn rls_sampler(&self) -> &SharedSampler {
+        &self.rls_sampler
     }
 
     /// Logs a mistake in how an RLS caller is set up, unless the same line has been logged before.

@@ -153,7 +153,7 @@ fn a_block_outlasts_a_spray_of_spent_counters_and_a_newcomer_is_still_limited() 
     rig.send([offender; 2], 1);
     rig.spray(anonymous("header", 0), 1_000..51_000, 10);
     rig.now = rig.now + Millis::MINUTE;
-    assert!(rig.charge(offender, 1).is_blocked);
+    assert!(rig.charge(offender, 1).blocked_for.is_some());
     let refusals = [(); 3].map(|()| rig.charge(anonymous("header", 2), 5).refuses());
     assert_eq!(refusals, [false, false, true]);
 }

@@ -88,6 +88,7 @@ fn reports_that_never_repeat_a_name_do_not_grow_the_summary_without_end() {
             stats: Vec::new(),
             samples: Vec::new(),
             table_percent: 0,
+            breakdown: None,
         };
         summary.take_report(report, NOW);
         if proxy % 500 == 0 {

@@ -49,7 +49,7 @@ enum Command {
     /// Run the central limiter, which holds plan limits for a fleet of proxies
     Serve(serve::Arguments),
     /// Show who is being limited, from a running limiter
-    Top(admin::Options),
+    Top(admin::top::Arguments),
     /// Show what is left of each limit for an account or an address
     #[command(mut_arg("account", |arg| arg.help("An account's name, or an address")))]
     Usage(admin::About),
@@ -80,7 +80,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run::run(&arguments),
         Command::Apply(arguments) => apply::run(&arguments),
         Command::Serve(arguments) => serve::run(&arguments),
-        Command::Top(options) => admin::top(&options),
+        Command::Top(arguments) => admin::top::run(&arguments),
         Command::Usage(about) => admin::usage(&about),
         Command::Reset(arguments) => admin::reset(&arguments),
         Command::Audit(arguments) => admin::audit::run(&arguments),

@@ -76,7 +76,13 @@ impl Proxy {
     pub fn new(config: Config, file: &[u8]) -> Proxy {
         let now = crate::NOW;
         let table = Table::open(Unshared::default(), b"", config.slots, [7; 16], now).unwrap();
-        let setup = Setup { random: 0, reports_as: Some("proxy".into()), fetches_rules: true, now };
+        let setup = Setup {
+            random: 0,
+            reports_as: Some("proxy".into()),
+            fetches_rules: true,
+            is_transient: false,
+            now,
+        };
         Proxy { worker: Worker::new(config, file, table, setup), now }
     }
 

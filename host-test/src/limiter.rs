@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use levee::account::AccountId;
-use levee::wire::report::{REPORT_PATH, Reset, USAGE_PATH};
+use levee::wire::report::{REPORT_PATH, Report, Reset, USAGE_PATH};
 use levee::wire::rls;
 use levee::wire::rls::messages::RateLimitRequest;
 use levee::wire::{self, Failure, ItemResult, Purpose};
 use levee::{Config, Timestamp};
 use levee_central::backend::Backend;
 use levee_central::directory::{KeyFile, Resolution};
+use levee_central::summary::TrafficSummary;
 use levee_central::summary::overview::Overview;
 use levee_central::usage::{UsageQuery, Who};
 use levee_central::{Limiter, Rejection, Store};
@@ -109,11 +110,19 @@ impl Central {
     /// What `levee top` would show. Panics if the limiter is not running.
     pub fn overview(&self, now: SystemTime) -> Overview {
         let limiter = self.limiter.as_ref().expect("the limiter should be running");
-        limiter.summary().fleet(time(now)).overview(
-            limiter.digest(),
-            &|id| Some(self.directory.keys.holder(id)?.0.into()),
-            time(now),
-        )
+        limiter
+            .traffic(time(now))
+            .overview(
+                limiter.digest(),
+                &|id| Some(self.directory.keys.holder(id)?.0.into()),
+                time(now),
+            )
+            .limited_to(None)
+    }
+
+    /// Panics if the limiter is not running.
+    pub fn traffic(&self, now: SystemTime) -> TrafficSummary {
+        self.limiter.as_ref().expect("the limiter should be running").traffic(time(now))
     }
 
     /// Resets the named account's usage. Panics if the limiter is not running.
@@ -158,6 +167,9 @@ impl Central {
             limiter.authorize(call.authorization.as_bytes())?;
             match &*call.path {
                 rls::PATH => respond_to_rls(limiter, &call.body, now).ok_or(Rejection::Malformed),
+                REPORT_PATH if self.is_older && has_breakdown(&call.body) => {
+                    Err(Rejection::Malformed)
+                }
                 REPORT_PATH => limiter.take_report(&call.body, now),
                 USAGE_PATH => {
                     let (_, query) = limiter.read_question(&call.body)?;
@@ -195,6 +207,10 @@ impl Central {
     }
 }
 
+fn has_breakdown(report: &[u8]) -> bool {
+    wire::decode::<Report>(report).is_some_and(|report| report.breakdown.is_some())
+}
+
 fn carry_out(
     limiter: &Limiter,
     query: &UsageQuery,
@@ -204,7 +220,7 @@ fn carry_out(
     limiter.decide(&query.rules, &query.items, &keys.resolve(&query.items), now)
 }
 
-fn time(wall: SystemTime) -> Timestamp {
+pub fn time(wall: SystemTime) -> Timestamp {
     Timestamp(wall.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64)
 }
 

@@ -217,7 +217,7 @@ impl Cache {
         if let Some(wait) = counter.status.wait
             && is_lasting(policy, is_blocked)
         {
-            let refusal = Refusal { cost: hit.cost, status: counter.status, heard_at: now };
+            let refusal = Refusal { cost: hit.cost, status: counter.whole_status(), heard_at: now };
             self.refusals.insert(key, refusal, sent_at, wait, now);
         }
     }

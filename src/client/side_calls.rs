@@ -44,6 +44,10 @@ impl SideCalls {
         }
     }
 
+    pub fn is_reporting(&self) -> bool {
+        self.open.iter().any(|(_, purpose)| matches!(purpose, SideCall::Report))
+    }
+
     pub fn ask_for_rules(&mut self, question: &RulesQuestion) -> Call {
         Call {
             id: self.open(SideCall::Rules),

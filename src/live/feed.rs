@@ -41,6 +41,7 @@ pub(crate) struct Feed {
     file: Rc<Config>,
     proxy_id: u64,
     proxy_name: String,
+    is_transient: bool,
     received: Received,
     stamp: Vec<u8>,
     /// When the first of the rules in force ends.
@@ -51,11 +52,12 @@ pub(crate) struct Feed {
 }
 
 impl Feed {
-    pub fn new(file: Rc<Config>, proxy_id: u64, proxy_name: String) -> Feed {
+    pub fn new(file: Rc<Config>, proxy_id: u64, proxy_name: String, is_transient: bool) -> Feed {
         Feed {
             file,
             proxy_id,
             proxy_name,
+            is_transient,
             received: Received::default(),
             stamp: Vec::new(),
             next_end: None,
@@ -88,6 +90,7 @@ impl Feed {
             name: self.proxy_name.clone(),
             digest: self.file.digest,
             version: self.received.set.version,
+            is_transient: self.is_transient,
         })
     }
 

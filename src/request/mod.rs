@@ -8,7 +8,7 @@ pub mod key;
 pub(crate) mod letter_case;
 mod parameters;
 pub mod route;
-pub(crate) mod wildcard;
+pub mod wildcard;
 
 use alloc::borrow::Cow;
 

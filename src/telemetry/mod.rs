@@ -1,19 +1,24 @@
 //! What a worker shows of its traffic: metrics, log lines, access-log fields and reports to the limiter.
 
+mod breakdown;
+mod masking;
 mod refusal_log;
 mod reporter;
+mod sampler;
 mod stat;
 mod stats;
 mod top_clients;
 mod top_k;
 
+use alloc::borrow::Cow;
 use alloc::collections::VecDeque;
 use alloc::rc::Rc;
 use core::net::IpAddr;
 
+pub use breakdown::Profile;
 use refusal_log::RefusalLog;
-use reporter::REPORT_INTERVAL;
 pub(crate) use reporter::Reporter;
+pub use sampler::Sampler;
 pub use stat::{POLICY_STATS, PolicyStat, Stat};
 pub use stats::Stats;
 
@@ -24,7 +29,7 @@ use crate::prelude::*;
 use crate::request::key::address_label;
 use crate::request::{self, Stream};
 use crate::time::{Millis, TICK, Timestamp};
-use crate::wire::report::Report;
+use crate::wire::report::{REPORT_INTERVAL, Report};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Metric {
@@ -96,14 +101,15 @@ impl Telemetry {
     /// Notes a request as its decision is carried out.
     pub fn observe(&mut self, decision: &Decision, stream: &impl Stream, now: Timestamp) {
         if let Some(reporter) = &mut self.reporter {
-            reporter.add_request(decision, &Caller::new(stream, &self.config));
+            reporter.add_request(decision, &Caller::new(stream, &self.config), now);
         }
         if !decision.is_clean() {
             self.observe_excess(decision, stream, now);
         }
     }
 
-    pub fn observe_closed_connection(&mut self, peer: IpAddr, block: Option<(&Policy, Millis)>) {
+    /// `block` is the policy that blocks the peer and the block's end, unless it is over `connections`.
+    pub fn observe_closed_connection(&mut self, peer: IpAddr, block: Option<(&Policy, Timestamp)>) {
         self.stats.add(
             if block.is_some() { Stat::BlockedConnection } else { Stat::LimitedConnection },
             1,
@@ -162,11 +168,31 @@ impl Telemetry {
     pub fn next_timeout(&self) -> Option<Millis> {
         if self.is_busy {
             Some(TICK)
-        } else if self.stats.has_totals() || self.refusal_log.has_left_out() {
-            Some(REPORT_INTERVAL)
         } else {
-            None
+            self.until_report().or(self.refusal_log.has_left_out().then_some(REPORT_INTERVAL))
         }
+    }
+
+    /// Whether there are counts that the limiter has yet to be sent.
+    pub fn has_unreported(&self) -> bool {
+        self.until_report().is_some()
+    }
+
+    /// Has each report sent at the next tick, because the worker is about to end.
+    pub fn retire(&mut self) {
+        if let Some(reporter) = &mut self.reporter {
+            reporter.retire();
+        }
+    }
+
+    pub fn note_report_not_understood(&mut self, now: Timestamp) {
+        if let Some(reporter) = &mut self.reporter {
+            reporter.note_not_understood(now);
+        }
+    }
+
+    fn until_report(&self) -> Option<Millis> {
+        self.reporter.as_ref()?.next_timeout(&self.stats)
     }
 
     /// Tells the access log, the refusal log and the next report about a request that is over a limit or denied.
@@ -179,6 +205,10 @@ impl Telemetry {
                 None => address_label(caller.address().map(Into::into)),
             };
             stream.set_log_field("levee.client", &client);
+            if let Some(reporter) = self.reporter.as_mut().filter(|_| decision.refusal().is_none())
+            {
+                reporter.add_denial_by_list(decision, &client);
+            }
         }
         let Some(named) = decision.named_policy().and_then(|policy| config.policies.get(policy))
         else {
@@ -195,11 +225,11 @@ impl Telemetry {
             stream.set_log_field("levee.shadow", &shadows);
         }
         if let Some(reporter) = &mut self.reporter {
-            reporter.add_excess(decision, &config, |policy| {
+            reporter.add_excess(decision, &config, now, |policy| {
                 if policy.key == named.key {
-                    client.clone()
+                    Cow::from(&client)
                 } else {
-                    caller.label(&policy.key, decision.account)
+                    Cow::from(caller.label(&policy.key, decision.account))
                 }
             });
         }

@@ -219,7 +219,7 @@ impl HasForm for LimitStatus {
             reset: self.reset.to_form(),
             wait: self.wait.to_form(),
             delay: self.delay.to_form(),
-            is_blocked: self.is_blocked,
+            is_blocked: self.blocked_for.is_some(),
         }
     }
 
@@ -240,7 +240,8 @@ impl HasForm for LimitStatus {
             reset: Millis::from_form(form.reset),
             wait: form.wait.map(Millis::from_form),
             delay: Millis::from_form(form.delay),
-            is_blocked: form.is_blocked,
+            // `CounterResult::whole_status` has the exact time.
+            blocked_for: form.wait.filter(|_| form.is_blocked).map(Millis::from_form),
         }
     }
 }

@@ -28,6 +28,8 @@ pub struct RulesQuestion {
     pub digest: u64,
     /// The version of the rules that the proxy has, or 0 if it has none.
     pub version: u64,
+    /// Whether the proxy falls silent and ends as a matter of course, so that nobody should miss it.
+    pub is_transient: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -294,6 +294,14 @@ pub struct CounterResult {
     pub offences: Option<(Offences, bool)>,
 }
 
+impl CounterResult {
+    /// The status with the time left of its block, which the wire has only in `offences`.
+    pub fn whole_status(&self) -> LimitStatus {
+        let left = self.offences.and_then(|(offences, _)| offences.blocked_for);
+        LimitStatus { blocked_for: self.status.blocked_for.and(left), ..self.status }
+    }
+}
+
 /// Starts every response, so that the filter can know one without asking the host for its status.
 pub const RESPONSE_MARK: &[u8] = b"\0levee";
 

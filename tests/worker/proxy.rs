@@ -152,7 +152,13 @@ impl Proxy {
 
 impl<S: CounterStore> Proxy<S> {
     pub fn over(store: S, file: &str) -> Proxy<S> {
-        let setup = Setup { random: 1, reports_as: None, fetches_rules: false, now: START };
+        let setup = Setup {
+            random: 1,
+            reports_as: None,
+            fetches_rules: false,
+            is_transient: false,
+            now: START,
+        };
         Proxy {
             worker: Worker::new(parse(file), file.as_bytes(), store, setup),
             now: START,

@@ -110,7 +110,13 @@ fn by_address(criterion: &mut Criterion) {
                 config,
                 b"",
                 table,
-                Setup { random: 0, reports_as: None, fetches_rules: false, now: START },
+                Setup {
+                    random: 0,
+                    reports_as: None,
+                    fetches_rules: false,
+                    is_transient: false,
+                    now: START,
+                },
             ),
             peers.iter().cycle(),
         );

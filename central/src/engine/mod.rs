@@ -307,7 +307,7 @@ impl Engine {
             Assessment { wait: target.assessment.wait.map(shortened), ..target.assessment };
         let mut status =
             assessment.status(target.hit.policy, &counter.rule, state.remaining, state.reset);
-        if !status.is_blocked {
+        if status.blocked_for.is_none() {
             status.delay = state.delay;
         }
         let record = target.offender.map(|(_, record, is_new)| (record, is_new));

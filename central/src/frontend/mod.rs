@@ -15,6 +15,8 @@ mod http;
 mod metrics;
 #[cfg(feature = "server")]
 mod proxies;
+#[cfg(feature = "server")]
+mod quota_review;
 pub mod rls;
 #[cfg(feature = "server")]
 pub mod server;

@@ -11,6 +11,7 @@ use levee::wire::{Call, Failure, Item, ItemResult};
 use super::admin::Operator;
 use super::audit::{AuditLog, Change};
 use super::metrics::Metrics;
+use super::quota_review::QuotaReview;
 use crate::backend::{Backend, Health, system_time};
 use crate::deadline::Deadline;
 use crate::directory::{Directory, Resolution};
@@ -28,6 +29,7 @@ pub struct Service {
     /// A random number that tells this replica from the others.
     id: u64,
     slow_store_log: Throttle,
+    quota_review: QuotaReview,
 }
 
 impl Service {
@@ -42,6 +44,7 @@ impl Service {
             rejected_files: Mutex::default(),
             id: rand::random(),
             slow_store_log: Throttle::default(),
+            quota_review: QuotaReview::default(),
         }
     }
 
@@ -55,6 +58,11 @@ impl Service {
             &mut *self.directory.write().unwrap_or_else(PoisonError::into_inner),
             directory,
         );
+        self.quota_review.make_due();
+    }
+
+    pub(super) fn quota_review(&self) -> &QuotaReview {
+        &self.quota_review
     }
 
     pub(super) fn directory(&self) -> Directory {

@@ -4,7 +4,9 @@ use levee::account::Account;
 use levee::config::Action;
 use levee::request::key::Part;
 use levee::telemetry::{PolicyStat, Stat};
-use levee::wire::report::{ClientSample, MAX_POLICIES, Report, Reset};
+use levee::wire::report::{
+    ClientSample, DENY_LIST, MAX_POLICIES, REPORT_INTERVAL, Report, Reset, TopList,
+};
 use levee::{Config, LimitStatus, Millis, Timestamp};
 
 use super::*;
@@ -20,35 +22,52 @@ const MAX_SAMPLES: usize = 4_096;
 /// The most stats that are read from one report. A newer proxy may have more of them than
 /// this release knows.
 const MAX_STATS: usize = 256;
+/// The most lists that are read from one report.
+const MAX_LISTS: usize = 16;
 /// A step with more policies than this is trimmed at once. That is room for every policy of two
 /// files.
 const MAX_UNTRIMMED_SERIES: usize = 4_096;
 
 impl TrafficSummary {
     pub fn take_report(&mut self, report: Report, now: Timestamp) {
+        let fewest_requests = fewest_requests(&report);
+        let breakdown = report.breakdown;
+        let covers = breakdown.as_ref().map_or(REPORT_INTERVAL, |breakdown| breakdown.covers);
+        let since = now - covers.min(Millis::MINUTE);
         for (policy, mut tiers, counts) in report.policies.into_iter().take(MAX_POLICIES) {
             let mut bytes = 0;
             tiers.retain(|tier| {
                 bytes += size_of::<String>() + tier.len();
                 bytes <= MAX_TIERS_BYTES
             });
-            self.add_counts((shortened(policy), tiers), counts, now);
+            self.spread_counts(&(shortened(policy), tiers), counts, since, now);
         }
         for sample in report.samples.into_iter().take(MAX_SAMPLES) {
             self.add_sample(sample, now);
         }
         for (name, count) in report.stats.into_iter().take(MAX_STATS) {
-            if [Stat::BlockedConnection, Stat::LimitedConnection]
-                .iter()
-                .any(|event| event.name() == name)
-            {
-                let mut counts = Counts::default();
-                counts[PolicyStat::Refused as usize] = count;
-                self.add_counts(("closed connections".into(), Vec::new()), counts, now);
+            if [Stat::BlockedConnection.name(), Stat::LimitedConnection.name()].contains(&&*name) {
+                self.add_refusals("closed connections", count, since, now);
+            }
+            if name == Stat::Denied.name() {
+                // In 0.1.0 nothing but the list denies.
+                let by_list = breakdown.as_ref().map_or(count, |known| known.denied_by_list);
+                self.add_refusals(DENY_LIST, by_list, since, now);
+                self.add_denied(count, now);
             }
             if Stat::ALL.iter().any(|event| event.name() == name && event.advice().is_some()) {
                 self.problems.insert((report.proxy, name), (now, ()));
             }
+        }
+        match breakdown {
+            Some(breakdown) => {
+                breakdown
+                    .lists
+                    .into_iter()
+                    .take(MAX_LISTS)
+                    .for_each(|list| self.add_list(list, now));
+            }
+            None => self.add_undescribed(fewest_requests, now),
         }
         let (name, table_percent) = (shortened(report.name), Some(report.table_percent));
         self.add_member(report.proxy, Member { name, digest: report.digest, table_percent }, now);
@@ -65,11 +84,54 @@ impl TrafficSummary {
         self.resets.insert(reset.account, (now, reset.number));
     }
 
-    pub fn add_counts(&mut self, series: Series, counts: Counts, now: Timestamp) {
-        let step = start_of(STEP, now);
+    pub fn add_counts(&mut self, series: Series, counts: Counts, at: Timestamp) {
+        let step = start_of(STEP, at);
         self.count(step, series, counts);
-        if self.timeline[&step].len() > MAX_UNTRIMMED_SERIES {
-            self.trim(now);
+        if let Some(counted) = self.timeline.get_mut(&step)
+            && counted.len() > MAX_UNTRIMMED_SERIES
+        {
+            cut_series(counted);
+        }
+    }
+
+    pub fn add_denied(&mut self, count: u64, now: Timestamp) {
+        self.detail.breakdown.add_denied(count, now);
+    }
+
+    pub fn add_list(&mut self, list: TopList, now: Timestamp) {
+        self.detail.breakdown.add(list, now);
+    }
+
+    /// Adds requests of which neither address, path nor user agent is known.
+    pub fn add_undescribed(&mut self, count: u64, now: Timestamp) {
+        self.detail.breakdown.add_undescribed(count, now);
+    }
+
+    /// Adds refusals that no policy made, as if one with this name had.
+    pub fn add_refusals(&mut self, name: &str, count: u64, since: Timestamp, now: Timestamp) {
+        let mut counts = Counts::default();
+        counts[PolicyStat::Refused as usize] = count;
+        self.spread_counts(&(name.into(), Vec::new()), counts, since, now);
+    }
+
+    /// Shares the counts out evenly over the time that they cover. If each report went to the step
+    /// in which it arrives, steady traffic would be drawn with spikes.
+    fn spread_counts(&mut self, series: &Series, counts: Counts, since: Timestamp, now: Timestamp) {
+        let length = u128::from((now - since).0);
+        let counted_by = |time: Timestamp| {
+            let elapsed = u128::from((time - since).0);
+            counts.map(|count| {
+                (u128::from(count) * elapsed).checked_div(length).map_or(count, |part| part as u64)
+            })
+        };
+        let mut added = Counts::default();
+        for step in (start_of(STEP, since).0..=now.0).step_by(STEP.0 as usize).map(Timestamp) {
+            let due = counted_by((step + STEP).min(now));
+            if due != added {
+                let more = std::array::from_fn(|column| due[column] - added[column]);
+                self.add_counts(series.clone(), more, step);
+                added = due;
+            }
         }
     }
 
@@ -97,6 +159,24 @@ impl TrafficSummary {
         own.any(|(_, (_, quota))| quota.is_near)
     }
 
+    /// The accounts that are listed as near a quota, each with the name of its tier.
+    pub fn accounts_near_quota(&self) -> BTreeMap<AccountId, String> {
+        let near = self.quotas.iter().filter(|(_, (_, quota))| quota.is_near);
+        near.map(|((account, _), (_, quota))| (*account, quota.tier.clone())).collect()
+    }
+
+    /// Takes the account off the list, under each policy for which `fleet` has it.
+    pub(super) fn unlist_quotas(
+        &mut self,
+        fleet: &TrafficSummary,
+        account: AccountId,
+        now: Timestamp,
+    ) {
+        for (key, (_, quota)) in fleet.quotas.iter().filter(|((listed, _), _)| *listed == account) {
+            self.quotas.insert(key.clone(), (now, Quota { is_near: false, ..quota.clone() }));
+        }
+    }
+
     pub fn is_near_quota(status: &LimitStatus) -> bool {
         status.remaining <= status.limit / NEAR_PARTS
             && status.window.length() >= Millis::HOUR
@@ -111,7 +191,10 @@ impl TrafficSummary {
         now: Timestamp,
     ) {
         let policy = &file.policies[status.policy];
-        if policy.key.parts == [Part::Account] && !policy.holds_permits() && !status.is_blocked {
+        if policy.key.parts == [Part::Account]
+            && !policy.holds_permits()
+            && status.blocked_for.is_none()
+        {
             let tier = file.plans.tier_name(Some(account)).unwrap_or_default().into();
             let quota = Quota {
                 tier,
@@ -128,7 +211,17 @@ impl TrafficSummary {
     }
 }
 
-fn shortened(mut text: String) -> String {
+/// A report of 0.1.0 has no total, but each of its counts is a lower bound.
+fn fewest_requests(report: &Report) -> u64 {
+    let busy = report.samples.iter().filter(|sample| sample.kind == Kind::Busy);
+    let sampled = busy.map(|sample| sample.requests).fold(0, u64::saturating_add);
+    let of_policy = |counts: &Counts| {
+        counts[PolicyStat::Allowed as usize].saturating_add(counts[PolicyStat::Refused as usize])
+    };
+    report.policies.iter().map(|(_, _, counts)| of_policy(counts)).fold(sampled, u64::max)
+}
+
+pub(super) fn shortened(mut text: String) -> String {
     text.truncate(text.floor_char_boundary(MAX_NAME_BYTES));
     text
 }

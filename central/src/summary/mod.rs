@@ -4,23 +4,34 @@
 //! Summaries can be merged in any order. So each replica gathers its own, and merges it into one
 //! that all share.
 
+mod blocks;
+mod breakdown;
+mod detail;
 mod intake;
+mod matched;
+mod members;
 pub mod overview;
 mod replica;
+mod sampler;
 mod shared;
+mod shares;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
+use detail::Detail;
+use ipnet::IpNet;
 use levee::account::AccountId;
 use levee::telemetry::POLICY_STATS;
 use levee::wire::report::{Kind, Reset};
 use levee::{Millis, Timestamp, Units};
+pub use matched::Matched;
 pub use replica::ReplicaSummary;
-pub use shared::SharedSummary;
+pub(crate) use sampler::SharedSampler;
+pub use shared::{Half, SharedSummary};
 
-/// The width of one bar in a chart. Each worker reports twice in this time. If it held a fraction
-/// of a report, steady traffic would be drawn as a sawtooth.
+/// The width of one bar in a chart.
 pub const STEP: Millis = Millis(6_000);
 pub const HISTORY: Millis = Millis::MINUTE.times(15);
 /// The time that top clients and totals cover, in whole minutes.
@@ -28,8 +39,8 @@ pub const LATELY: Millis = Millis::MINUTE.times(5);
 /// How long a reset is kept. It is long because a proxy hears of a reset only when it next has
 /// traffic.
 pub const RESETS_LAST: Millis = Millis::DAY;
-/// For this long after a reset, reports of the account's blocks are ignored, since the proxy may
-/// not have heard of the reset yet.
+/// For this long after a reset or an unblock, reports of the client's blocks are ignored, since the
+/// proxy may not have heard of it yet.
 const NEWS_TAKES: Millis = Millis(10_000);
 
 const MAX_SERIES: usize = 64;
@@ -98,6 +109,7 @@ pub struct TrafficSummary {
     /// Events that need an operator's attention, by proxy and the event's name.
     problems: Latest<(u64, String), ()>,
     resets: Latest<AccountId, u64>,
+    detail: Detail,
 }
 
 impl TrafficSummary {
@@ -113,18 +125,16 @@ impl TrafficSummary {
         keep_latest(&mut self.members, other.members);
         keep_latest(&mut self.problems, other.problems);
         keep_latest(&mut self.resets, other.resets);
+        self.detail.merge(other.detail);
     }
 
     /// Drops what is old, and cuts each list to its maximum length by dropping the least important
     /// entries.
     pub fn trim(&mut self, now: Timestamp) {
-        let is_within = |span: Millis, at: Timestamp| now - at < span && at - now < Millis::MINUTE;
+        let is_within = |span, at| is_recent(at, span, now);
+        self.detail.trim(now);
         self.timeline.retain(|step, _| is_within(HISTORY, *step));
-        for counted in self.timeline.values_mut() {
-            cut(counted, MAX_SERIES, |_, [allowed, others @ ..]| {
-                Reverse((others.iter().max().copied(), *allowed))
-            });
-        }
+        self.timeline.values_mut().for_each(cut_series);
         self.top_clients.retain(|(minute, _), _| is_within(LATELY, *minute));
         self.top_clients.values_mut().for_each(TopClients::trim);
 
@@ -132,7 +142,8 @@ impl TrafficSummary {
         cut(&mut self.resets, MAX_LISTED, |_, (at, _)| Reverse(*at));
         let reset_at = |account: Option<AccountId>| Some(self.resets.get(&account?)?.0);
         self.blocks.retain(|client, (at, ends)| {
-            *ends > now && reset_at(client.account).is_none_or(|reset| *at > reset + NEWS_TAKES)
+            let freed_at = reset_at(client.account).max(self.detail.unblocked_at(client));
+            *ends > now && freed_at.is_none_or(|freed_at| *at > freed_at + NEWS_TAKES)
         });
         self.quotas.retain(|(account, _), (at, quota)| {
             quota.ends > now && reset_at(Some(*account)).is_none_or(|reset| *at > reset)
@@ -152,12 +163,21 @@ impl TrafficSummary {
             .map(|(account, (_, number))| Reset { number: *number, account: *account })
     }
 
-    /// Whether it says more than which limiters are running.
+    /// Whether it says more than which limiters and proxies are still running.
     pub fn has_news(&self) -> bool {
-        let TrafficSummary { timeline, top_clients, blocks, quotas, members, problems, resets } =
-            self;
-        let has_proxy = members.values().any(|(_, member)| member.table_percent.is_some());
-        has_proxy
+        let TrafficSummary {
+            timeline,
+            top_clients,
+            blocks,
+            quotas,
+            members,
+            problems,
+            resets,
+            detail,
+        } = self;
+        let has_report = members.values().any(|(_, member)| member.table_percent.is_some());
+        has_report
+            || detail.has_news()
             || !timeline.is_empty()
             || !top_clients.is_empty()
             || !blocks.is_empty()
@@ -166,14 +186,37 @@ impl TrafficSummary {
             || !resets.is_empty()
     }
 
-    /// The summary without its request counts. Merging the rest a second time changes nothing.
-    pub fn without_counts(self) -> TrafficSummary {
-        TrafficSummary { timeline: BTreeMap::new(), top_clients: BTreeMap::new(), ..self }
+    /// The halves of the shared summary that it would add to.
+    pub fn halves(&self) -> Vec<Half> {
+        if self.detail.is_empty() { vec![Half::Board] } else { vec![Half::Board, Half::Detail] }
+    }
+
+    /// Drops the request counts of one half. Merging the rest of it a second time changes nothing.
+    pub fn drop_counts(&mut self, half: Half) {
+        match half {
+            Half::Board => {
+                self.timeline.clear();
+                self.top_clients.clear();
+            }
+            Half::Detail => self.detail.breakdown = Default::default(),
+        }
     }
 
     fn count(&mut self, step: Timestamp, series: Series, counts: Counts) {
         add_counts(self.timeline.entry(step).or_default().entry(series).or_default(), &counts);
     }
+}
+
+impl Client {
+    /// The address or network, if the client is no more than that.
+    fn network(&self) -> Option<IpNet> {
+        network_in(&self.label)
+    }
+}
+
+/// Reads a label that is an address or a network.
+fn network_in(label: &str) -> Option<IpNet> {
+    label.parse().ok().or_else(|| label.parse::<IpAddr>().ok().map(IpNet::from))
 }
 
 impl TopClients {
@@ -191,6 +234,12 @@ impl TopClients {
     fn trim(&mut self) {
         self.is_cut |= cut(&mut self.clients, MAX_CLIENTS, |_, requests| Reverse(requests.count));
     }
+}
+
+fn cut_series(counted: &mut BTreeMap<Series, Counts>) {
+    cut(counted, MAX_SERIES, |_, [allowed, others @ ..]| {
+        Reverse((others.iter().max().copied(), *allowed))
+    });
 }
 
 fn add_counts(totals: &mut Counts, more: &Counts) {
@@ -218,6 +267,11 @@ fn cut<K: Ord, V, O: Ord>(
         map.extend(entries.into_iter().take(most));
     }
     is_over
+}
+
+/// Whether `at` is less than `span` ago. Replicas' clocks differ, so it may also be a little ahead.
+fn is_recent(at: Timestamp, span: Millis, now: Timestamp) -> bool {
+    now - at < span && at - now < Millis::MINUTE
 }
 
 fn start_of(period: Millis, time: Timestamp) -> Timestamp {

@@ -1,27 +1,61 @@
 //! The traffic summary as operators read it, in the dashboard and in `levee top`.
 
-use levee::telemetry::{PolicyStat, Stat};
-use levee::wire::report::Kind;
+use levee::request::key::account_label;
+use levee::telemetry::PolicyStat;
+use levee::wire::report::{Dimension, Kind, REPORT_INTERVAL};
 use serde::{Deserialize, Serialize};
 
+pub use super::members::{MemberRow, ProxyState};
+use super::shares::Comparison;
+pub use super::shares::{ShareLists, ShareRow};
 use super::*;
 
+/// The rows of a list of top clients or names that are shown, unless another limit is asked for.
 const SHOWN: usize = 20;
+pub const MAX_LIMIT: usize = 1_000;
+/// How long after a step its counts are all in: one report, and a write and a read of Redis.
+const STEP_SETTLES: Millis = Millis(REPORT_INTERVAL.0 + 3_000);
 
-/// Counts are for the last five minutes.
+/// Counts are for the last five minutes. Times are Unix milliseconds.
 #[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Overview {
+    /// Since when a limiter has been listening. A block from before then is listed only once its
+    /// client is refused again.
+    pub known_since: u64,
+    /// The start of the time that the counts cover.
+    pub counted_since: u64,
+    /// The start of the traffic that each `share_before` is of.
+    pub compared_with: Option<u64>,
+    /// All requests, also those under no policy. For proxies of 0.1.0 it is a low estimate.
+    pub requests: u64,
+    /// The requests that got 403. They also count as refused, under their policy or the deny list.
+    pub denied: u64,
     pub policies: Vec<PolicyRow>,
     pub refused: Vec<ClientRow>,
     pub shadow_refused: Vec<ClientRow>,
     pub tagged: Vec<ClientRow>,
     pub busiest: Vec<ClientRow>,
+    pub networks: ShareLists,
+    pub user_agents: ShareLists,
+    pub paths: ShareLists,
     pub blocks: Vec<BlockRow>,
     pub near_quota: Vec<QuotaRow>,
+    /// How many rows the limiter holds of each list that is cut off, such as `refused` or `paths.busiest`.
+    pub totals: BTreeMap<String, usize>,
     pub proxies: Vec<MemberRow>,
     pub limiters: Vec<MemberRow>,
-    /// What is wrong with the store, the key directory or the files of the limiter that was asked.
+    /// What is wrong with the proxies, or with the store, the key directory or the files of the limiter
+    /// that was asked.
     pub problems: Vec<String>,
+}
+
+/// What a live rule needs to match a row's requests.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RuleTarget {
+    Targets(Vec<String>),
+    When(Vec<String>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,6 +76,7 @@ pub struct ClientRow {
     pub policy: Option<String>,
     pub requests: u64,
     pub is_estimate: bool,
+    pub rule_target: Option<RuleTarget>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,6 +84,7 @@ pub struct BlockRow {
     pub client: String,
     pub policy: String,
     pub blocked_seconds: u64,
+    pub rule_target: Option<RuleTarget>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,58 +95,114 @@ pub struct QuotaRow {
     pub limit: Units,
     pub remaining: Units,
     pub reset_seconds: u64,
+    pub rule_target: Option<RuleTarget>,
 }
 
-#[derive(Serialize, Deserialize)]
-pub struct MemberRow {
-    pub name: String,
-    pub silent_seconds: u64,
-    /// Whether its policy file is that of the limiter that was asked.
-    pub has_same_file: bool,
-    pub table_percent: Option<u32>,
-    pub problems: Vec<String>,
+impl Overview {
+    /// Cuts each list to `limit` rows, or by default the lists of top clients and names to 20. Top
+    /// clients are cut for each policy, so that a flood under one hides nothing under another.
+    pub fn limited_to(mut self, limit: Option<usize>) -> Overview {
+        let (top, other) = (limit.unwrap_or(SHOWN), limit.unwrap_or(usize::MAX));
+        let mut note = |name: String, total: usize, kept: usize| {
+            if kept < total {
+                self.totals.insert(name, total);
+            }
+        };
+        for (name, rows) in [
+            ("refused", &mut self.refused),
+            ("shadow_refused", &mut self.shadow_refused),
+            ("tagged", &mut self.tagged),
+            ("busiest", &mut self.busiest),
+        ] {
+            let (total, mut shown) = (rows.len(), BTreeMap::new());
+            rows.retain(|row| {
+                *shown.entry(row.policy.clone()).and_modify(|count| *count += 1).or_insert(1) <= top
+            });
+            note(name.into(), total, rows.len());
+        }
+        for (name, lists) in [
+            ("networks", &mut self.networks),
+            ("user_agents", &mut self.user_agents),
+            ("paths", &mut self.paths),
+        ] {
+            for (kind, rows) in [("busiest", &mut lists.busiest), ("refused", &mut lists.refused)] {
+                note(format!("{name}.{kind}"), rows.len(), top);
+                rows.truncate(top);
+            }
+        }
+        note("blocks".into(), self.blocks.len(), other);
+        self.blocks.truncate(other);
+        note("near_quota".into(), self.near_quota.len(), other);
+        self.near_quota.truncate(other);
+        self
+    }
+}
+
+/// A client as a row shows it.
+struct Named {
+    name: String,
+    rule_target: Option<RuleTarget>,
+}
+
+impl Named {
+    fn new(client: &Client, name_of: &dyn Fn(AccountId) -> Option<String>) -> Named {
+        let name = client.account.and_then(name_of).unwrap_or_else(|| plain_label(&client.label));
+        let target = match (client.account, network_in(&name)) {
+            // A rule would take such an account's name for an address.
+            (Some(account), Some(_)) => Some(account_label(account)),
+            (Some(_), None) => Some(name.clone()),
+            (None, _) => client.network().map(|_| client.label.clone()),
+        };
+        Named { name, rule_target: target.map(|target| RuleTarget::Targets(vec![target])) }
+    }
 }
 
 impl TrafficSummary {
-    /// Builds the overview. `digest` identifies the limiter's policy file, and `name_of` gives an
-    /// account's name from the key directory.
+    /// Builds the overview, with every row that is known. `digest` identifies the limiter's policy
+    /// file, and `name_of` gives an account's name from the key directory.
     pub fn overview(
         &self,
         digest: u64,
         name_of: &dyn Fn(AccountId) -> Option<String>,
         now: Timestamp,
     ) -> Overview {
-        let name = |client: &Client| {
-            client.account.and_then(name_of).unwrap_or_else(|| plain_label(&client.label))
-        };
+        let name = |client: &Client| Named::new(client, name_of);
         let top = |kind| self.top(kind, &name);
-        let mut blocks: Vec<BlockRow> = (self.blocks.iter())
-            .map(|(client, (_, ends))| BlockRow {
-                client: name(client),
-                policy: client.policy.clone(),
-                blocked_seconds: (*ends - now).whole_seconds(),
-            })
-            .collect();
+        let block = |(client, (_, ends)): (&Client, &(Timestamp, Timestamp))| {
+            let Named { name, rule_target } = name(client);
+            let (policy, blocked_seconds) = (client.policy.clone(), (*ends - now).whole_seconds());
+            BlockRow { client: name, policy, blocked_seconds, rule_target }
+        };
+        let mut blocks: Vec<BlockRow> = self.blocks.iter().map(block).collect();
         blocks.sort_by_key(|block| Reverse(block.blocked_seconds));
-        let (proxies, limiters) =
-            self.members(digest, now).partition(|member| member.table_percent.is_some());
+        let comparison = Comparison::new(&self.detail.breakdown, now);
+        let proxies = self.proxies(digest, now);
         Overview {
+            known_since: self.known_since(now).0,
+            counted_since: self.counted_since(now).0,
+            compared_with: comparison.compared_with().map(|start| start.0),
+            requests: comparison.lately.requests().saturating_add(comparison.lately.undescribed),
+            denied: comparison.lately.denied,
             policies: self.totals(now),
             refused: top(Kind::Refused),
             shadow_refused: top(Kind::Shadow),
             tagged: top(Kind::Tagged),
             busiest: top(Kind::Busy),
+            networks: comparison.lists(Dimension::Network),
+            user_agents: comparison.lists(Dimension::UserAgent),
+            paths: comparison.lists(Dimension::Path),
             blocks,
             near_quota: self.near_quota(&name, now),
+            totals: BTreeMap::new(),
+            problems: members::problems(&proxies),
             proxies,
-            limiters,
-            problems: Vec::new(),
+            limiters: self.limiters(digest, now),
         }
     }
 
-    /// One policy's counts in each step, up to the last that is over.
+    /// One policy's counts in each step, up to [`history_end`](TrafficSummary::history_end).
     pub fn history(&self, row: &PolicyRow, now: Timestamp) -> Vec<Counts> {
-        let (series, end) = ((row.policy.clone(), row.tiers.clone()), start_of(STEP, now));
+        let (series, end) = ((row.policy.clone(), row.tiers.clone()), Self::history_end(now));
         let first =
             self.timeline.keys().next().map_or(end, |first| *first).min(end - Millis::MINUTE);
         let counts = |step| self.timeline.get(&Timestamp(step))?.get(&series).copied();
@@ -120,19 +212,21 @@ impl TrafficSummary {
             .collect()
     }
 
-    /// What is left of a block that some proxy has reported.
-    pub fn block_of(
-        &self,
-        policy: &str,
-        account: Option<AccountId>,
-        label: &str,
-        now: Timestamp,
-    ) -> Option<Millis> {
-        let is_meant = |client: &Client| {
-            client.policy == policy
-                && account.map_or(client.label == label, |id| client.account == Some(id))
-        };
-        self.blocks.iter().find(|(client, _)| is_meant(client)).map(|(_, (_, ends))| *ends - now)
+    /// The end of the last step whose reports have all arrived. A later one would be drawn as a dip.
+    pub fn history_end(now: Timestamp) -> Timestamp {
+        start_of(STEP, now - STEP_SETTLES)
+    }
+
+    pub(super) fn known_since(&self, now: Timestamp) -> Timestamp {
+        self.detail.listening.map_or(now, |listening| listening.since)
+    }
+
+    pub(super) fn counted_since(&self, now: Timestamp) -> Timestamp {
+        // Replicas may have counted before a gap in which none was running.
+        let first_minute = self.detail.breakdown.minutes.keys().next().copied();
+        let since = self.known_since(now);
+        let before_gap = first_minute.filter(|minute| *minute + Millis::MINUTE <= since);
+        before_gap.unwrap_or(since).max(lately_since(now))
     }
 
     /// The account that logs show by this label, if it has been seen lately.
@@ -142,12 +236,12 @@ impl TrafficSummary {
         let mut accounts = clients
             .filter_map(|client| client.account)
             .chain(self.quotas.keys().map(|(account, _)| *account));
-        accounts.find(|account| levee::request::key::account_label(*account) == label)
+        accounts.find(|account| account_label(*account) == label)
     }
 
     fn totals(&self, now: Timestamp) -> Vec<PolicyRow> {
         let mut totals: BTreeMap<&Series, Counts> = BTreeMap::new();
-        let since = start_of(Millis::MINUTE, now + Millis::MINUTE) - LATELY;
+        let since = lately_since(now);
         for (step, counted) in &self.timeline {
             for (series, counts) in counted {
                 add_counts(
@@ -169,39 +263,36 @@ impl TrafficSummary {
         rows
     }
 
-    /// The top 20 clients of each policy, so that a flood under one policy hides nothing under
-    /// another.
-    fn top(&self, kind: Kind, name: &dyn Fn(&Client) -> String) -> Vec<ClientRow> {
+    fn top(&self, kind: Kind, name: &dyn Fn(&Client) -> Named) -> Vec<ClientRow> {
         let mut all = TopClients::default();
         let minutes = self.top_clients.iter().filter(|((_, ranked), _)| *ranked == kind);
         minutes.for_each(|(_, top)| all.merge(top.clone()));
         let mut clients: Vec<(&Client, &Requests)> = all.clients.iter().collect();
         clients.sort_by_key(|(_, requests)| Reverse(requests.count));
-        let mut shown: BTreeMap<&str, usize> = BTreeMap::new();
-        clients.retain(|(client, _)| {
-            *shown.entry(&client.policy).and_modify(|count| *count += 1).or_default() < SHOWN
-        });
-        let row = |(client, requests): (&Client, &Requests)| ClientRow {
-            client: name(client),
-            policy: unless_empty(&client.policy),
-            requests: requests.count,
-            is_estimate: requests.is_estimate,
+        let row = |(client, requests): (&Client, &Requests)| {
+            let Named { name, rule_target } = name(client);
+            ClientRow {
+                client: name,
+                policy: unless_empty(&client.policy),
+                requests: requests.count,
+                is_estimate: requests.is_estimate,
+                rule_target,
+            }
         };
         clients.into_iter().map(row).collect()
     }
 
-    fn near_quota(&self, name: &dyn Fn(&Client) -> String, now: Timestamp) -> Vec<QuotaRow> {
+    fn near_quota(&self, name: &dyn Fn(&Client) -> Named, now: Timestamp) -> Vec<QuotaRow> {
         // Only proxies know the names in tokens.
         let sampled = self.top_clients.values().flat_map(|top| top.clients.keys());
         let sampled: BTreeMap<_, _> = sampled.map(|client| (client.account, client)).collect();
         let row = |((id, policy), (_, quota)): (&(AccountId, String), &(Timestamp, Quota))| {
-            let unnamed = Client {
-                policy: String::new(),
-                label: levee::request::key::account_label(*id),
-                account: Some(*id),
-            };
+            let unnamed =
+                Client { policy: String::new(), label: account_label(*id), account: Some(*id) };
+            let named = name(sampled.get(&Some(*id)).copied().unwrap_or(&unnamed));
             QuotaRow {
-                client: name(sampled.get(&Some(*id)).copied().unwrap_or(&unnamed)),
+                client: named.name,
+                rule_target: named.rule_target,
                 policy: policy.clone(),
                 tier: unless_empty(&quota.tier),
                 limit: quota.limit,
@@ -216,24 +307,11 @@ impl TrafficSummary {
         });
         rows
     }
+}
 
-    fn members(&self, digest: u64, now: Timestamp) -> impl Iterator<Item = MemberRow> {
-        self.members.iter().map(move |(id, (at, member))| {
-            let has = |event: &&Stat| self.problems.contains_key(&(*id, event.name().into()));
-            MemberRow {
-                name: format!("{} {:04x}", member.name, id >> 48).trim().into(),
-                silent_seconds: (now - *at).0 / 1_000,
-                has_same_file: member.digest == digest,
-                table_percent: member.table_percent,
-                problems: Stat::ALL
-                    .iter()
-                    .filter(has)
-                    .filter_map(|event| event.advice())
-                    .map(String::from)
-                    .collect(),
-            }
-        })
-    }
+/// The start of the oldest minute whose counts are kept.
+fn lately_since(now: Timestamp) -> Timestamp {
+    start_of(Millis::MINUTE, now + Millis::MINUTE) - LATELY
 }
 
 /// Turns the label `account=NAME`, of an account from a JWT, into the name that `levee usage`

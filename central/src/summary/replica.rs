@@ -2,11 +2,14 @@
 
 use std::sync::Mutex;
 
+use levee::account::AccountId;
 use levee::wire::ItemResult;
+use levee::wire::live::{RulesQuestion, Target};
 use levee::wire::report::Reset;
 use levee::{Config, Timestamp};
 
-use super::TrafficSummary;
+use super::detail::Listening;
+use super::{Half, TrafficSummary};
 use crate::locked;
 
 #[derive(Default)]
@@ -18,6 +21,17 @@ struct Parts {
     own: TrafficSummary,
     /// What all replicas have published, as of the last read.
     shared: TrafficSummary,
+    /// When this replica first knew the time.
+    started_at: Option<Timestamp>,
+    /// Whether a proxy has called that the other replicas do not know to be running.
+    has_new_proxy: bool,
+}
+
+impl Parts {
+    fn note_running(&mut self, now: Timestamp) {
+        let since = now.min(*self.started_at.get_or_insert(now));
+        self.own.detail.add_listening(Listening { since, until: now });
+    }
 }
 
 impl ReplicaSummary {
@@ -33,7 +47,7 @@ impl ReplicaSummary {
         results: impl Iterator<Item = &'a ItemResult>,
         clock: impl Fn() -> Timestamp,
     ) {
-        let Parts { own, shared } = &mut *locked(&self.0);
+        let Parts { own, shared, .. } = &mut *locked(&self.0);
         for result in results {
             let Some(account) = result.identity.account else { continue };
             let is_listed = own.lists_near_quota(account.id) || shared.lists_near_quota(account.id);
@@ -45,6 +59,37 @@ impl ReplicaSummary {
         }
     }
 
+    /// Lists an account's quotas as `result` has them, in place of all that `fleet` has of it.
+    pub fn replace_quotas(
+        &self,
+        fleet: &TrafficSummary,
+        account: AccountId,
+        file: &Config,
+        result: &ItemResult,
+        now: Timestamp,
+    ) {
+        self.record(|own| {
+            own.unlist_quotas(fleet, account, now);
+            let Some(account) = result.identity.account else { return };
+            for counter in &result.counters {
+                own.add_quota(file, account, &counter.status, now);
+            }
+        });
+    }
+
+    /// Notes that a proxy has asked for live rules, which it does even when it is idle. That reaches
+    /// other replicas with the next heartbeat, unless the proxy is new to them.
+    pub fn note_proxy(&self, question: &RulesQuestion, now: Timestamp) {
+        let mut parts = locked(&self.0);
+        parts.has_new_proxy |= !parts.shared.detail.vouches_for(question, now);
+        parts.own.detail.add_poll(question, now);
+    }
+
+    /// Takes the target's blocks off the list, because an operator has lifted them.
+    pub fn note_unblock(&self, target: &Target, now: Timestamp) {
+        self.record(|own| own.detail.add_unblock(target, now));
+    }
+
     /// The resets that were made lately at any replica.
     pub fn resets(&self) -> Vec<Reset> {
         let parts = locked(&self.0);
@@ -54,7 +99,8 @@ impl ReplicaSummary {
     /// The traffic of the whole fleet.
     pub fn fleet(&self, now: Timestamp) -> TrafficSummary {
         let (mut fleet, own) = {
-            let parts = locked(&self.0);
+            let mut parts = locked(&self.0);
+            parts.note_running(now);
             (parts.shared.clone(), parts.own.clone())
         };
         fleet.merge(own);
@@ -64,21 +110,26 @@ impl ReplicaSummary {
 
     pub fn trim(&self, now: Timestamp) {
         let mut parts = locked(&self.0);
+        parts.note_running(now);
         parts.own.trim(now);
         // While Redis is down, this copy grows with each attempt to publish and is never replaced.
         parts.shared.trim(now);
     }
 
-    /// Whether there is more to publish than the fact that this replica is running.
+    /// Whether there is more to publish than the fact that this replica and its proxies are running.
     pub fn has_news(&self) -> bool {
-        locked(&self.0).own.has_news()
+        let parts = locked(&self.0);
+        parts.has_new_proxy || parts.own.has_news()
     }
 
     /// Takes what has yet to be published. Its resets and blocks stay visible here meanwhile.
     pub fn take_news(&self) -> TrafficSummary {
         let mut parts = locked(&self.0);
         let news = std::mem::take(&mut parts.own);
-        parts.shared.merge(news.clone().without_counts());
+        let mut visible = news.clone();
+        [Half::Board, Half::Detail].into_iter().for_each(|half| visible.drop_counts(half));
+        parts.shared.merge(visible);
+        parts.has_new_proxy = false;
         news
     }
 

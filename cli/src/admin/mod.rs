@@ -1,9 +1,10 @@
-//! `levee top`, `levee usage` and `levee reset`, which call a running limiter's admin port.
+//! `levee usage` and `levee reset`, and what all the commands share that call a running limiter's admin port.
 
 pub mod audit;
 mod client;
 pub mod port;
 pub mod token;
+pub mod top;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -11,7 +12,6 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use levee_central::server::Lookup;
-use levee_central::summary::overview::{ClientRow, MemberRow, Overview};
 use levee_central::usage::Statement;
 use serde_json::Value;
 
@@ -48,10 +48,6 @@ pub struct ResetArguments {
     /// Why, for the audit log
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
-}
-
-pub fn top(options: &Options) -> Result<ExitCode> {
-    options.print(options.ask("top", &[])?, describe_overview)
 }
 
 pub fn usage(about: &About) -> Result<ExitCode> {
@@ -126,71 +122,4 @@ fn describe_lookup(lookup: Lookup) -> String {
     };
     let headline = printable(&(account.or(address).unwrap_or_default() + &status));
     format!("{headline}\n{}", table("", Statement::COLUMNS, statement.rows()))
-}
-
-fn describe_overview(overview: Overview) -> String {
-    let clients = |title, rows: Vec<ClientRow>| {
-        let row = |row: ClientRow| {
-            [
-                format!("{}{}", if row.is_estimate { "~" } else { "" }, row.requests),
-                row.client,
-                row.policy.unwrap_or_default(),
-            ]
-        };
-        table(title, ["Requests", "Client", "Policy"], rows.into_iter().map(row))
-    };
-    let members = |title, rows: Vec<MemberRow>| {
-        let row = |row: MemberRow| {
-            let file = if row.has_same_file { "same" } else { "DIFFERS" };
-            let table = row.table_percent.map_or("-".into(), |percent| format!("{percent}%"));
-            [
-                row.name,
-                format!("{} s ago", row.silent_seconds),
-                file.into(),
-                table,
-                row.problems.join("; "),
-            ]
-        };
-        table(
-            title,
-            ["Name", "Last heard", "Policy file", "Table", "Problems"],
-            rows.into_iter().map(row),
-        )
-    };
-    let headline = match overview.policies.is_empty() {
-        true => "No traffic has been reported.\n",
-        false => "Counts cover up to five minutes, and ~ marks an estimate.\n",
-    };
-    let policies = overview.policies.into_iter().map(|row| {
-        let [allowed, refused, shadow, tagged] =
-            [row.allowed, row.refused, row.shadow_refused, row.tagged]
-                .map(|count| count.to_string());
-        [row.policy, row.tiers.join(", "), allowed, refused, shadow, tagged]
-    });
-    let blocks = overview
-        .blocks
-        .into_iter()
-        .map(|row| [row.client, row.policy, format!("{} s", row.blocked_seconds)]);
-    let quotas = overview
-        .near_quota
-        .into_iter()
-        .map(|row| [row.client, row.policy, format!("{} of {}", row.remaining, row.limit)]);
-    [
-        overview
-            .problems
-            .iter()
-            .map(|problem| format!("Problem: {}.\n", printable(problem)))
-            .collect(),
-        headline.into(),
-        table("Policies", ["Policy", "Tiers", "Admitted", "Refused", "Shadow", "Tagged"], policies),
-        clients("Most refused", overview.refused),
-        clients("Shadow policies would refuse", overview.shadow_refused),
-        clients("Tagged", overview.tagged),
-        clients("Busiest", overview.busiest),
-        table("Running blocks", ["Client", "Policy", "Ends in"], blocks),
-        table("Near a quota", ["Account", "Policy", "Left"], quotas),
-        members("Proxies", overview.proxies),
-        members("Limiters", overview.limiters),
-    ]
-    .concat()
 }

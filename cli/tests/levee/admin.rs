@@ -70,8 +70,7 @@ fn replicas_show_one_view_and_a_reset_at_either_reaches_every_proxy() {
         [3, 1]
     );
 
-    let flooder =
-        json!({"client": "127.0.0.66", "policy": "flood", "requests": 20, "is_estimate": false});
+    let flooder = json!({"client": "127.0.0.66", "policy": "flood", "requests": 20, "is_estimate": false, "rule_target": {"targets": ["127.0.0.66"]}});
     for replica in &replicas {
         wait_until("it has heard of both proxies", || {
             let top = replica.json("top");

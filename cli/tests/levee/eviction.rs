@@ -111,7 +111,7 @@ fn spray_anonymous_counters(replicas: &[Replica]) {
     });
     let kept = [(QUOTA, 0), (JOINED, 0), (HEADER, 1), (HEADER, 2), (HEADER, 3)];
     assert_eq!(kept.map(|(policy, id)| first.remaining(policy, id)), [999, 9, 10, 7, 0]);
-    assert!(first.send(vec![request(STRIKE, 4, 1)])[0].is_blocked);
+    assert!(first.send(vec![request(STRIKE, 4, 1)])[0].blocked_for.is_some());
     assert_eq!((first.evictions("accounts"), first.warnings()), (0, 1));
 }
 

@@ -39,8 +39,8 @@ impl Plugins {
                 .map_err(|faults| faults.to_string().lines().map(rejected).collect())
         });
         let may_serve_unlimited = lacks.is_ok() && survey::may_serve_unlimited(config.is_ok());
-        let fetches_rules = lacks.is_ok_and(|lacks| survey::can_fetch_rules(&lacks));
-        let start = |config| Root::start(root, config, file, fetches_rules).map_err(lacking);
+        let lacks = lacks.unwrap_or_default();
+        let start = |config| Root::start(root, config, file, &lacks).map_err(lacking);
         match config.and_then(start) {
             Ok(new) => {
                 // Envoy configures a root again only with the same file, and that one is in use.

@@ -12,6 +12,7 @@ use crate::host::{self, Shared};
 use crate::limiter::Limiter;
 use crate::metrics::Metrics;
 use crate::request::HostStream;
+use crate::survey;
 use crate::timer::{SHORTEST_PERIOD, Timer};
 
 /// How long a replaced policy file waits for a failed limiter, to hand over its unreported usage.
@@ -34,12 +35,7 @@ pub struct Root {
 
 impl Root {
     /// `file` is the text of `config`. The error names what the host lacks.
-    pub fn start(
-        id: u32,
-        config: Config,
-        file: &[u8],
-        fetches_rules: bool,
-    ) -> Result<Root, &'static str> {
+    pub fn start(id: u32, config: Config, file: &[u8], lacks: &str) -> Result<Root, &'static str> {
         let name = match &config.table_name {
             Some(name) => name.clone().into_bytes(),
             None => host::property(b"plugin_name").unwrap_or_default(),
@@ -61,7 +57,13 @@ impl Root {
                 config,
                 file,
                 table,
-                Setup { random: u64::from_le_bytes(random), reports_as, fetches_rules, now },
+                Setup {
+                    random: u64::from_le_bytes(random),
+                    reports_as,
+                    fetches_rules: survey::can_fetch_rules(lacks),
+                    is_transient: survey::is_transient(lacks),
+                    now,
+                },
             ),
             timer: Timer::default(),
             to_wake: VecDeque::new(),
@@ -127,7 +129,7 @@ impl Root {
     /// its ticks have handed them over.
     pub fn retire(&mut self, now: Timestamp) {
         self.retired_at = Some(now);
-        self.worker.stop_fetching_rules();
+        self.worker.retire();
         self.worker.flush_stats();
         self.carry_out_actions(|| now);
         self.ensure_tick(|| now);

@@ -33,6 +33,11 @@ pub fn can_fetch_rules(lacks: &str) -> bool {
     !lacks.split(',').any(|lacked| matches!(lacked.trim(), "live_rules" | "calls"))
 }
 
+/// A serverless host ends an instance whenever it likes, and runs it only while it has requests.
+pub fn is_transient(lacks: &str) -> bool {
+    lacks.split(',').any(|lacked| lacked.trim() == "uptime")
+}
+
 /// Whether a file that is rejected should leave the proxy serving with no limits.
 ///
 /// Istio makes a new pod fail every request then. Where an earlier file is in force, the host keeps that one.

@@ -2,8 +2,8 @@ import { Guest } from "./guest.js";
 import type { Setting } from "./imports.js";
 import { SharedData } from "./shared-data.js";
 
-/** What no Worker has: a view of connections, verified JWTs, a certificate's names, and gRPC calls. */
-const LACKS = "connections,claims,certificates,grpc,trailers";
+/** What no Worker has: a view of connections, verified JWTs, names in certificates, gRPC, trailers, and idle time. */
+const LACKS = "connections,claims,certificates,grpc,trailers,uptime";
 
 /** A policy file that the module has accepted, with the counters that its instances share. */
 export class Plugin {

@@ -1,6 +1,11 @@
 //! What a test can look at. Each figure is for all proxies together.
 
+use levee::wire::live::Target;
+use levee_central::summary::overview::PolicyRow;
+use levee_central::summary::{Counts, Matched};
+
 use super::Harness;
+use crate::limiter::time;
 
 impl Harness {
     /// A counter by its name in Envoy without `wasmcustom.`, such as `levee.policy.flood.refused`.
@@ -51,6 +56,16 @@ impl Harness {
     /// What `levee top` would show.
     pub fn top(&self) -> crate::Overview {
         self.central.overview(self.now())
+    }
+
+    /// How many recent requests the limiter would say that a live rule matches.
+    pub fn matched(&self, target: &Target) -> Option<Matched> {
+        self.central.traffic(self.now()).matched(target, time(self.now()))
+    }
+
+    /// What the dashboard's chart shows for a row of [`top`](Harness::top): its counts in each step.
+    pub fn history(&self, row: &PolicyRow) -> Vec<Counts> {
+        self.central.traffic(self.now()).history(row, time(self.now()))
     }
 
     /// How many lookups the keys [endpoint](Harness::set_lookup_delay) has had.

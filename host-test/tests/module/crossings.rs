@@ -40,6 +40,7 @@ fn each_kind_of_request_makes_no_more_calls_than_it_must() {
         ),
         ("a read of the block too", and(r#""penalty": "1h""#), &get, 5),
         ("the clock, the address, two log fields and the reply", policy(ONE_A_MINUTE), &get, 5),
+        ("the same while it reports", file(r#""central": {},"#, ONE_A_MINUTE), &get, 5),
         (
             "a lease hit: the clock, the headers, and three for the answer",
             two_plans("", 1, 10_000_000, MONTHLY),

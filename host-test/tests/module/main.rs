@@ -1,6 +1,7 @@
 //! The built `levee.wasm`, in the harness.
 
 mod addresses;
+mod breakdown;
 mod bursts;
 mod certificates;
 mod churn;

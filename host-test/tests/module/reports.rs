@@ -278,3 +278,108 @@ fn an_idle_proxy_hears_of_a_reset_after_the_limiter_was_killed() {
     proxy.advance(seconds(1));
     assert_eq!(proxy.admitted(2, &with_key("pro")), 1);
 }
+
+#[test]
+fn denied_requests_show_with_their_clients_and_are_counted_once() {
+    let deny = r#""name": "bots", "action": "deny", "when": {"header:user-agent": "*bot*"}"#;
+    let mut proxy = fleet(file(r#""central": {}, "deny": "203.0.113.0/24","#, deny));
+    assert_eq!(proxy.admitted(5, &from("203.0.113.7")), 0);
+    assert_eq!(proxy.admitted(3, &from("198.51.100.1").header("user-agent", "a bot")), 0);
+    proxy.advance(seconds(4));
+    let top = proxy.top();
+    let policies: Vec<_> = top.policies.iter().map(|row| (&*row.policy, row.refused)).collect();
+    assert_eq!((top.denied, top.requests, policies), (8, 8, vec![("deny list", 5), ("bots", 3)]));
+    let clients: Vec<_> = top.refused.iter().map(|row| (&*row.client, row.requests)).collect();
+    assert_eq!(clients, [("203.0.113.7", 5), ("198.51.100.1", 3)]);
+}
+
+#[test]
+fn requests_under_no_policy_are_reported_too() {
+    let mut proxy = fleet(file(REPORTING, &format!(r#"{ONE_A_MINUTE}, "route": "/login""#)));
+    assert_eq!(proxy.admitted(7, &Request::get("/other")), 7);
+    proxy.advance(seconds(4));
+    let top = proxy.top();
+    assert_eq!((top.requests, &*top.paths.busiest[0].name), (7, "/other"));
+}
+
+#[test]
+fn saving_the_policy_file_loses_no_counts() {
+    let with_limit =
+        |limit| file(REPORTING, &format!(r#""name": "p", "limit": {limit}, "window": "1h""#));
+    let mut proxy = fleet(with_limit(1_000));
+    proxy.set_delay(millis(5)..=millis(5));
+    for limit in 1_001..1_004 {
+        for _ in 0..4 {
+            proxy.admitted(10, &Request::get("/"));
+            proxy.advance(millis(300));
+        }
+        proxy.admitted(10, &Request::get("/"));
+        proxy.reload(with_limit(limit)).unwrap();
+    }
+    proxy.advance(seconds(1));
+    let top = proxy.top();
+    assert_eq!((top.policies[0].allowed, top.requests, proxy.roots()), (150, 150, 4));
+}
+
+#[test]
+fn steady_traffic_is_drawn_flat_up_to_the_last_step() {
+    let mut proxy = fleet(file(REPORTING, r#""limit": 100000, "window": "1h""#));
+    for second in 0..100 {
+        for _ in 0..20 {
+            proxy.send(Request::get("/"));
+            proxy.advance(millis(50));
+        }
+        if second > 70 {
+            let steps = proxy.history(&proxy.top().policies[0]);
+            assert!(steps.iter().all(|[allowed, ..]| allowed.abs_diff(120) <= 6), "{steps:?}");
+        }
+    }
+}
+
+#[test]
+fn a_block_is_listed_until_its_penalty_ends_and_not_until_the_quota_resets() {
+    for scope in SCOPES {
+        let mut proxy =
+            fleet(two_plans("", 1, 1, &format!(r#"{MONTHLY}, "penalty": "10m", {scope}"#)));
+        proxy.send(with_key("free-1").on_proxy(0).on_worker(0));
+        proxy.advance(seconds(1));
+        assert_eq!(proxy.admitted(4, &with_key("pro").on_proxy(0).on_worker(0)), 1);
+        proxy.advance(seconds(10));
+        assert_eq!(proxy.top().blocks[0].blocked_seconds, 590, "{scope}");
+    }
+}
+
+#[test]
+fn a_block_leaves_the_list_when_the_policy_file_lifts_it() {
+    let with = |top_level: &str, penalty: &str| {
+        file(&format!("{REPORTING}{top_level}"), &format!("{ONE_A_MINUTE}{penalty}"))
+    };
+    let hour = r#", "penalty": "1h""#;
+    for (changed, left) in [
+        (with("", r#", "penalty": "2h""#), Some(3_596)),
+        (with("", r#", "penalty": "1m""#), Some(56)),
+        (with("", ""), None),
+        (with(r#""exempt": "203.0.113.0/24","#, hour), None),
+    ] {
+        let mut proxy = Harness::new(with("", hour));
+        proxy.admitted(3, &from("203.0.113.7"));
+        proxy.advance(seconds(4));
+        proxy.reload(&changed).unwrap();
+        proxy.send(from("192.0.2.1"));
+        proxy.advance(millis(200));
+        let listed = proxy.top().blocks.first().map(|block| block.blocked_seconds);
+        assert_eq!(listed, left, "{changed}");
+    }
+}
+
+#[test]
+fn an_older_limiter_gets_reports_that_it_can_read() {
+    let mut proxy = Harness::new(file(REPORTING, r#""limit": 1000, "window": "1h""#));
+    proxy.set_limiter_older(true);
+    for _ in 0..10 {
+        proxy.send(Request::get("/"));
+        proxy.advance(seconds(4));
+    }
+    let top = proxy.top();
+    assert_eq!((top.policies[0].allowed, top.requests, top.paths.busiest.len()), (9, 9, 0));
+}

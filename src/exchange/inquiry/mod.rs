@@ -457,7 +457,7 @@ impl Inquiry {
         holds: &mut Holds,
         context: &mut Context<impl CounterStore>,
     ) {
-        let mut status = result.status;
+        let mut status = result.whole_status();
         if status.wait.is_none() && context.client.cache().has_leases() {
             let leased = context.client.cache().leased_units(hit.policy, self.subject(policy, hit));
             status.remaining = status.remaining.saturating_add(leased);

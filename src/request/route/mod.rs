@@ -1,7 +1,7 @@
 //! Routes and methods, and the ways in which an origin may read those of a request.
 
 mod method;
-mod path;
+pub(crate) mod path;
 mod pattern;
 mod script;
 mod spellings;

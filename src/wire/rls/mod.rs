@@ -149,7 +149,7 @@ impl Status {
             reset,
             wait: self.is_over.then_some(reset),
             delay: Millis::ZERO,
-            is_blocked: false,
+            blocked_for: None,
         })
     }
 }

@@ -1,4 +1,4 @@
-//! Shares the traffic summary between replicas, as the one key `PREFIX:1:board`.
+//! Shares the traffic summary between replicas, as the keys `PREFIX:1:board` and `PREFIX:1:board-detail1`.
 //!
 //! A value that cannot be read is replaced, because it holds no usage. A replica without traffic
 //! writes only every 30 s, because metered services bill each command.
@@ -6,12 +6,13 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use levee::Timestamp;
 use levee::wire::Failure;
 
 use super::topology::Topology;
 use super::values::{Bytes, Swap, Swapped};
 use crate::locked;
-use crate::summary::{RESETS_LAST, ReplicaSummary, SharedSummary, TrafficSummary};
+use crate::summary::{Half, RESETS_LAST, ReplicaSummary, SharedSummary, TrafficSummary};
 
 /// Swaps that may be lost to other replicas before the news is kept for the next second.
 const ATTEMPTS: usize = 4;
@@ -23,9 +24,9 @@ const FRESH_FOR: Duration = Duration::from_millis(1_500);
 
 #[derive(Default)]
 pub struct SummarySync {
-    /// When this replica last wrote the key, and the digest of its policy file at that time.
+    /// When this replica last wrote, and the digest of its policy file at that time.
     published: Mutex<Option<(Instant, u64)>>,
-    /// When this replica last tried to read the key, which every write also does.
+    /// When this replica last tried to read the keys, which every write also does.
     read_at: Mutex<Option<Instant>>,
 }
 
@@ -50,10 +51,8 @@ impl SummarySync {
             return;
         }
         *locked(&self.read_at) = Some(Instant::now());
-        if let Ok((values, _)) = topology.read(&[&key_name(topology)]).await
-            && let Some(shared) = decode(&values[0])
-        {
-            summary.replace_shared(shared.into_summary());
+        if let Some((values, _)) = read(topology).await {
+            summary.replace_shared(decode(&values).into_summary());
         }
     }
 
@@ -63,32 +62,74 @@ impl SummarySync {
     }
 }
 
-fn key_name(topology: &Topology) -> String {
-    topology.namespace() + "board"
+fn key_name(topology: &Topology, half: Half) -> String {
+    let name = match half {
+        Half::Board => "board",
+        // The number is the version of the value's format.
+        Half::Detail => "board-detail1",
+    };
+    topology.namespace() + name
 }
 
-fn decode(value: &Bytes) -> Option<SharedSummary> {
-    SharedSummary::decode(value.payload()?)
+/// The value of each [`Half`], and the time.
+async fn read(topology: &Topology) -> Option<(Vec<Bytes>, Timestamp)> {
+    let [board, detail] = [Half::Board, Half::Detail].map(|half| key_name(topology, half));
+    topology.read(&[&board, &detail]).await.ok()
+}
+
+fn decode(values: &[Bytes]) -> SharedSummary {
+    let payload = |half: Half| values[half as usize].payload().unwrap_or_default();
+    let shared = SharedSummary::decode(payload(Half::Board)).unwrap_or_default();
+    shared.with_detail(payload(Half::Detail))
 }
 
 /// Returns the summary that Redis now holds. The error is the part of `news` to send again.
 async fn merge_into_redis(
     topology: &Topology,
-    news: TrafficSummary,
+    mut news: TrafficSummary,
 ) -> Result<TrafficSummary, Box<TrafficSummary>> {
-    let name = key_name(topology);
+    let mut unwritten = news.halves();
     for _ in 0..ATTEMPTS {
-        let Ok((values, now)) = topology.read(&[&name]).await else { break };
-        let mut shared = decode(&values[0]).unwrap_or_default();
+        let Some((values, now)) = read(topology).await else { break };
+        let mut shared = decode(&values);
         shared.add(news.clone(), now);
-        let new = Bytes::new(&shared.encode());
-        let swap = Swap { name: &name, old: &values[0], new: &new, lifetime: RESETS_LAST };
-        match topology.swap(&[swap]).await.remove(0) {
-            Swapped::Yes(_) => return Ok(shared.into_summary()),
-            Swapped::Conflict => {}
-            Swapped::Failed(Failure::NotApplied, _) => break,
-            // The counts may have been added, and must not be added twice.
-            Swapped::Failed(Failure::Unconfirmed, _) => return Err(news.without_counts().into()),
+        let encoded = |half: &Half| match half {
+            Half::Board => shared.encode(),
+            Half::Detail => shared.encode_detail(),
+        };
+        let writes: Vec<(Half, String, Bytes)> = (unwritten.iter())
+            .map(|half| (*half, key_name(topology, *half), Bytes::new(&encoded(half))))
+            .collect();
+        let swaps: Vec<Swap> = (writes.iter())
+            .map(|(half, name, new)| Swap {
+                name,
+                old: &values[*half as usize],
+                new,
+                lifetime: RESETS_LAST,
+            })
+            .collect();
+        let mut has_failed = false;
+        for ((half, ..), swapped) in writes.iter().zip(topology.swap(&swaps).await) {
+            match swapped {
+                Swapped::Yes(_) => {
+                    news.drop_counts(*half);
+                    unwritten.retain(|other| other != half);
+                }
+                Swapped::Conflict => {}
+                Swapped::Failed(failure, _) => {
+                    has_failed = true;
+                    // The counts may have been added, and must not be added twice.
+                    if failure == Failure::Unconfirmed {
+                        news.drop_counts(*half);
+                    }
+                }
+            }
+        }
+        if unwritten.is_empty() {
+            return Ok(shared.into_summary());
+        }
+        if has_failed {
+            break;
         }
     }
     Err(news.into())

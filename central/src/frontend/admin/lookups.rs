@@ -19,7 +19,7 @@ use crate::usage::{Statement, Who};
 
 /// How logs and the dashboard start the label of an account whose name is unknown.
 const HASHED: &str = "account#";
-const STORE_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const STORE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 pub struct Lookup {
@@ -109,7 +109,7 @@ impl Service {
         let rules = self.limiter().own_rules();
         let mut statement = self.statement(who, Purpose::Look).await?;
         let now = self.now();
-        let summary = self.limiter().summary().fleet(now);
+        let summary = self.limiter().traffic(now);
         for line in &mut statement.limits {
             let policy = rules
                 .file

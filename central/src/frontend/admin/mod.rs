@@ -9,6 +9,7 @@ mod guard;
 mod input;
 mod lookups;
 mod operator;
+mod overview;
 mod tokens;
 
 use std::net::IpAddr;
@@ -130,9 +131,12 @@ async fn respond_to_operator(
             json_or_failure(service.audit_page(parameter("offset"), parameter("limit")).await)
         }
         (&Method::GET, "/api/top") => {
-            off_thread(service, |service| in_json(200, &service.overview().1)).await
+            overview::respond(service, parameter("limit"), |_, _, overview| in_json(200, &overview))
+                .await
         }
-        (&Method::GET, "/api/dashboard") => off_thread(service, dashboard).await,
+        (&Method::GET, "/api/dashboard") => {
+            overview::respond(service, parameter("limit"), dashboard).await
+        }
         (&Method::GET, "/api/usage") => json_or_failure(service.look_up(&name).await),
         (&Method::POST, "/api/reset") => {
             json_or_failure(service.reset(operator, &name, parameter("reason").as_deref()).await)
@@ -150,36 +154,7 @@ fn is_borrowed_name(host: &[u8]) -> bool {
     })
 }
 
-/// Builds a slow response on another thread, because the connection's own thread also decides
-/// requests.
-async fn off_thread(service: Arc<Service>, make: fn(&Service) -> HttpResponse) -> HttpResponse {
-    let made = tokio::task::spawn_blocking(move || make(&service)).await;
-    made.unwrap_or_else(|_| failure(500, "the answer could not be made"))
-}
-
-impl Service {
-    fn overview(&self) -> (TrafficSummary, Overview) {
-        let (now, directory) = (self.now(), self.directory());
-        let summary = self.limiter().summary().fleet(now);
-        let overview = summary.overview(
-            self.limiter().digest(),
-            &|id| Some(directory.holder(id)?.0.into()),
-            now,
-        );
-        let rejected = self.rejected_files();
-        let problems = (self.limiter().backend().health().problem().into_iter())
-            .chain(
-                directory.health().is_failing.then(|| "the key directory does not answer".into()),
-            )
-            .chain(rejected.iter().map(|file| {
-                format!("the last save of {file} was turned down; the limiter's log says why")
-            }));
-        (summary, Overview { problems: problems.collect(), ..overview })
-    }
-}
-
-fn dashboard(service: &Service) -> HttpResponse {
-    let (summary, overview) = service.overview();
+fn dashboard(service: &Service, summary: &TrafficSummary, overview: Overview) -> HttpResponse {
     let drawn = overview.policies.iter().take(CHARTS_DRAWN);
     let charts: Vec<String> = drawn
         .map(|row| charts::history(&summary.history(row, service.now())).unwrap_or_default())

@@ -42,6 +42,8 @@ struct Question {
     always_counts: bool,
     /// The entry `remote_address`, or nothing.
     address: Vec<u8>,
+    /// Present if the request was picked as a sample.
+    sample: Option<samples::Sample>,
 }
 
 /// An RLS call that has been turned into items, and waits for their results.
@@ -111,6 +113,7 @@ impl<B: Backend + ?Sized> Limiter<B> {
                 is_direct: request.value(POLICY).is_some(),
                 always_counts: request.has_own_hits,
                 address: request.value(entries::ADDRESS).unwrap_or_default().into(),
+                sample: self.sample(request, now),
             });
         }
         Ok(Inquiry { rules: Rules { needs_room, ..rules }, items, questions, places })

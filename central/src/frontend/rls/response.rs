@@ -54,7 +54,7 @@ impl Inquiry {
     }
 
     /// The decision on one request. `None` if Envoy's own failure mode has to decide.
-    fn decision(
+    pub(super) fn decision(
         &self,
         question: &Question,
         results: &[Result<ItemResult, Failure>],

@@ -1,18 +1,47 @@
 //! Adds RLS calls to the traffic summary, since their callers send no reports.
 
-use levee::Timestamp;
-use levee::request::address;
+use levee::matching::Caller;
+use levee::request::address::{self, Prefixes};
 use levee::request::key::{account_label, address_label};
-use levee::telemetry::PolicyStat;
-use levee::wire::report::{ClientSample, Kind};
+use levee::telemetry::{PolicyStat, Profile};
+use levee::wire::report::{ClientSample, DENY_LIST, Dimension, Kind, Selection, TopList};
+use levee::wire::rls::{POLICY, PROBE};
 use levee::wire::{Failure, ItemResult};
+use levee::{Decision, Outcome, Request, Timestamp};
 
-use super::Inquiry;
+use super::entries::{ADDRESS, Described};
+use super::{Inquiry, Question};
 use crate::Limiter;
 use crate::backend::Backend;
 use crate::summary::{Counts, TrafficSummary};
 
+/// A request that stands for several.
+pub struct Sample {
+    weight: u64,
+    /// Only for the dimensions that the call has entries for.
+    names: Vec<(Dimension, String)>,
+}
+
 impl<B: Backend + ?Sized> Limiter<B> {
+    pub(super) fn sample(&self, request: &Described, now: Timestamp) -> Option<Sample> {
+        if request.value(PROBE).is_some() {
+            return None;
+        }
+        let weight = self.rls_sampler().pick(now)?;
+        let is_told = |dimension| match dimension {
+            _ if request.value(POLICY).is_some() => false,
+            Dimension::Address | Dimension::Network => request.value(ADDRESS).is_some(),
+            Dimension::UserAgent => request.headers("user-agent").next().is_some(),
+            Dimension::Path => request.headers(":path").next().is_some(),
+        };
+        let profile = Profile::of(&Caller::new(request, request.config));
+        let names = profile.names().filter(|(dimension, _)| is_told(*dimension));
+        Some(Sample {
+            weight,
+            names: names.map(|(dimension, name)| (dimension, name.into())).collect(),
+        })
+    }
+
     pub fn record_rls(
         &self,
         inquiry: &Inquiry,
@@ -31,6 +60,14 @@ impl Inquiry {
         now: Timestamp,
     ) {
         for question in &self.questions {
+            let decision = self.decision(question, results);
+            let outcome = decision.as_ref().map_or(Outcome::Admitted, |decision| decision.outcome);
+            if let Some(sample) = &question.sample {
+                sample.add_to(summary, outcome, now);
+            }
+            if let Some(decision) = decision.filter(|_| outcome == Outcome::Denied) {
+                self.add_denial(question, &decision, results, summary, now);
+            }
             let Ok(Ok(item_result)) = question.item.map(|index| &results[index]) else { continue };
             let is_admitted =
                 !item_result.counters.iter().any(|counter_result| counter_result.status.refuses());
@@ -61,9 +98,58 @@ impl Inquiry {
                     account,
                     requests: 1,
                     is_exact: true,
-                    blocked_for: status.wait.filter(|_| status.is_blocked),
+                    blocked_for: status.blocked_for,
                 };
                 summary.add_sample(sample, now);
+            }
+        }
+    }
+
+    fn add_denial(
+        &self,
+        question: &Question,
+        decision: &Decision,
+        results: &[Result<ItemResult, Failure>],
+        summary: &mut TrafficSummary,
+        now: Timestamp,
+    ) {
+        let policy =
+            decision.refusal().map(|status| &*self.rules.file.policies[status.policy].name);
+        let result = question.item.ok().and_then(|index| results[index].as_ref().ok());
+        let account = result.and_then(|result| result.identity.account).map(|account| account.id);
+        let network = address::parse(&question.address)
+            .map(|(address, _)| Prefixes::default().group(address));
+        let sample = ClientSample {
+            kind: Kind::Refused,
+            policy: policy.unwrap_or(DENY_LIST).into(),
+            client: account.map_or_else(|| address_label(network), account_label),
+            account,
+            requests: 1,
+            is_exact: true,
+            blocked_for: None,
+        };
+        summary.add_denied(1, now);
+        summary.add_refusals(&sample.policy, 1, now, now);
+        summary.add_sample(sample, now);
+    }
+}
+
+impl Sample {
+    fn add_to(&self, summary: &mut TrafficSummary, outcome: Outcome, now: Timestamp) {
+        if self.names.is_empty() {
+            summary.add_undescribed(self.weight, now);
+        }
+        for (dimension, name) in &self.names {
+            let list = |selection| TopList {
+                dimension: *dimension,
+                selection,
+                requests: self.weight,
+                rows: vec![(name.clone(), self.weight)],
+                is_exact: self.weight == 1,
+            };
+            summary.add_list(list(Selection::All), now);
+            if outcome != Outcome::Admitted && Selection::Refused.is_listed_by(*dimension) {
+                summary.add_list(list(Selection::Refused), now);
             }
         }
     }

@@ -5,7 +5,7 @@
 //! [`Section`]s. To share something new, add a section with an unused tag.
 //!
 //! Levee 0.1.0 knows no sections, and replaces a value that has one. So a section must not be written
-//! while a 0.1.0 replica may be running.
+//! while a 0.1.0 replica may be running, and what 0.2.0 added has a key of its own (`detail_format.rs`).
 //!
 //! Times are Unix milliseconds.
 

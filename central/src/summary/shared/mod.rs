@@ -1,5 +1,7 @@
 //! Converts the traffic summary to and from the bytes that replicas share in Redis.
 
+mod detail;
+mod detail_format;
 mod format;
 
 use levee::Timestamp;
@@ -20,6 +22,15 @@ const STORED_COLUMNS: [PolicyStat; 7] = [
     PolicyStat::Counted,
 ];
 
+/// The shared summary is stored as two values, because replicas of 0.1.0 must find the first as they wrote it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Half {
+    /// What 0.1.0 shares too.
+    Board,
+    /// Networks, user agents and paths, idle proxies, and unblocks.
+    Detail,
+}
+
 /// The summary that all replicas add to, with any sections that a later release has appended.
 #[derive(Default)]
 pub struct SharedSummary {
@@ -28,7 +39,7 @@ pub struct SharedSummary {
 }
 
 impl SharedSummary {
-    /// `None` if the bytes are not a summary.
+    /// Reads the board. `None` if the bytes are not one.
     pub fn decode(bytes: &[u8]) -> Option<SharedSummary> {
         let (stored, mut rest) = postcard::take_from_bytes(bytes).ok()?;
         let mut unknown_sections = Vec::new();
@@ -40,6 +51,17 @@ impl SharedSummary {
         Some(SharedSummary { summary: from_stored(stored), unknown_sections })
     }
 
+    /// Reads the other half. Bytes that are no such thing count as an empty one.
+    pub fn with_detail(mut self, bytes: &[u8]) -> SharedSummary {
+        self.summary.detail = detail::decode(bytes).unwrap_or_default();
+        self
+    }
+
+    pub fn encode_detail(&self) -> Vec<u8> {
+        detail::encode(&self.summary.detail)
+    }
+
+    /// Writes the board.
     pub fn encode(&self) -> Vec<u8> {
         let stored = postcard::to_extend(&to_stored(&self.summary), Vec::new());
         let append = |bytes, section| postcard::to_extend(section, bytes);
@@ -66,8 +88,16 @@ impl From<TrafficSummary> for SharedSummary {
 }
 
 fn to_stored(summary: &TrafficSummary) -> format::Version1 {
-    let TrafficSummary { timeline, top_clients, blocks, quotas, members, problems, resets } =
-        summary;
+    let TrafficSummary {
+        timeline,
+        top_clients,
+        blocks,
+        quotas,
+        members,
+        problems,
+        resets,
+        detail: _,
+    } = summary;
     let timeline = timeline.iter().map(|(start, policies)| {
         let policies = policies.iter().map(|((policy, tiers), counts)| format::PolicyCounts {
             policy: policy.clone(),
