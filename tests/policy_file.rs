@@ -311,7 +311,7 @@ fn what_is_not_a_policy_file_is_named_as_such() {
     assert_one_fault("", "empty");
     assert_one_fault("[]", "must be a JSON object");
     assert_one_fault("{}", r#"needs the field "policies""#);
-    assert_one_fault("{\n\"policies\": [],\n}", "line 2: not valid JSON: Trailing commas");
+    assert_one_fault("{\n\"policies\": [] /* open\n}", "line 2: not valid JSON");
     assert_one_fault(b"\xff\xfe{\0}\0", "save the file as UTF-8");
     assert_one_fault("[".repeat(100_000), "nesting depth");
     assert_one_fault(" ".repeat(MAX_FILE_BYTES + 1), "limit of 4 MiB");
@@ -419,4 +419,66 @@ fn one_overlap_is_found_among_two_thousand_queues() {
         queues.push(queue("last", overlapping));
         assert_one_fault(format!(r#"{{"policies": [{}]}}"#, queues.join(",")), r#"wait in "q7""#);
     }
+}
+
+#[test]
+fn comments_and_trailing_commas_leave_the_digest_alone() {
+    let plain = r#"{"policies": [{"route": "/a/*", "limit": 1, "window": "1m"}]}"#;
+    let commented = "// é\n{\"policies\": [{\"route\": \"/a/*\", /* , */ \"limit\": 1, \"window\": \"1m\", // */\n},],}";
+    let blanked = levee::config::json::to_plain(commented);
+    let digest = |file: &[u8]| Config::parse(file).unwrap().digest;
+    assert_eq!([digest(commented.as_bytes()), digest(&blanked)], [digest(plain.as_bytes()); 2]);
+    assert_eq!(blanked.len(), commented.len());
+}
+
+#[test]
+fn a_bad_condition_or_denial_gets_one_fault_that_names_the_cause() {
+    let long = "s3cret".repeat(200);
+    let stars: Vec<String> = (0..2_001).map(|n| format!("\"{n}*\"")).collect();
+    for (fields, expected) in [
+        (r#""when": {}"#, "when is empty"),
+        (r#""unless": "ip""#, "unless must be a JSON object"),
+        (r#""when": {"heder:x": "a"}"#, r#"did you mean "header:NAME"?"#),
+        (r#""when": {"global": true}"#, "cannot be a condition"),
+        (r#""when": {"ip": "10.*"}"#, "is not an address or a network"),
+        (r#""when": {"ip": []}"#, "is an empty list"),
+        (r#""when": {"query:page": 1}"#, "must be text in quotes"),
+        (r#""when": {"account": "trial-*"}"#, "whole name"),
+        (&format!(r#""when": {{"api_key": "{long}"}}"#), r#""api_key" is longer than the limit"#),
+        (&format!(r#""when": {{"query:q": [{}]}}"#, stars.join(",")), "the limit is 2000"),
+        (r#""until": "2030-01-09""#, "is not a date and time with a zone"),
+        (r#""limit": 5"#, r#"limit can never take effect, because the action "deny""#),
+        (r#""response": {"body": "{retry_after}"}"#, "unknown placeholder"),
+        (r#""response": {}"#, r#"needs the field "body""#),
+    ] {
+        assert_one_fault(file(&format!(r#""action": "deny", {fields}"#)), expected);
+    }
+}
+
+#[test]
+fn a_condition_that_the_host_or_the_protocol_cannot_serve_is_named() {
+    for (lacks, condition) in [
+        ("headers", r#""unless": {"cookie:a": true}"#),
+        ("claims", r#""unless": {"claim:sub": true}"#),
+        ("certificates", r#""unless": {"client_cert": true}"#),
+        ("calls", r#""unless": {"account": true}"#),
+    ] {
+        let file = file(&format!(r#""action": "deny", {condition}"#));
+        let faults = Config::parse_for_host(file.as_bytes(), lacks).unwrap_err().to_string();
+        assert!(faults.contains("unless can never take effect, because this host"), "{faults}");
+    }
+    assert_one_fault(
+        r#"{"central": {"protocol": "rls"}, "policies": [{"action": "deny", "when": {"account": "a"}}]}"#,
+        r#"when cannot be honoured with the protocol "rls""#,
+    );
+}
+
+#[test]
+fn a_part_that_is_given_twice_as_a_pair_may_have_either_value() {
+    use levee::config::Condition;
+    let pairs = [("header:A", "x"), ("ip", "10.0.0.0/8"), ("header:a", "y*")];
+    let condition = Condition::of_pairs(&pairs).unwrap();
+    let written: Vec<_> = condition.entries().iter().map(|entry| entry.written.join(" ")).collect();
+    assert_eq!(written, ["10.0.0.0/8", "x y*"]);
+    assert!(Condition::of_pairs(&[("agent", "x")]).unwrap_err().contains(r#""agent" is unknown"#));
 }

@@ -3,6 +3,7 @@
 mod abuse;
 mod admin;
 mod calls;
+mod conditions;
 mod edge;
 mod handshakes;
 mod limiter;
@@ -47,6 +48,7 @@ struct Arguments {
 #[derive(Clone, Copy, ValueEnum)]
 enum Suite {
     Edge,
+    Conditions,
     Contention,
     Memory,
     Abuse,
@@ -78,6 +80,7 @@ fn main() {
     for suite in if suites.is_empty() { Suite::value_variants() } else { &suites } {
         match suite {
             Suite::Edge => edge::run(rounds),
+            Suite::Conditions => conditions::run(rounds),
             Suite::Contention => edge::contend(rounds),
             Suite::Admin => admin::run(),
             Suite::Memory => memory::run(),

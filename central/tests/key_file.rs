@@ -56,6 +56,13 @@ fn every_error_is_listed_with_its_line_and_no_key_is_shown() {
     ] {
         assert!(!KeyFile::parse(other.as_bytes()).err().unwrap().to_string().contains("s3cret"));
     }
-    let comma = KeyFile::parse(br#"{"keys": [{},]}"#).err().unwrap();
-    assert_eq!(comma.listed[0].message, "not valid JSON: trailing comma");
+    let commas = KeyFile::parse(br#"{"keys": [{},,]}"#).err().unwrap();
+    assert_eq!(commas.listed[0].message, "not valid JSON: expected value");
+}
+
+#[test]
+fn comments_do_not_move_an_error_from_its_line() {
+    let file = "/* one\n two */ {\"keys\": [ // é\n  {\"key\": \"a\",},\n],}";
+    let faults = KeyFile::parse(file.as_bytes()).err().unwrap();
+    assert_eq!((faults.count(), faults.listed[0].line, faults.listed[0].column), (1, 3, 3));
 }

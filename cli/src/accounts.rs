@@ -5,7 +5,7 @@ use std::path::Path;
 
 use levee::Config;
 use levee::account::AccountId;
-use levee::request::key::account_label;
+use levee::request::key::{Part, account_label};
 use levee_central::directory::KeyFile;
 use serde_json::Value;
 
@@ -54,6 +54,7 @@ pub fn note_unknown(config: &Config, text: &[u8], keys: &KeyFile, keys_path: &Pa
         .map(|name| ("overrides", name))
         .chain(config.exempt.accounts.values().map(|name| ("exempt", name)))
         .chain(config.deny.accounts.values().map(|name| ("deny", name)))
+        .chain(named_in_conditions(config))
         .filter(|(_, name)| keys.holder(AccountId::of(name.as_bytes())).is_none())
         .collect();
     unknown.sort_unstable();
@@ -66,4 +67,17 @@ pub fn note_unknown(config: &Config, text: &[u8], keys: &KeyFile, keys_path: &Pa
     if unknown.len() > NOTES_SHOWN {
         eprintln!("{path}: note: and {} more", unknown.len() - NOTES_SHOWN);
     }
+}
+
+/// Each account that a condition names, with the condition's field.
+fn named_in_conditions(config: &Config) -> impl Iterator<Item = (&str, &String)> {
+    let fields = config
+        .policies
+        .iter()
+        .flat_map(|policy| [("when", &policy.when), ("unless", &policy.unless)]);
+    fields.flat_map(|(field, condition)| {
+        let entries = condition.iter().flat_map(|condition| condition.entries());
+        let accounts = entries.filter(|entry| entry.part == Part::Account);
+        accounts.flat_map(|entry| &entry.written).map(move |name| (field, name))
+    })
 }

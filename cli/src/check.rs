@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
+use crate::conditions;
 use crate::describe::{describe_callers, describe_policy};
 use crate::input_file::{Invalid, PolicyFile};
 
@@ -39,10 +40,17 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         }
         Err(error) => return Err(error),
     };
+    let now = conditions::now();
+    for note in config.policies.iter().flat_map(|policy| conditions::notes(policy, now)) {
+        eprintln!("{}: note: {note}", arguments.file.display());
+    }
     let mut out = std::io::stdout().lock();
     writeln!(out, "{} is valid.", arguments.file.display())?;
     for policy in &config.policies {
         writeln!(out, "\n{}", policy.name)?;
+        for line in policy.description.iter().flat_map(|description| description.lines()) {
+            writeln!(out, "  # {}", line.replace(char::is_control, " "))?;
+        }
         for sentence in describe_policy(policy, &config) {
             writeln!(out, "  {sentence}")?;
         }

@@ -18,6 +18,12 @@ use crate::terminal::counted;
 
 pub fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
     let mut sentences = vec![format!("Applies to {}.", coverage(policy))];
+    sentences.extend(crate::conditions::describe(policy, config));
+    if policy.denies() {
+        sentences.push("Denies them all with 403.".into());
+        sentences.extend(describe_refusals(policy));
+        return sentences;
+    }
     let Some(rule) = policy.rule() else {
         sentences.push("Admits them all.".into());
         return sentences;
@@ -45,6 +51,13 @@ pub fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
         ));
     }
     sentences.extend(describe_consequences(policy, config));
+    sentences.extend(describe_refusals(policy));
+    sentences
+}
+
+/// Says whether the policy's refusals are carried out, and what clients are told.
+fn describe_refusals(policy: &Policy) -> Vec<String> {
+    let mut sentences = Vec::new();
     match policy.enforced {
         Share::ALL => {}
         Share::NONE => sentences.push("In shadow: it reports refusals and makes none.".into()),
@@ -52,6 +65,9 @@ pub fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
             "Enforced for {}% of keys, and in shadow for the rest.",
             f64::from(share) / 100.0
         )),
+    }
+    if let Some(body) = &policy.response {
+        sentences.push(format!("Refuses with a body of its own, as {}.", body.content_type));
     }
     if policy.advertise {
         sentences.push("Sends rate-limit headers on admitted requests too.".into());
@@ -275,7 +291,7 @@ fn members(list: &CallerList) -> Vec<String> {
 }
 
 /// Joins items as "a, b and c". A long list is cut short after eight.
-fn listed(items: impl IntoIterator<Item = impl Display>, conjunction: &str) -> String {
+pub fn listed(items: impl IntoIterator<Item = impl Display>, conjunction: &str) -> String {
     const MOST: usize = 8;
     let mut items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
     if items.len() > MOST + 1 {

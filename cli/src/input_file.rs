@@ -7,15 +7,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use levee::Config;
-use levee::config::{Fault, Faults, MAX_FILE_BYTES};
+use levee::config::{Fault, Faults, MAX_FILE_BYTES, json};
 use levee_central::directory::{KeyFile, MAX_KEY_FILE_BYTES};
 
 use crate::accounts;
 use crate::terminal::counted;
 
 pub struct PolicyFile {
-    /// The file's text, without any byte-order mark.
+    /// The file as plain JSON, with spaces for its comments and trailing commas, and no byte-order mark.
     pub text: String,
+    pub has_comments: bool,
     pub config: Config,
 }
 
@@ -40,8 +41,11 @@ impl PolicyFile {
         for note in &config.notes {
             eprintln!("{}: note: {}", place(name, note), note.message);
         }
-        let text = String::from_utf8(bytes)?.trim_start_matches('\u{feff}').into();
-        Ok(PolicyFile { text, config })
+        let written = str::from_utf8(&bytes)?.trim_start_matches('\u{feff}');
+        let text = String::from_utf8(json::to_plain(written).into())?;
+        // Every comment starts with a slash.
+        let has_comments = written.matches('/').count() > text.matches('/').count();
+        Ok(PolicyFile { text, has_comments, config })
     }
 
     /// Loads the keys that go with this file, and prints a note for each account that they lack.

@@ -8,14 +8,16 @@ use levee::request::route::Pattern;
 use levee::{Config, Policy};
 use levee_central::usage::allowance;
 
+use crate::conditions;
 use crate::describe::counted_statuses;
 
-/// Shadows and tags refuse nobody, so they are left out.
+/// Shadows, tags and policies that have ended refuse nobody, and a denial is no limit, so they are left out.
 pub fn to_markdown(config: &Config) -> String {
     let policies: Vec<&Policy> = config
         .policies
         .iter()
         .filter(|policy| policy.enforced != Share::NONE && policy.action == Action::Refuse)
+        .filter(|policy| !policy.denies() && !policy.has_ended(conditions::now()))
         .collect();
     let mut named = BTreeSet::new();
     let plans = policies
@@ -46,6 +48,10 @@ fn row(plan: &str, policy: &Policy) -> String {
             .or_else(|| policy.methods.is_empty().then(|| "All".into())),
         phrase("on ", policy.hosts.join(", ")),
         phrase("except ", paths(&policy.except_routes)),
+        // The table is for publishing, and the conditions would tell a scraper what to change.
+        policy.when.as_ref().map(|_| "that meet certain conditions".into()),
+        policy.unless.as_ref().map(|_| "with some exceptions".into()),
+        policy.until.map(|until| format!("until {}", conditions::moment(until))),
     ];
     let rule = policy.rule();
     let window = rule.filter(|rule| !rule.holds_permits()).map(|rule| rule.window.to_string());

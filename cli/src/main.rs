@@ -5,6 +5,7 @@ mod admin;
 mod apply;
 mod changes;
 mod check;
+mod conditions;
 mod describe;
 mod endpoint;
 mod envoy;

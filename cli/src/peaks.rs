@@ -8,6 +8,8 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use anyhow::Result;
+use levee::Policy;
+use levee::config::Share;
 use levee::matching::Caller;
 use levee::matching::Matcher;
 use levee::request::client_ip::FORWARDED_FOR;
@@ -75,11 +77,14 @@ impl levee::Request for Presented<'_> {
 /// Returns the clients' peaks for each policy, the highest first. The list is empty for a queue, for a
 /// policy that depends on a plan or on the origin's response, and for one that the log cannot test.
 pub fn measure(config: &Config, traffic: &mut Traffic) -> Result<Vec<Vec<Peak>>> {
-    let rules: Vec<Option<Rule>> = (config.policies.iter())
-        .map(|policy| {
+    let is_testable: Vec<bool> = (config.policies.iter())
+        .map(|policy| crate::logs::gap(policy, config, traffic).is_none())
+        .collect();
+    let rules: Vec<Option<Rule>> = (config.policies.iter().zip(&is_testable))
+        .map(|(policy, is_testable)| {
             let is_measurable = !policy.needs_caller
                 && policy.settlement == levee::config::Settlement::AtOnce
-                && crate::logs::gap(policy, config, traffic).is_none();
+                && *is_testable;
             let rule = policy.rule().filter(|rule| is_measurable && rule.limit > 0)?;
             // A bucket's level depends on the limit, which is not known yet. So a sliding counter over
             // the same window is used instead.
@@ -104,6 +109,15 @@ pub fn measure(config: &Config, traffic: &mut Traffic) -> Result<Vec<Vec<Peak>>>
         }
         let now = Timestamp(record.time.as_millis() as u64);
         matcher.find(&config.policies, &caller, now, &mut matches);
+        let is_denial = |policy: &Policy| {
+            policy.denies() && policy.enforced == Share::ALL && !policy.needs_caller
+        };
+        let is_denied = matches.iter().any(|matched| {
+            is_denial(&config.policies[matched.policy]) && is_testable[matched.policy]
+        });
+        if is_denied {
+            return Ok(());
+        }
         for matched in &matches {
             let (Some(rule), key) = (rules[matched.policy], &config.policies[matched.policy].key)
             else {

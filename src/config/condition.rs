@@ -12,8 +12,9 @@ use crate::account::AccountId;
 use crate::prelude::*;
 use crate::request::address::Networks;
 use crate::request::key::Part;
+use crate::request::letter_case::push_folded;
 use crate::request::route::{self, PathReader, Pattern};
-use crate::request::wildcard::{Wildcard, push_folded};
+use crate::request::wildcard::Wildcard;
 
 const MAX_PARTS: usize = 16;
 const MAX_VALUES: usize = 100_000;
@@ -178,6 +179,9 @@ impl Builder {
                 let mut folded = Vec::new();
                 if self.entry.part == Part::Path {
                     push_folded(&route::condition_path(text)?, &mut folded);
+                } else if matches!(self.entry.part, Part::Cookie(_)) {
+                    // A cookie's value is read with a plus for each space.
+                    push_folded(text.replace(' ', "+").as_bytes(), &mut folded);
                 } else {
                     push_folded(text.as_bytes(), &mut folded);
                 }

@@ -3,12 +3,14 @@
 //! A method that returns `None` has already recorded why. Callers carry on, so that one run finds every
 //! error.
 
+use alloc::borrow::Cow;
 use core::cell::RefCell;
 use core::ops::RangeInclusive;
 
 use jsonc_parser::ast::{ObjectProp, Value};
 use jsonc_parser::common::Ranged;
-use jsonc_parser::{CollectOptions, ParseOptions, parse_to_ast};
+use jsonc_parser::tokens::Token;
+use jsonc_parser::{CollectOptions, ParseOptions, Scanner, ScannerOptions, parse_to_ast};
 
 use super::fault::{Faults, quoted, suggestion};
 use crate::hash::stable_hash;
@@ -69,6 +71,31 @@ fn parse(body: &[u8], max_bytes: usize) -> Result<Value<'_>, (usize, String)> {
         .map_err(|error| (error.range().start, format!("not valid JSON: {}", error.kind())))?
         .value
         .ok_or((0, "the file is empty; expected a JSON object".into()))
+}
+
+/// Turns comments and trailing commas into spaces, for readers of plain JSON. Everything else keeps its
+/// line and its offset. The text after an error of syntax stays as it is, for that reader to report.
+pub fn to_plain(text: &str) -> Cow<'_, [u8]> {
+    let mut plain = Cow::from(text.as_bytes());
+    let mut blank = |start: usize, end: usize| {
+        let bytes = plain.to_mut().get_mut(start..end).unwrap_or_default();
+        bytes.iter_mut().filter(|byte| **byte != b'\n').for_each(|byte| *byte = b' ');
+    };
+    let mut scanner = Scanner::new(text, &ScannerOptions::default());
+    let (mut last_comma, mut follows_value) = (None, false);
+    while let Ok(Some(token)) = scanner.scan() {
+        if matches!(token, Token::CommentLine(_) | Token::CommentBlock(_)) {
+            blank(scanner.token_start(), scanner.token_end());
+            continue;
+        }
+        if let (Token::CloseBrace | Token::CloseBracket, Some(comma)) = (&token, last_comma) {
+            blank(comma, comma + 1);
+        }
+        last_comma = (token == Token::Comma && follows_value).then(|| scanner.token_start());
+        follows_value =
+            !matches!(token, Token::OpenBrace | Token::OpenBracket | Token::Comma | Token::Colon);
+    }
+    plain
 }
 
 #[derive(Clone, Copy)]

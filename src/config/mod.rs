@@ -34,6 +34,7 @@ pub use condition::{Condition, Entry, MAX_WILDCARDS};
 pub use connections::ConnectionLimits;
 pub(crate) use count::ResponseStatus;
 pub use count::{Count, StatusPattern};
+pub use key::part as parse_part;
 pub use overrides::Override;
 pub use plans::{Central, GRACE, IdentityClaims, Plans, Tiers};
 pub(crate) use policy::host_matches;

@@ -6,7 +6,7 @@ use super::Caller;
 use crate::config::Entry;
 use crate::prelude::*;
 use crate::request::key::Part;
-use crate::request::wildcard::push_folded;
+use crate::request::letter_case::push_folded;
 use crate::request::{self, Request};
 
 /// What has been read of the current request. Its lists are kept between requests, to spare allocations.

@@ -9,11 +9,17 @@ const BYTE_ORDER_MARK: char = '\u{feff}';
 pub fn trimmed_and_folded(value: &[u8]) -> Vec<u8> {
     let trimmed = str::from_utf8(value)
         .map_or(value.trim_ascii(), |text| text.trim_matches(is_blank).as_bytes());
-    if trimmed.is_ascii() {
-        return trimmed.to_ascii_lowercase();
-    }
     let mut folded = Vec::with_capacity(trimmed.len());
-    for chunk in trimmed.utf8_chunks() {
+    push_folded(trimmed, &mut folded);
+    folded
+}
+
+/// Appends `text` with its letter case folded.
+pub fn push_folded(text: &[u8], folded: &mut Vec<u8>) {
+    if text.is_ascii() {
+        return folded.extend(text.iter().map(u8::to_ascii_lowercase));
+    }
+    for chunk in text.utf8_chunks() {
         // Some origins compare in upper case, where `ß` equals `ss` and both Greek sigmas are one.
         let upper = chunk.valid().chars().flat_map(char::to_lowercase).flat_map(char::to_uppercase);
         for letter in upper.flat_map(char::to_lowercase) {
@@ -24,7 +30,6 @@ pub fn trimmed_and_folded(value: &[u8]) -> Vec<u8> {
         }
         folded.extend(chunk.invalid());
     }
-    folded
 }
 
 /// Java and PHP also trim control characters, and JavaScript a byte-order mark.

@@ -5,7 +5,7 @@ pub(crate) mod authorization;
 pub mod client_ip;
 pub(crate) mod envoy;
 pub mod key;
-pub(crate) mod letter_case;
+pub mod letter_case;
 mod parameters;
 pub mod route;
 pub mod wildcard;

@@ -4,19 +4,6 @@ use memchr::memmem;
 
 use crate::prelude::*;
 
-/// Appends `text` in lower case. Bytes that are not UTF-8 stay as they are.
-pub fn push_folded(text: &[u8], folded: &mut Vec<u8>) {
-    if text.is_ascii() {
-        return folded.extend(text.iter().map(u8::to_ascii_lowercase));
-    }
-    for chunk in text.utf8_chunks() {
-        for letter in chunk.valid().chars().flat_map(char::to_lowercase) {
-            folded.extend(letter.encode_utf8(&mut [0; 4]).bytes());
-        }
-        folded.extend(chunk.invalid());
-    }
-}
-
 /// A pattern with at least one `*`, as the pieces of text around its stars.
 #[derive(Clone, Debug)]
 pub struct Wildcard {

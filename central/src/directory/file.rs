@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use hashbrown::HashMap;
 use levee::account::{Account, AccountId, KeyHash, key_hash};
-use levee::config::{Faults, suggestion};
+use levee::config::{Faults, json, suggestion};
 use levee::wire::Item;
 use serde::Deserialize;
 use serde_json::Value;
@@ -44,10 +44,14 @@ impl KeyFile {
     pub fn parse(bytes: &[u8]) -> Result<KeyFile, Faults> {
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         let (mut keys, mut errors) = (HashMap::new(), Faults::default());
-        let entries = entries(bytes).unwrap_or_else(|(offset, message)| {
-            errors.add(offset, || message);
-            Vec::new()
-        });
+        let plain = plain_json(bytes);
+        let start = plain.as_deref().map_or(0, |plain| plain.as_ptr().addr());
+        let entries = plain.as_deref().map_err(Clone::clone).and_then(entries).unwrap_or_else(
+            |(offset, message)| {
+                errors.add(offset, || message);
+                Vec::new()
+            },
+        );
         keys.reserve(entries.len());
         let mut holders: HashMap<AccountId, Holder> = HashMap::new();
         for raw in entries {
@@ -65,9 +69,7 @@ impl KeyFile {
                 }
             });
             if let Err(problem) = stored {
-                errors.add(raw.get().as_ptr().addr() - bytes.as_ptr().addr(), || {
-                    format!("this entry {problem}")
-                });
+                errors.add(raw.get().as_ptr().addr() - start, || format!("this entry {problem}"));
             }
         }
         if errors.count() == 0 {
@@ -101,21 +103,28 @@ impl KeyFile {
     }
 }
 
-fn entries(bytes: &[u8]) -> Result<Vec<&RawValue>, (usize, String)> {
+fn plain_json(bytes: &[u8]) -> Result<Cow<'_, [u8]>, (usize, String)> {
     if bytes.len() > MAX_KEY_FILE_BYTES {
         return Err((0, "the file is larger than the limit of 1 GiB".into()));
     }
     let text = str::from_utf8(bytes).map_err(|error| {
         (error.valid_up_to(), "this is not UTF-8; save the file as UTF-8".into())
     })?;
+    Ok(json::to_plain(text))
+}
+
+fn entries(text: &[u8]) -> Result<Vec<&RawValue>, (usize, String)> {
     const SHAPE: &str =
         r#"expected just {"keys": [{"key": "...", "account": "...", "tier": "..."}, ...]}"#;
-    if !text.trim_start().starts_with('{') {
+    if !text.trim_ascii_start().starts_with(b"{") {
         return Err((0, SHAPE.into()));
     }
-    serde_json::from_str::<File>(text).map(|file| file.keys).map_err(|error| {
-        let before: usize =
-            text.split_inclusive('\n').take(error.line().saturating_sub(1)).map(str::len).sum();
+    serde_json::from_slice::<File>(text).map(|file| file.keys).map_err(|error| {
+        let before: usize = text
+            .split_inclusive(|byte| *byte == b'\n')
+            .take(error.line().saturating_sub(1))
+            .map(<[u8]>::len)
+            .sum();
         // Unlike the others, an error of syntax quotes nothing.
         let cause = error
             .to_string()

@@ -33,8 +33,10 @@ impl OwnFile {
             central_by_name.entry_ref(&policy.name).or_default().push(index);
         }
         let matcher = Mutex::new(Matcher::new(&config.policies));
-        let reads_path =
-            config.policies.iter().any(|policy| policy.is_central() && policy.needs_path());
+        let reads_path = config
+            .policies
+            .iter()
+            .any(|policy| (policy.is_central() || policy.denies()) && policy.needs_path());
         Arc::new(OwnFile { config: Arc::new(config), central_by_name, matcher, reads_path })
     }
 

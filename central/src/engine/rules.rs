@@ -6,8 +6,8 @@ use levee::account::{Access, Account, Identity};
 use levee::algorithm::Penalty;
 use levee::config::{Action, Share};
 use levee::request::key::Part;
-use levee::wire::{CounterResult, Failure, Hit, Item, Purpose};
-use levee::{Config, Policy, Rule, Units};
+use levee::wire::{CounterResult, Failure, Hit, Item, ItemResult, Purpose};
+use levee::{Config, Decision, LimitStatus, Policy, Rule, Units};
 
 use super::budget::Pool;
 use super::counter::Counter;
@@ -66,12 +66,8 @@ impl Rules {
 
     pub(crate) fn place(&self, hit: &Hit, item: &Item, identity: Identity) -> Option<Placed<'_>> {
         let (file, account) = (&*self.file, identity.account);
-        let applies = |policy: &&Policy| {
-            identity.access == Access::Limited
-                && policy.tiers.cover(file.plans.tier_of(account))
-                && policy.covers_account(account.map(|account| account.id), hit.account_check)
-        };
-        let policy = file.policies.get(hit.policy).filter(applies)?;
+        let policy =
+            file.policies.get(hit.policy).filter(|policy| self.covers(policy, hit, identity))?;
         let proxy_rule = file.plans.rule_for(policy, account)?;
         let (deciding_file, deciding) = self.own.counterpart(file, policy, account);
         let rule = self.share_of(deciding_file.plans.rule_for(deciding, account)?, policy);
@@ -102,6 +98,37 @@ impl Rules {
             allows_leases: policy.allows_leases() && deciding.allows_leases(),
             is_proxy_rule: rule == proxy_rule,
         })
+    }
+
+    /// What the policies that deny make of an item. Only items from RLS have hits under them, because
+    /// Levee's filter denies by itself.
+    pub(crate) fn denials(&self, item: &Item, identity: Identity) -> Decision {
+        let mut decision = Decision::default();
+        for hit in &item.hits {
+            if let Some(policy) = self.file.policies.get(hit.policy)
+                && policy.denies()
+                && self.covers(policy, hit, identity)
+            {
+                decision.add_denial(hit.policy, policy);
+            }
+        }
+        decision
+    }
+
+    /// Where an item left its caller under each policy, those that deny included.
+    pub(crate) fn statuses(
+        &self,
+        item: &Item,
+        result: &ItemResult,
+    ) -> impl Iterator<Item = LimitStatus> + Clone {
+        let counted = result.counters.iter().map(|counter_result| counter_result.status);
+        self.denials(item, result.identity).statuses.into_iter().chain(counted)
+    }
+
+    fn covers(&self, policy: &Policy, hit: &Hit, Identity { account, access }: Identity) -> bool {
+        access == Access::Limited
+            && policy.tiers.cover(self.file.plans.tier_of(account))
+            && policy.covers_account(account.map(|account| account.id), hit.account_check)
     }
 
     /// `None` for a counter that no client can multiply, which is never evicted.

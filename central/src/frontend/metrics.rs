@@ -142,14 +142,14 @@ impl Metrics {
     /// and each set of labels is allocated once.
     pub fn count(&self, rules: &Rules, items: &[Item], results: &[Result<ItemResult, Failure>]) {
         let mut sums = Vec::new();
-        for (_, result) in
+        for (item, result) in
             items.iter().zip(results).filter(|(item, _)| item.purpose == Purpose::Decide)
         {
-            let Ok(ItemResult { identity, counters, .. }) = result else { continue };
-            let is_admitted =
-                !counters.iter().any(|counter_result| counter_result.status.refuses());
-            for status in counters.iter().map(|counter_result| &counter_result.status) {
-                let Some(column) = PolicyStat::of(status, is_admitted) else { continue };
+            let Ok(result @ ItemResult { identity, .. }) = result else { continue };
+            let statuses = rules.statuses(item, result);
+            let is_admitted = !statuses.clone().any(|status| status.refuses());
+            for status in statuses {
+                let Some(column) = PolicyStat::of(&status, is_admitted) else { continue };
                 let policy = &rules.file.policies[status.policy];
                 let tier = policy
                     .needs_caller

@@ -3,7 +3,8 @@
 use ipnet::IpNet;
 use levee::Timestamp;
 use levee::account::AccountId;
-use levee::request::wildcard::{Wildcard, push_folded};
+use levee::request::letter_case::push_folded;
+use levee::request::wildcard::Wildcard;
 use levee::wire::live::Target;
 use levee::wire::report::{Dimension, Kind, MASK, Selection};
 use serde::{Deserialize, Serialize};

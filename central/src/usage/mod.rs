@@ -114,7 +114,9 @@ impl UsageQuery {
         let (plans, identity) = (&self.rules.file.plans, results.first()?.identity);
         let line = |(index, policy): (usize, &Policy)| {
             let applies = |(_, item_result): &(&Item, &&ItemResult)| {
-                policy.tiers.cover(plans.tier_of(item_result.identity.account))
+                let account = item_result.identity.account;
+                policy.tiers.cover(plans.tier_of(account))
+                    && policy.covers_account(account.map(|own| own.id), Default::default())
             };
             let (item, item_result) = self.items.iter().zip(&results).find(applies)?;
             let counter_result = item_result
@@ -136,7 +138,9 @@ impl UsageQuery {
             Who::Address(address) if file.exempt.networks.contains(address) => Access::Exempt,
             _ => identity.access,
         };
-        let policies = file.policies.iter().enumerate().filter(|_| access == Access::Limited);
+        let policies = file.policies.iter().enumerate().filter(|(_, policy)| {
+            access == Access::Limited && !policy.denies() && !policy.has_ended(now)
+        });
         Some(Statement {
             tier: plans
                 .tier_name(identity.account)

@@ -24,7 +24,7 @@ pub const ALWAYS_READ: [&str; 8] = [
 
 /// Returns the further headers that this policy file reads.
 pub fn headers_read(config: &Config) -> Vec<String> {
-    let parts = config.policies.iter().flat_map(|policy| &policy.key.parts);
+    let parts = config.policies.iter().flat_map(Policy::parts);
     let mut names: Vec<String> = parts
         .filter_map(|part| if let Part::Header(name) = part { Some(name.clone()) } else { None })
         .collect();
@@ -46,7 +46,7 @@ pub fn parameters_read(config: &Config) -> impl Iterator<Item = String> {
     let api_key = config.api_key.iter().filter_map(|source| {
         if let ApiKeySource::Query(name) = source { Some(name.clone()) } else { None }
     });
-    let parts = config.policies.iter().flat_map(|policy| &policy.key.parts);
+    let parts = config.policies.iter().flat_map(Policy::parts);
     parts
         .filter_map(|part| {
             if let Part::Query(name) | Part::Cookie(name) = part {
@@ -102,7 +102,7 @@ pub fn gap(policy: &Policy, config: &Config, traffic: &Traffic) -> Option<String
     let caller = (!policy.tiers.named().is_empty()).then_some(&Part::Account);
     let reads_status = policy.count.as_ref().is_some_and(|count| !count.statuses.is_empty());
     let cost = policy.cost.response_header.as_ref();
-    (policy.key.parts.iter().chain(caller).find_map(of_part))
+    (policy.parts().chain(caller).find_map(of_part))
         .or_else(|| unless(policy.hosts.is_empty() || contents.has_host, "the host"))
         .or(path_gap)
         .or_else(|| unless(!reads_method || contents.has_method, "the method"))

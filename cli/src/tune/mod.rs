@@ -82,6 +82,10 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     ensure_apart("--report", arguments.report.as_deref(), arguments.output.as_deref())?;
     let given = arguments.config.as_deref().map(PolicyFile::load).transpose()?;
     ensure_no_limit_is_lost(arguments.output.as_deref(), given.as_ref())?;
+    if given.as_ref().is_some_and(|given| given.has_comments) {
+        ensure_spared(arguments.output.as_ref(), &arguments.config)
+            .context("the proposal has none of the file's comments, which would be lost")?;
+    }
     let (keys, accounts) = match &given {
         Some(given) => replay::keys(given, arguments.keys.as_deref())?,
         None => Default::default(),
@@ -134,8 +138,10 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     cautions.iter().try_for_each(|caution| writeln!(err, "\n{caution}"))?;
 
     if let Some(path) = &arguments.report {
+        crate::conditions::hide_secrets(&mut file, &proposal.config);
+        let text = policy_json::to_text(&file);
         let report = Report {
-            subject: Subject::Proposal { text: &proposal.text, reasons: &reasons },
+            subject: Subject::Proposal { text: &text, reasons: &reasons },
             config: &proposal.config,
             peaks: &peaks,
             summary: &summary,
@@ -150,5 +156,5 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
 
 fn parsed(file: &Value) -> Result<PolicyFile> {
     let text = policy_json::to_text(file);
-    Ok(PolicyFile { config: Config::parse(text.as_bytes())?, text })
+    Ok(PolicyFile { config: Config::parse(text.as_bytes())?, text, has_comments: false })
 }

@@ -163,6 +163,8 @@ impl Tuner<'_> {
     fn unmeasured(&self, policy: &Policy, clients: &[Peak]) -> Reason {
         let cause = if let Some(what) = logs::gap(policy, self.draft, self.traffic) {
             format!("the log lacks {what}")
+        } else if policy.denies() {
+            "it denies all that it matches".into()
         } else if policy.needs_caller {
             "it is part of a plan".into()
         } else if policy.key.parts == [Part::Global] {

@@ -8,6 +8,7 @@ mod audit;
 mod bursts;
 mod certificates;
 mod commands;
+mod conditions;
 mod dashboard;
 mod directory;
 mod docs;

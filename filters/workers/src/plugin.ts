@@ -71,9 +71,17 @@ function compatibilityFlags(): Cloudflare["compatibilityFlags"] {
 /** The ABI cannot say which requests the module follows, so this is all that the host reads of the file. */
 function namedAlgorithms(text: string): Set<string> {
   const names = new Set<string>();
-  JSON.parse(text.trimStart(), (field, value) => {
+  JSON.parse(plainJson(text).trimStart(), (field, value) => {
     if (field === "algorithm") names.add(String(value).trim().toLowerCase().replace(/[- ]/g, "_"));
     return value;
   });
   return names;
+}
+
+/** Drops comments and trailing commas. Strings are matched too, so that what they hold is left alone. */
+function plainJson(text: string): string {
+  const keepString = (match: string) => (match.startsWith('"') ? match : " ");
+  return text
+    .replace(/"[^"\\]*(?:\\.[^"\\]*)*"|\/\/[^\n]*|\/\*[^]*?\*\//g, keepString)
+    .replace(/"[^"\\]*(?:\\.[^"\\]*)*"|,(?=\s*[\]}])/g, keepString);
 }

@@ -31,3 +31,11 @@ test("the file may be text with a byte-order mark, and plain limits need no flag
   const site = await startSite(t, text, { policyAs: "text", date: "2024-10-14" });
   assert.deepEqual(await statuses(site.port, [{}, {}]), [200, 429]);
 });
+
+test("the file may have comments and conditions", async (t) => {
+  const text = `// "algorithm": "leaky_bucket"
+    { "policies": [ /* bots */ { "action": "deny", "when": { "header:user-agent": "*/*bot,]", }, }, ], }`;
+  const site = await startSite(t, text, { policyAs: "text", date: "2024-10-14" });
+  const requests = [{ headers: { "user-agent": "a/Robot,]" } }, {}];
+  assert.deepEqual(await statuses(site.port, requests), [403, 200]);
+});

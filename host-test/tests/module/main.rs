@@ -5,6 +5,7 @@ mod breakdown;
 mod bursts;
 mod certificates;
 mod churn;
+mod conditions;
 mod connections;
 mod counting;
 mod crossings;

@@ -4,7 +4,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use levee::config::{Action, OnFailure};
+use levee::config::{Action, Condition, OnFailure};
 use levee::is_same_header;
 use levee::request::HOST_HEADERS;
 use levee::request::client_ip::{ClientIp, FORWARDED_FOR};
@@ -95,13 +95,22 @@ pub fn is_known(key: &[u8]) -> bool {
 
 /// Why Envoy's `ratelimit` filter cannot have this policy, if it cannot.
 pub fn obstacle(policy: &Policy) -> Option<&'static str> {
+    let names_certificate = |condition: &Option<Condition>| {
+        condition.iter().flat_map(Condition::parts).any(|part| *part == Part::ClientCert)
+    };
     match policy.beyond_rls() {
-        _ if !policy.is_central() => {
+        _ if !policy.is_central() && !policy.denies() => {
             Some("its scope is proxy, which only Levee's own filter counts")
         }
         Some("algorithm") => Some("the protocol can neither hold a request nor tell of its end"),
         Some(_) => Some("the protocol does not show the origin's answer"),
         None if policy.action == Action::Tag => Some("the protocol cannot remove a forged tag"),
+        None if names_certificate(&policy.when) => {
+            Some("its \"when\" has client_cert, for which Envoy has no action")
+        }
+        None if names_certificate(&policy.unless) => {
+            Some("its \"unless\" has client_cert, for which Envoy has no action")
+        }
         None => policy
             .key
             .parts
@@ -122,7 +131,16 @@ pub fn shortfalls(config: &Config) -> Vec<String> {
     let fails_closed = carried(config).any(|policy| policy.on_failure() == Some(OnFailure::Closed));
     let reads_list =
         matches!(&config.client_ip, ClientIp::Forwarded { header, .. } if header != FORWARDED_FOR);
+    let mut compared = carried(config).flat_map(Policy::conditions).flat_map(Condition::parts);
     let others = [
+        (
+            compared.any(|part| matches!(part, Part::Header(_))),
+            "over RLS, \"when\" and \"unless\" see only the first line of a header that is sent twice",
+        ),
+        (
+            carried(config).any(Policy::denies),
+            "over RLS, a request that a policy denies gets 429 and not 403",
+        ),
         (
             reads_list,
             "over RLS, only the first line of client_ip.header is read, so your load balancer must replace a client's own",
@@ -157,7 +175,7 @@ pub fn shortfalls(config: &Config) -> Vec<String> {
 pub fn needed(config: &Config) -> [BTreeSet<String>; 2] {
     let [mut headers, mut claims] = [BTreeSet::<&str>::new(), BTreeSet::new()];
     let mut reads_key = config.needs_key_directory();
-    for part in carried(config).flat_map(|policy| &policy.key.parts) {
+    for part in carried(config).flat_map(Policy::parts) {
         match part {
             Part::Header(name) if !name.starts_with(':') || name == ":scheme" => {
                 _ = headers.insert(&**name)

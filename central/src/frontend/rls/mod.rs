@@ -12,7 +12,7 @@ mod samples;
 
 use entries::Described;
 use levee::account::{Account, AccountId, TierId};
-use levee::config::{AccountCheck, quoted};
+use levee::config::{AccountCheck, Share, quoted};
 use levee::wire::rls::messages::{Descriptor, RateLimitRequest};
 use levee::wire::rls::{CLIENT, POLICY, PROBE, TIER};
 use levee::wire::{Credential, Hit, Item, MAX_ITEMS, Principal, Purpose};
@@ -186,14 +186,32 @@ impl<B: Backend + ?Sized> Limiter<B> {
             self.warn_of_rls_caller("a call has no entry \"remote_address\", so it shares one counter with all such calls wherever addresses are counted");
         }
         let is_carried = |policy: &levee::Policy| entries::obstacle(policy).is_none();
-        Ok(levee::item_for_request(
+        let item = levee::item_for_request(
             request,
             request.config,
             &mut rules.own.matcher(),
             is_carried,
             now,
-        ))
+        );
+        Ok(item.map(|item| without_needless_hits(item, request.config)))
     }
+}
+
+/// A request that is denied whoever sent it needs no lookup and no counter. Any other denial is known only
+/// with the caller, and what the request was charged is then given back.
+fn without_needless_hits(mut item: Item, config: &Config) -> Item {
+    let denies_anyone = |hit: &Hit| {
+        let policy = &config.policies[hit.policy];
+        policy.denies() && !policy.needs_caller
+    };
+    let is_enforced = |hit: &Hit| config.policies[hit.policy].enforced == Share::ALL;
+    let may_be_exempt =
+        !config.exempt.accounts.is_empty() && item.principal.credential != Credential::None;
+    if !may_be_exempt && item.hits.iter().any(|hit| denies_anyone(hit) && is_enforced(hit)) {
+        item.hits.retain(denies_anyone);
+        item.principal = Principal::default();
+    }
+    item
 }
 
 /// The item for a descriptor from Levee's own filter, which names the policy and the counter's

@@ -65,7 +65,11 @@ impl Inquiry {
             Ok((_, Ok(item_result))) if item_result.identity.access == Access::Denied => {
                 Outcome::Denied
             }
-            Ok((_, Ok(item_result))) => {
+            Ok((item, Ok(item_result))) => {
+                decision = self.rules.denials(item, item_result.identity);
+                if !decision.is_admitted() {
+                    return Some(decision);
+                }
                 decision.statuses.extend(
                     item_result.counters.iter().map(|counter_result| counter_result.status),
                 );

@@ -68,13 +68,18 @@ impl Inquiry {
             if let Some(decision) = decision.filter(|_| outcome == Outcome::Denied) {
                 self.add_denial(question, &decision, results, summary, now);
             }
-            let Ok(Ok(item_result)) = question.item.map(|index| &results[index]) else { continue };
-            let is_admitted =
-                !item_result.counters.iter().any(|counter_result| counter_result.status.refuses());
-            for status in item_result.counters.iter().map(|counter_result| counter_result.status) {
+            let Ok(index) = question.item else { continue };
+            let Ok(item_result) = &results[index] else { continue };
+            let statuses = self.rules.statuses(&self.items[index], item_result);
+            let is_admitted = !statuses.clone().any(|status| status.refuses());
+            for status in statuses {
                 let Some(column) = PolicyStat::of(&status, is_admitted) else { continue };
                 let (policy, mut counts) =
                     (&self.rules.file.policies[status.policy], Counts::default());
+                if policy.denies() && status.refuses() {
+                    // It has been added as a denial.
+                    continue;
+                }
                 counts[column as usize] = 1;
                 summary.add_counts((policy.name.clone(), policy.tiers.names()), counts, now);
                 let kind = match column {
