@@ -4,7 +4,7 @@
 //! harness runs it without I/O. The `server` feature adds the HTTP and gRPC ports, the Redis
 //! backend and the keys endpoint.
 //!
-//! Each module imports only those after it in this list: `frontend`, `limiter`, `backend`, `usage`,
+//! Each module imports only those after it in this list: `frontend`, `limiter`, `live`, `backend`, `usage`,
 //! `summary`, `engine`, `directory`.
 
 #![forbid(unsafe_code)]
@@ -17,6 +17,7 @@ pub mod directory;
 mod engine;
 mod frontend;
 mod limiter;
+pub mod live;
 pub mod markup;
 pub mod summary;
 mod throttle;

@@ -1,7 +1,7 @@
 //! Describes a policy's `when`, `unless` and `until` in words, and notes what may not work as meant.
 
 use levee::config::{Condition, Entry, parse_part};
-use levee::request::key::{ApiKeySource, Part};
+use levee::request::key::Part;
 use levee::{Config, Policy, Timestamp};
 use serde_json::Value;
 
@@ -35,7 +35,7 @@ pub fn hide_secrets(file: &mut Value, config: &Config) {
             let entries = policy.get_mut(field).and_then(Value::as_object_mut);
             for (name, values) in entries.into_iter().flatten() {
                 if !values.is_boolean()
-                    && parse_part(name).is_ok_and(|part| is_secret(&part, config))
+                    && parse_part(name).is_ok_and(|part| config.is_secret(&part))
                 {
                     *values = "(not shown)".into();
                 }
@@ -95,7 +95,7 @@ fn clause(entry: &Entry, config: &Config) -> String {
     let quoted = || listed(entry.written.iter().map(|value| format!("{value:?}")), "or");
     let values = match entry.part {
         _ if entry.written.is_empty() => None,
-        _ if is_secret(&entry.part, config) => {
+        _ if config.is_secret(&entry.part) => {
             Some(format!("matches {} (not shown)", counted(entry.written.len() as u64, "value")))
         }
         Part::Ip => Some(format!("is in {}", listed(&entry.written, "or"))),
@@ -112,20 +112,4 @@ fn clause(entry: &Entry, config: &Config) -> String {
     let flags = [(entry.accepts_present, present), (entry.accepts_absent, absent)];
     let flags = flags.into_iter().filter(|(is_set, _)| *is_set).map(|(_, words)| words.into());
     format!("{subject} {}", values.into_iter().chain(flags).collect::<Vec<_>>().join(" or "))
-}
-
-fn is_secret(part: &Part, config: &Config) -> bool {
-    const CREDENTIALS: [&str; 3] = ["authorization", "proxy-authorization", "cookie"];
-    let holds_key = |source: &ApiKeySource| match (source, part) {
-        (ApiKeySource::Header(own), Part::Header(name)) => {
-            levee::is_same_header(name.as_bytes(), own)
-        }
-        (ApiKeySource::Query(own), Part::Query(name)) => name.eq_ignore_ascii_case(own),
-        _ => false,
-    };
-    match part {
-        Part::ApiKey | Part::Cookie(_) => true,
-        Part::Header(name) if CREDENTIALS.contains(&name.as_str()) => true,
-        _ => config.api_key.iter().any(holds_key),
-    }
 }

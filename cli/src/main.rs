@@ -56,6 +56,14 @@ enum Command {
     Usage(admin::About),
     /// Clear an account's usage, and lift its blocks
     Reset(admin::ResetArguments),
+    /// Block or throttle addresses, accounts or kinds of request on every proxy, for a time
+    Block(admin::rules::BlockArguments),
+    /// Free an address or an account from live blocks and penalties; its limits still apply
+    Unblock(admin::rules::UnblockArguments),
+    /// Change one account's limit under a policy, for a time
+    Override(admin::rules::OverrideArguments),
+    /// List the live rules, or end one
+    Rules(admin::rules::RulesArguments),
     /// List who changed what on a running limiter, when and why
     Audit(admin::audit::Arguments),
     /// Make a named admin token, and its entry for --admin-tokens
@@ -84,6 +92,10 @@ fn main() -> ExitCode {
         Command::Top(arguments) => admin::top::run(&arguments),
         Command::Usage(about) => admin::usage(&about),
         Command::Reset(arguments) => admin::reset(&arguments),
+        Command::Block(arguments) => admin::rules::block(arguments),
+        Command::Unblock(arguments) => admin::rules::unblock(arguments),
+        Command::Override(arguments) => admin::rules::add_override(arguments),
+        Command::Rules(arguments) => admin::rules::rules(arguments),
         Command::Audit(arguments) => admin::audit::run(&arguments),
         Command::Token(arguments) => admin::token::run(&arguments),
         Command::Copy(arguments) => store::copy(&arguments),

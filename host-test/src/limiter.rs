@@ -163,6 +163,7 @@ impl Central {
             limiter.backend().keep_up(now);
             limiter.summary().trim(now);
         }
+        limiter.follow_rules(now);
         let mut serve = || -> Result<Vec<u8>, Rejection> {
             limiter.authorize(call.authorization.as_bytes())?;
             match &*call.path {

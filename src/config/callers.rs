@@ -90,7 +90,8 @@ fn entry(text: &str) -> Result<Entry<'_>, String> {
     }
 }
 
-pub(super) fn network(text: &str) -> Result<IpNet, String> {
+/// Reads an address or a network. The error is the end of a sentence about the text.
+pub fn network(text: &str) -> Result<IpNet, String> {
     const EXPECTED: &str =
         "is not an address or a network such as \"10.0.0.0/8\" or \"2001:db8::/32\"";
     let text = text.trim();

@@ -23,7 +23,7 @@ mod rls;
 mod rule;
 mod template;
 
-pub use callers::CallerList;
+pub use callers::{CallerList, network};
 pub use fault::{Fault, Faults, quoted, suggestion};
 use json::{Node, Object};
 
@@ -114,6 +114,23 @@ pub struct Config {
 }
 
 impl Config {
+    /// Whether a value of this part may be a credential, and so must not be shown.
+    pub fn is_secret(&self, part: &Part) -> bool {
+        const CREDENTIALS: [&str; 3] = ["authorization", "proxy-authorization", "cookie"];
+        let holds_key = |source: &ApiKeySource| match (source, part) {
+            (ApiKeySource::Header(own), Part::Header(name)) => {
+                crate::is_same_header(name.as_bytes(), own)
+            }
+            (ApiKeySource::Query(own), Part::Query(name)) => name.eq_ignore_ascii_case(own),
+            _ => false,
+        };
+        match part {
+            Part::ApiKey | Part::Cookie(_) => true,
+            Part::Header(name) if CREDENTIALS.contains(&name.as_str()) => true,
+            _ => self.api_key.iter().any(holds_key),
+        }
+    }
+
     pub fn parse(file: &[u8]) -> Result<Config, Faults> {
         Config::parse_for_host(file, "")
     }

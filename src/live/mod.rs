@@ -10,6 +10,7 @@ pub(crate) use feed::Feed;
 pub use policies::added_policies;
 
 use crate::config::{self, Config, Override};
+pub use crate::local::clients_in;
 use crate::prelude::*;
 use crate::request::key::Part;
 use crate::wire::live::{Effect, NewLimit};

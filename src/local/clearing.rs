@@ -94,7 +94,7 @@ impl<S: CounterStore> LocalLimiter<S> {
 }
 
 /// One address of each client in a network, where a client is what these prefixes count as one.
-fn clients_in(network: IpNet, prefixes: Prefixes) -> impl Iterator<Item = IpAddr> {
+pub fn clients_in(network: IpNet, prefixes: Prefixes) -> impl Iterator<Item = IpAddr> {
     let length = if network.addr().is_ipv4() { prefixes.ipv4 } else { prefixes.ipv6 };
     let clients = network.subnets(length.max(network.prefix_len()));
     clients.into_iter().flatten().map(|client| client.addr())

@@ -10,6 +10,7 @@ mod store;
 mod table;
 
 pub(crate) use address_audit::AddressAudit;
+pub use clearing::clients_in;
 pub(crate) use connections::ConnectionDecision;
 pub(crate) use counters::Counter;
 use counters::Counters;

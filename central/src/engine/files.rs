@@ -8,7 +8,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use hashbrown::HashMap;
 use levee::account::Account;
+use levee::config::{OnFailure, Scope};
 use levee::matching::Matcher;
+use levee::wire::live::Effect;
 use levee::{Config, Millis, Policy, Timestamp};
 
 /// How many proxies' files are kept. A proxy whose file was dropped uploads it again, at the cost
@@ -17,7 +19,10 @@ const MAX_OTHERS: usize = 32;
 const CATCHING_UP: Millis = Millis(3_000);
 
 pub struct OwnFile {
+    /// The file with the live rules in it.
     pub config: Arc<Config>,
+    /// How many of the policies are the file's own. Those of live rules follow them.
+    pub written_policies: usize,
     central_by_name: HashMap<String, Vec<usize>>,
     /// For requests that come over RLS, which no proxy has matched.
     matcher: Mutex<Matcher>,
@@ -25,7 +30,16 @@ pub struct OwnFile {
 }
 
 impl OwnFile {
-    pub fn new(config: Config) -> Arc<OwnFile> {
+    pub fn new(file: &Config, live_rules: &[(u32, Effect)]) -> Arc<OwnFile> {
+        let mut config =
+            levee::live::apply(file, live_rules.iter().map(|(id, effect)| (*id, effect)));
+        let written_policies = file.policies.len();
+        // Each proxy counts a live throttle itself, but for callers over RLS only the limiter can.
+        for throttle in
+            config.policies[written_policies..].iter_mut().filter(|policy| !policy.denies())
+        {
+            throttle.scope = Scope::Central { on_failure: OnFailure::Open, is_strict: true };
+        }
         let mut central_by_name: HashMap<String, Vec<usize>> = HashMap::new();
         for (index, policy) in
             config.policies.iter().enumerate().filter(|(_, policy)| policy.is_central())
@@ -37,7 +51,13 @@ impl OwnFile {
             .policies
             .iter()
             .any(|policy| (policy.is_central() || policy.denies()) && policy.needs_path());
-        Arc::new(OwnFile { config: Arc::new(config), central_by_name, matcher, reads_path })
+        Arc::new(OwnFile {
+            config: Arc::new(config),
+            written_policies,
+            central_by_name,
+            matcher,
+            reads_path,
+        })
     }
 
     pub fn matcher(&self) -> MutexGuard<'_, Matcher> {
@@ -83,8 +103,8 @@ pub struct Files {
 }
 
 impl Files {
-    pub fn new(config: Config) -> Files {
-        Files { own: OwnFile::new(config), others: VecDeque::new(), former: None }
+    pub fn new(own: Arc<OwnFile>) -> Files {
+        Files { own, others: VecDeque::new(), former: None }
     }
 
     pub fn own(&self) -> Arc<OwnFile> {
@@ -115,6 +135,11 @@ impl Files {
         if self.others.len() > MAX_OTHERS {
             self.others.pop_front();
         }
+    }
+
+    /// For the same file with other live rules. Returns the former, which can be slow to free.
+    pub fn update_own(&mut self, own: Arc<OwnFile>) -> Arc<OwnFile> {
+        std::mem::replace(&mut self.own, own)
     }
 
     pub fn replace_own(&mut self, own: Arc<OwnFile>) {

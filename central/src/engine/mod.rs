@@ -67,6 +67,7 @@ struct Target<'a> {
     allows_leases: bool,
     /// Whether the proxy's file has the same rule, so that it can read the counter's amount.
     is_proxy_rule: bool,
+    outlasts_reset: bool,
     state: CounterState,
     receipt: Option<Receipt>,
     lease: Option<(Units, Millis)>,
@@ -207,8 +208,16 @@ impl Engine {
         worker: u64,
         now: Timestamp,
     ) -> Target<'a> {
-        let Placed { policy, counter, needed, action, penalty, allows_leases, is_proxy_rule } =
-            placed;
+        let Placed {
+            policy,
+            counter,
+            needed,
+            action,
+            penalty,
+            allows_leases,
+            is_proxy_rule,
+            outlasts_reset,
+        } = placed;
         self.leases.note(counter.key, worker, hit.holding);
         let is_decided = purpose == Purpose::Decide;
         let state = counter.read(&mut self.store, needed, now);
@@ -225,6 +234,7 @@ impl Engine {
             is_decided,
             allows_leases,
             is_proxy_rule,
+            outlasts_reset,
             state,
             receipt: None,
             lease: None,
@@ -290,7 +300,9 @@ impl Engine {
     /// Clears a counter and its offences. Concurrency permits stay, because their requests are
     /// still in flight.
     fn reset(&mut self, target: &mut Target, now: Timestamp) {
-        target.state = target.counter.clear(&mut self.store, now);
+        if !target.outlasts_reset {
+            target.state = target.counter.clear(&mut self.store, now);
+        }
         if let Some((offender, record, _)) = &mut target.offender
             && *record != Offences::default()
         {

@@ -7,7 +7,7 @@ use levee::algorithm::Penalty;
 use levee::config::{Action, Share};
 use levee::request::key::Part;
 use levee::wire::{CounterResult, Failure, Hit, Item, ItemResult, Purpose};
-use levee::{Config, Decision, LimitStatus, Policy, Rule, Units};
+use levee::{Config, Decision, LimitStatus, Millis, Policy, Rule, Units};
 
 use super::budget::Pool;
 use super::counter::Counter;
@@ -27,6 +27,8 @@ pub struct Rules {
     /// Whether a hit that costs nothing is refused when nothing is left. An RLS call with zero hits
     /// asks that.
     pub(crate) needs_room: bool,
+    /// Whether a reset only lifts the penalty where an account's counter lasts a day or longer.
+    pub(crate) spares_quotas: bool,
 }
 
 /// A hit that applies to its caller, with the counter and the rule that were found for it.
@@ -42,9 +44,16 @@ pub(crate) struct Placed<'a> {
     pub allows_leases: bool,
     /// Whether the caller's file has the same rule, so that it can read the counter's amount.
     pub is_proxy_rule: bool,
+    /// Whether a reset leaves the counter as it is.
+    pub outlasts_reset: bool,
 }
 
 impl Rules {
+    /// The policies of the limiter's own file, without those that live rules add.
+    pub(crate) fn written_policies(&self) -> &[Policy] {
+        &self.own.config.policies[..self.own.written_policies]
+    }
+
     pub(crate) fn identify(
         &self,
         item: &Item,
@@ -84,6 +93,9 @@ impl Rules {
         let may_block =
             meets_blocks && policy.is_verified(!hit.is_unverified, account, item.principal.address);
         let penalty = deciding.penalty.as_ref().filter(|_| may_block);
+        // The proxy may not have heard of a live override yet.
+        let has_live_override =
+            account.is_some_and(|account| file.plans.live_overrides.contains_key(&account.id));
         Some(Placed {
             policy,
             counter: Counter {
@@ -96,7 +108,11 @@ impl Rules {
             action,
             penalty: penalty.map(|penalty| (Key { policy: penalty.identity, subject }, penalty)),
             allows_leases: policy.allows_leases() && deciding.allows_leases(),
-            is_proxy_rule: rule == proxy_rule,
+            is_proxy_rule: rule == proxy_rule && !has_live_override,
+            outlasts_reset: self.spares_quotas
+                && account.is_some()
+                && policy.counts_accounts()
+                && rule.window.length() >= Millis::DAY,
         })
     }
 

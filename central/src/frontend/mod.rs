@@ -19,6 +19,8 @@ mod proxies;
 mod quota_review;
 pub mod rls;
 #[cfg(feature = "server")]
+mod rule_sync;
+#[cfg(feature = "server")]
 pub mod server;
 #[cfg(feature = "server")]
 mod service;

@@ -1,4 +1,4 @@
-//! The front end for Levee's own filter: decisions, traffic reports and usage pages, over HTTP.
+//! The front end for Levee's own filter: decisions, traffic reports, live rules and usage pages.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,6 +7,7 @@ use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
 use hyper::header::AUTHORIZATION;
 use hyper::{Method, Request, Response};
+use levee::wire::live::RULES_PATH;
 use levee::wire::report::{REPORT_PATH, USAGE_PATH};
 use levee::wire::{MAX_CALL_BYTES, PATH};
 
@@ -21,9 +22,12 @@ pub async fn respond(service: Arc<Service>, request: Request<Incoming>) -> Respo
     let body_or_rejection = match (request.method(), request.uri().path()) {
         (&Method::POST, PATH) => decide(&service, request).await,
         (&Method::POST, REPORT_PATH) => take_report(&service, request).await,
+        (&Method::POST, RULES_PATH) => answer_rules(&service, request).await,
         (&Method::POST, USAGE_PATH) => show_usage(&service, request).await,
         (&Method::GET | &Method::HEAD, HEALTH_PATH) => return health(&service),
-        (_, PATH | REPORT_PATH | USAGE_PATH | HEALTH_PATH) => return response(405, ""),
+        (_, PATH | REPORT_PATH | RULES_PATH | USAGE_PATH | HEALTH_PATH) => {
+            return response(405, "");
+        }
         _ => return response(404, ""),
     };
     body_or_rejection.map_or_else(
@@ -47,6 +51,12 @@ async fn take_report(service: &Service, request: Request<Incoming>) -> Result<Ve
     // The response lists the resets that were made at any replica.
     service.refresh_summary().await;
     service.limiter().take_report(&body, service.now())
+}
+
+async fn answer_rules(service: &Service, request: Request<Incoming>) -> Result<Vec<u8>, Rejection> {
+    let body = body_of(service, request).await?;
+    service.freshen_rules().await;
+    service.limiter().answer_rules(&body, service.now())
 }
 
 async fn show_usage(service: &Service, request: Request<Incoming>) -> Result<Vec<u8>, Rejection> {

@@ -2,7 +2,7 @@
 //! and record metrics.
 
 use std::collections::BTreeSet;
-use std::sync::{Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
 use levee::Timestamp;
@@ -12,6 +12,7 @@ use super::admin::Operator;
 use super::audit::{AuditLog, Change};
 use super::metrics::Metrics;
 use super::quota_review::QuotaReview;
+use super::rule_sync::RuleSync;
 use crate::backend::{Backend, Health, system_time};
 use crate::deadline::Deadline;
 use crate::directory::{Directory, Resolution};
@@ -23,6 +24,7 @@ pub struct Service {
     limiter: Limiter<dyn Backend>,
     directory: RwLock<Directory>,
     metrics: Metrics,
+    rule_sync: RuleSync,
     audit_log: AuditLog,
     /// The files whose last save was turned down.
     rejected_files: Mutex<BTreeSet<String>>,
@@ -40,6 +42,7 @@ impl Service {
             limiter,
             directory,
             metrics,
+            rule_sync: RuleSync::new(),
             audit_log,
             rejected_files: Mutex::default(),
             id: rand::random(),
@@ -50,6 +53,20 @@ impl Service {
 
     pub fn limiter(&self) -> &Limiter<dyn Backend> {
         &self.limiter
+    }
+
+    pub(super) fn rule_sync(&self) -> &RuleSync {
+        &self.rule_sync
+    }
+
+    /// Runs slow work on another thread, because a connection's own thread also decides requests.
+    /// `None` if the work panicked.
+    pub(super) async fn off_thread<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl AsyncFnOnce(&Service) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (service, runtime) = (Arc::clone(self), tokio::runtime::Handle::current());
+        tokio::task::spawn_blocking(move || runtime.block_on(work(&service))).await.ok()
     }
 
     pub fn set_directory(&self, directory: Directory) {
@@ -107,6 +124,7 @@ impl Service {
 
     /// Decides a proxy's call, and returns the response's body.
     pub(super) async fn respond(&self, call: &Call, began: Instant) -> Result<Vec<u8>, Rejection> {
+        self.rule_sync.want();
         let Some(rules) = self.limiter.rules(call)? else { return Ok(Limiter::ask_for_file()) };
         let [timeout, grace] = [call.timeout, call.grace].map(|span| Duration::from_millis(span.0));
         let deadline = Deadline::new(began, timeout, grace);

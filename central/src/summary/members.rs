@@ -57,15 +57,25 @@ impl TrafficSummary {
 
     /// Those that are running come first.
     pub(super) fn proxies(&self, digest: u64, now: Timestamp) -> Vec<MemberRow> {
-        let (reporting, limiters): (Vec<_>, Vec<_>) =
-            self.members.iter().partition(|(_, (_, member))| member.is_proxy());
-        let gone_after = if limiters.len() > 1 { GONE_AMONG_REPLICAS } else { GONE_AFTER };
+        let reporting = self.members.iter().filter(|(_, (_, member))| member.is_proxy());
+        let gone_after = self.gone_after();
         let ids: BTreeSet<u64> =
-            reporting.iter().map(|(id, _)| **id).chain(self.detail.polls.keys().copied()).collect();
+            reporting.map(|(id, _)| *id).chain(self.detail.polls.keys().copied()).collect();
         let mut rows: Vec<MemberRow> =
             ids.into_iter().filter_map(|id| self.proxy(id, digest, gone_after, now)).collect();
         rows.sort_by(|a, b| (!a.is_running(), &a.name).cmp(&(!b.is_running(), &b.name)));
         rows
+    }
+
+    /// Whether any proxy has asked for live rules lately.
+    pub fn has_polling_proxy(&self, now: Timestamp) -> bool {
+        let gone_after = self.gone_after();
+        self.detail.polls.values().any(|(at, _)| now - *at < gone_after)
+    }
+
+    fn gone_after(&self) -> Millis {
+        let limiters = self.members.values().filter(|(_, member)| !member.is_proxy());
+        if limiters.count() > 1 { GONE_AMONG_REPLICAS } else { GONE_AFTER }
     }
 
     fn proxy(&self, id: u64, digest: u64, gone_after: Millis, now: Timestamp) -> Option<MemberRow> {

@@ -98,7 +98,7 @@ impl UsageQuery {
                 account_check: Default::default(),
             })
         };
-        let hits: Vec<Hit> = rules.file.policies.iter().enumerate().filter_map(hit).collect();
+        let hits: Vec<Hit> = rules.written_policies().iter().enumerate().filter_map(hit).collect();
         let item = |principal| Item { principal, purpose, request: 0, hits: hits.clone() };
         UsageQuery { items: principals.into_iter().map(item).collect(), rules, who }
     }
@@ -138,7 +138,7 @@ impl UsageQuery {
             Who::Address(address) if file.exempt.networks.contains(address) => Access::Exempt,
             _ => identity.access,
         };
-        let policies = file.policies.iter().enumerate().filter(|(_, policy)| {
+        let policies = self.rules.written_policies().iter().enumerate().filter(|(_, policy)| {
             access == Access::Limited && !policy.denies() && !policy.has_ended(now)
         });
         Some(Statement {

@@ -24,6 +24,7 @@ mod kubernetes;
 mod kubernetes_rules;
 mod latency;
 mod limits;
+mod live_rules;
 mod nginx;
 mod parts;
 mod ports;

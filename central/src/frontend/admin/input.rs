@@ -20,3 +20,15 @@ pub(super) async fn read_json<T: DeserializeOwned>(body: Incoming) -> Result<T, 
     serde_json::from_slice(&bytes)
         .map_err(|error| (400, format!("the body is not usable: {error}")))
 }
+
+/// Reads a parameter of the query. The error is a status and its reason.
+pub(super) fn whole_number(
+    name: &str,
+    text: Option<String>,
+    default: usize,
+) -> Result<usize, (u16, String)> {
+    match text {
+        Some(text) => text.parse().map_err(|_| (400, format!("{name} must be a whole number"))),
+        None => Ok(default),
+    }
+}

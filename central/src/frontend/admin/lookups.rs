@@ -8,17 +8,19 @@ use levee::account::AccountId;
 use levee::request::address;
 use levee::request::key::{self, Part, address_label};
 use levee::wire::Purpose;
+use levee::wire::live::Target;
 use levee::wire::report::Reset;
 use serde::{Deserialize, Serialize};
 
 use super::Operator;
+use super::rules::{self, RuleView};
 use crate::directory::Directory;
 use crate::frontend::audit::{Change, checked_reason};
 use crate::frontend::service::Service;
 use crate::usage::{Statement, Who};
 
 /// How logs and the dashboard start the label of an account whose name is unknown.
-const HASHED: &str = "account#";
+pub(super) const HASHED: &str = "account#";
 pub(super) const STORE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
@@ -28,6 +30,9 @@ pub struct Lookup {
     pub address: Option<String>,
     /// After a reset, the policies whose keys have more than the account, so that their counters cannot be found.
     pub not_reset: Vec<String>,
+    /// The live rules that cover the client, the newest first. Rules with conditions are not among them.
+    #[serde(default)]
+    pub rules: Vec<RuleView>,
     #[serde(flatten)]
     pub statement: Statement,
 }
@@ -94,6 +99,12 @@ impl Service {
         self.describe(who).await
     }
 
+    /// Tokens and endpoints cannot be asked for a list of accounts.
+    pub(super) fn knows_every_account(&self) -> bool {
+        matches!(self.directory(), Directory::File(_))
+            && self.limiter().own_rules().file.plans.identity.is_none()
+    }
+
     fn account_name(&self, account: AccountId) -> String {
         self.directory()
             .holder(account)
@@ -106,6 +117,7 @@ impl Service {
             Who::Address(address) => (None, Some(address)),
             Who::Caller(_) => (None, None),
         };
+        let book = self.read_rules().await.map_err(|error| (503, error.to_string()))?;
         let rules = self.limiter().own_rules();
         let mut statement = self.statement(who, Purpose::Look).await?;
         let now = self.now();
@@ -124,7 +136,15 @@ impl Service {
             line.blocked_seconds =
                 line.blocked_seconds.or(reported.map(|left| left.whole_seconds()));
         }
+        let client =
+            account.map(Target::Account).or(address.map(|one| Target::Network(one.into())));
+        let covering =
+            client.map(|client| rules::covering(&book, &client, now)).unwrap_or_default();
+        if statement.access == "limited" && covering.iter().any(|rule| rule.kind == "block") {
+            statement.access = "denied".into();
+        }
         Ok(Lookup {
+            rules: covering,
             account: account.map(|account| self.account_name(account)),
             not_reset: Vec::new(),
             address: address.map(|address| address.to_string()),
@@ -142,14 +162,12 @@ impl Service {
             AccountId::of(name.as_bytes())
         };
         let directory = self.directory();
-        let is_complete = matches!(directory, Directory::File(_))
-            && self.limiter().own_rules().file.plans.identity.is_none();
         // The dashboard shows a network with its prefix.
         let address = address::parse(name.split('/').next().unwrap_or_default().as_bytes());
         match (directory.holder(id), address) {
             (Some((_, tier)), _) => Ok(Who::Account(id, tier)),
             (None, Some((address, _))) => Ok(Who::Address(address)),
-            (None, None) if is_complete || name.is_empty() => {
+            (None, None) if self.knows_every_account() || name.is_empty() => {
                 Err((404, "that is neither an address nor an account in the keys file"))
             }
             (None, None) => Ok(Who::Account(id, None)),

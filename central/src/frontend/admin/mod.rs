@@ -10,6 +10,7 @@ mod input;
 mod lookups;
 mod operator;
 mod overview;
+pub mod rules;
 mod tokens;
 
 use std::net::IpAddr;
@@ -116,7 +117,7 @@ async fn respond_to_operator(
     request: Request<Incoming>,
     operator: &Operator,
 ) -> HttpResponse {
-    let (head, _body) = request.into_parts();
+    let (head, body) = request.into_parts();
     let query = head.uri.query().unwrap_or_default().as_bytes();
     let parameter = |name: &str| {
         form_urlencoded::parse(query)
@@ -140,6 +141,22 @@ async fn respond_to_operator(
         (&Method::GET, "/api/usage") => json_or_failure(service.look_up(&name).await),
         (&Method::POST, "/api/reset") => {
             json_or_failure(service.reset(operator, &name, parameter("reason").as_deref()).await)
+        }
+        (&Method::GET, "/api/rules") => {
+            let query = ["target", "offset", "limit"].map(parameter);
+            rules::list(&service, query).await
+        }
+        (&Method::POST, "/api/block") => {
+            rules::change(&service, operator, body, Service::block).await
+        }
+        (&Method::POST, "/api/unblock") => {
+            rules::change(&service, operator, body, Service::unblock).await
+        }
+        (&Method::POST, "/api/override") => {
+            rules::change(&service, operator, body, Service::add_override).await
+        }
+        (&Method::POST, "/api/rules/remove") => {
+            rules::change(&service, operator, body, Service::remove_rule).await
         }
         _ => failure(404, "there is no such path for that method"),
     }

@@ -25,12 +25,11 @@ pub(super) async fn respond(
         Some(_) => return failure(400, &format!("limit must be a number from 1 to {MAX_LIMIT}")),
     };
     service.review_quotas().await;
-    // This is slow, and the connection's own thread also decides requests.
-    let made = tokio::task::spawn_blocking(move || {
+    let made = service.off_thread(async move |service| {
         let summary = service.limiter().traffic(service.now());
-        present(&service, &summary, service.overview(&summary).limited_to(limit))
+        present(service, &summary, service.overview(&summary).limited_to(limit))
     });
-    made.await.unwrap_or_else(|_| failure(500, "the answer could not be made"))
+    made.await.unwrap_or_else(|| failure(500, "the answer could not be made"))
 }
 
 impl Service {

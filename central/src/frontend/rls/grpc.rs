@@ -33,6 +33,8 @@ static HEALTH_BODIES: BodyReader = BodyReader::new(1 << 10);
 const HEALTH_CHECK_PATH: &str = "/grpc.health.v1.Health/Check";
 /// What a health check may ask about. The empty name means the whole server.
 const SERVICES: [&str; 2] = ["", "envoy.service.ratelimit.v3.RateLimitService"];
+/// How long a call with no timeout of its own waits for an idle replica to read the live rules.
+const WAIT_FOR_RULES: Duration = Duration::from_millis(20);
 const SERVING: i32 = 1;
 const NOT_SERVING: i32 = 2;
 const STATUS: HeaderName = HeaderName::from_static("grpc-status");
@@ -161,7 +163,12 @@ async fn decide(
     call: &RateLimitRequest,
     timeout: Option<Duration>,
 ) -> Result<RateLimitResponse, CallError> {
-    let (began, inquiry) = (Instant::now(), service.limiter().inquire(call, service.now())?);
+    let began = Instant::now();
+    service
+        .rule_sync()
+        .before_decision(timeout.map_or(WAIT_FOR_RULES, |timeout| timeout / 4))
+        .await;
+    let inquiry = service.limiter().inquire(call, service.now())?;
     let timeout = timeout.unwrap_or(Duration::from_millis(inquiry.rules.file.central.timeout.0));
     let results = service.decide(&inquiry.rules, &inquiry.items, began, timeout).await;
     let now = service.now();

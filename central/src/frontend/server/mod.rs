@@ -17,6 +17,7 @@ pub use tls::Tls;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+pub use super::admin::rules;
 pub use super::admin::{Guard, Lookup, Operator, Reserved, Role, TokenFile};
 pub use super::audit::{AuditEntry, AuditPage, Change};
 pub use super::service::Service;
@@ -50,6 +51,9 @@ impl Server {
         let runtime = threads.pick();
         let backend = runtime.block_on(place.open(budget))?;
         let service = Arc::new(Service::new(limiter(backend), directory));
+        // A store that is away now is read when a proxy next asks.
+        let _ = runtime.block_on(service.read_rules());
+        runtime.spawn(Arc::clone(&service).sync_rules());
         let (stop_accepting, mut accepting) = (watch::Sender::new(()), JoinSet::new());
         let shared = port::Shared::new(Arc::clone(&service), Arc::clone(&threads))?;
         for port in ports {
@@ -73,6 +77,7 @@ impl Server {
         let upkeep = std::thread::spawn(move || {
             while stopped.recv_timeout(UPKEEP_INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 kept.limiter().backend().keep_up(system_time());
+                kept.limiter().follow_rules(kept.now());
             }
         });
         Ok(Server { service, threads, stop_accepting, accepting, stop_upkeep, upkeep })

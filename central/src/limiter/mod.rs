@@ -1,4 +1,7 @@
-//! What all front ends share: the token, the policy files, the traffic summary and the backend.
+//! What all front ends share: the token, the policy files, the live rules, the traffic summary and
+//! the backend.
+
+mod live_rules;
 
 use std::sync::{Arc, Mutex};
 
@@ -9,9 +12,10 @@ use levee::{Config, Timestamp};
 
 use crate::backend::{Backend, Embedded};
 use crate::directory::Resolution;
-use crate::engine::files::{Files, OwnFile};
+use crate::engine::files::Files;
 use crate::engine::rules::Rules;
 use crate::engine::store::Store;
+use crate::live::{self, AppliedRules, KnownRules, RuleBook};
 use crate::locked;
 use crate::summary::{ReplicaSummary, SharedSampler, TrafficSummary};
 use crate::throttle::LoggedLines;
@@ -37,6 +41,8 @@ pub enum Rejection {
     TooSlow,
     #[error("the limiter holds too many other calls in memory; try again")]
     Busy,
+    #[error("the limiter cannot read the live rules from its store")]
+    RulesUnknown,
 }
 
 impl Rejection {
@@ -47,6 +53,7 @@ impl Rejection {
             Rejection::TooLarge => 413,
             // Only a 4xx tells a proxy that nothing was charged.
             Rejection::Busy => 429,
+            Rejection::RulesUnknown => 503,
             Rejection::Malformed | Rejection::UnreadableFile => 400,
         }
     }
@@ -57,6 +64,9 @@ pub struct Limiter<B: ?Sized = Embedded> {
     token: Token,
     previous_token: Option<Token>,
     files: Mutex<Files>,
+    known_rules: Mutex<KnownRules>,
+    /// Locked while the file is rebuilt, which decisions and proxies' questions do not wait for.
+    applied_rules: Mutex<AppliedRules>,
     share: Share,
     rls_warnings: LoggedLines,
     rls_sampler: SharedSampler,
@@ -67,7 +77,10 @@ pub struct Limiter<B: ?Sized = Embedded> {
 /// On the embedded backend a limiter needs no runtime and no clock, which is how the harness runs it.
 impl Limiter {
     pub fn new(config: Config, store: Store, token: &str) -> Limiter {
-        Limiter::with_backend(config, Box::new(Embedded::new(store)), token)
+        let book = RuleBook::read(&store.set(live::SET));
+        let limiter = Limiter::with_backend(config, Box::new(Embedded::new(store)), token);
+        locked(&limiter.known_rules).confirm(Arc::new(book));
+        limiter
     }
 
     pub fn read(body: &[u8]) -> Result<Call, Rejection> {
@@ -113,10 +126,13 @@ impl<B: Backend + ?Sized> Limiter<B> {
         for (reset, made_at) in backend.saved_resets() {
             summary.record(|own| own.add_reset(reset, made_at));
         }
+        let applied_rules = AppliedRules::new(config);
         Limiter {
             token: Token::new(token),
             previous_token: None,
-            files: Mutex::new(Files::new(config)),
+            files: Mutex::new(Files::new(applied_rules.own_file())),
+            known_rules: Mutex::default(),
+            applied_rules: Mutex::new(applied_rules),
             share: Share::ALL,
             rls_warnings: LoggedLines::default(),
             rls_sampler: SharedSampler::default(),
@@ -169,6 +185,7 @@ impl<B: Backend + ?Sized> Limiter<B> {
             share: self.share,
             worker: call.worker,
             needs_room: false,
+            spares_quotas: false,
         }))
     }
 
@@ -181,6 +198,7 @@ impl<B: Backend + ?Sized> Limiter<B> {
             share: self.share,
             worker: 0,
             needs_room: false,
+            spares_quotas: false,
         }
     }
 
@@ -204,7 +222,8 @@ impl<B: Backend + ?Sized> Limiter<B> {
     }
 
     pub fn reload(&self, config: Config) {
-        let own = OwnFile::new(config);
+        let mut applied_rules = locked(&self.applied_rules);
+        let own = applied_rules.replace_file(config);
         locked(&self.files).replace_own(own);
     }
 
