@@ -1,5 +1,6 @@
 //! What each fuzz target does with its bytes. A panic is a finding, and goes into `findings.txt`.
 
+mod body;
 mod proxy;
 mod stored;
 
@@ -41,8 +42,13 @@ pub fn target(name: &str) -> Target {
         "path" => path,
         "log" => log,
         "wire" => wire,
+        "fields" => body::fields,
+        "items" => body::items,
+        "graphql" => body::graphql,
         "stored" => stored::run,
-        _ => panic!("the targets are policy, address, path, log, wire and stored"),
+        _ => panic!(
+            "the targets are policy, address, path, log, wire, fields, items, graphql and stored"
+        ),
     }
 }
 

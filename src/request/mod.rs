@@ -2,6 +2,7 @@
 
 pub mod address;
 pub(crate) mod authorization;
+pub mod body;
 pub mod client_ip;
 pub(crate) mod envoy;
 pub mod key;

@@ -25,7 +25,7 @@ fn is_same_parameter(sent: &[u8], name: &[u8]) -> bool {
 }
 
 /// ASP.NET ignores letter case in the names of parameters and cookies.
-fn is_same_plain_name(sent: &[u8], name: &[u8]) -> bool {
+pub(super) fn is_same_plain_name(sent: &[u8], name: &[u8]) -> bool {
     let lower_case = |byte: u8| byte.to_ascii_lowercase();
     name_in_php(sent).map(lower_case).eq(name_in_php(name).map(lower_case))
 }
@@ -50,7 +50,7 @@ fn is_bracket(byte: &u8) -> bool {
 
 /// PHP drops a name's leading spaces and ends it at a NUL. It makes an underscore of each space and
 /// dot, and of a bracket that is never closed.
-fn name_in_php(name: &[u8]) -> impl Iterator<Item = u8> {
+pub(super) fn name_in_php(name: &[u8]) -> impl Iterator<Item = u8> {
     let name = split_at_byte(name, 0).0;
     let is_array = name.contains(&b']');
     name.iter().skip_while(|&&byte| byte == b' ').map(move |&byte| match byte {
@@ -59,7 +59,7 @@ fn name_in_php(name: &[u8]) -> impl Iterator<Item = u8> {
     })
 }
 
-fn form_decoded(text: &[u8]) -> Cow<'_, [u8]> {
+pub(super) fn form_decoded(text: &[u8]) -> Cow<'_, [u8]> {
     if !text.contains(&b'+') {
         return percent_decode(text).into();
     }
