@@ -25,7 +25,7 @@ fn is_same_parameter(sent: &[u8], name: &[u8]) -> bool {
 }
 
 /// ASP.NET ignores letter case in the names of parameters and cookies.
-pub(super) fn is_same_plain_name(sent: &[u8], name: &[u8]) -> bool {
+fn is_same_plain_name(sent: &[u8], name: &[u8]) -> bool {
     let lower_case = |byte: u8| byte.to_ascii_lowercase();
     name_in_php(sent).map(lower_case).eq(name_in_php(name).map(lower_case))
 }

@@ -4,7 +4,7 @@ use alloc::borrow::Cow;
 use core::fmt;
 
 use super::text::decoded;
-use crate::request::parameters::{is_same_plain_name, name_in_php};
+use crate::request::parameters::name_in_php;
 
 /// A JSON body is scanned once more for each level that it has of a name.
 const MAX_LEVELS: usize = 8;
@@ -14,8 +14,30 @@ const MAX_LEVELS: usize = 8;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FieldName(Cow<'static, str>);
 
+/// A key of a form, a query or a multipart body, respelled once for all the wanted names.
+pub(super) struct FormKey<'k> {
+    trimmed: &'k str,
+    /// There is none if the key has nothing that PHP respells.
+    in_php: Option<Cow<'k, str>>,
+}
+
+impl<'k> FormKey<'k> {
+    pub fn new(key: &'k str) -> Self {
+        let in_php = key.contains([' ', '.', '[', '\0']).then(|| {
+            // PHP respells only the name before an array's brackets, so `a.b[id]` is `a_b[id]`.
+            let key = key.split('\0').next().unwrap_or(key);
+            let bracket = key.find('[').filter(|_| key.contains(']'));
+            let (name, indexes) =
+                bracket.and_then(|at| key.split_at_checked(at)).unwrap_or((key, ""));
+            decoded(name_in_php(name.as_bytes()).chain(indexes.bytes()).collect())
+        });
+        // Django trims a part's name, and Spring takes `!user` as the default for `user`.
+        FormKey { trimmed: key.trim().trim_start_matches('!'), in_php }
+    }
+}
+
 /// What a form's key makes of a field.
-pub(super) enum FormKey {
+pub(super) enum Effect {
     /// It sets the field, as `user[email]` sets `user.email`.
     Field,
     /// It makes the field a list or an object, as `user[]` and `user[id]` do to `user`.
@@ -43,17 +65,17 @@ impl FieldName {
         &self.0
     }
 
-    /// How a key of a form, a query or a multipart body bears on this field, if it does.
-    pub(super) fn in_form(&self, key: &str) -> Option<FormKey> {
-        if is_same_plain_name(key.as_bytes(), self.0.as_bytes()) {
-            return Some(FormKey::Field);
+    /// How a key bears on this field, if it does.
+    pub(super) fn in_form(&self, key: &FormKey<'_>) -> Option<Effect> {
+        let in_php = key.in_php.as_deref().unwrap_or(key.trimmed);
+        let lower_case = |byte: u8| byte.to_ascii_lowercase();
+        if in_php.bytes().map(lower_case).eq(name_in_php(self.0.as_bytes()).map(lower_case)) {
+            return Some(Effect::Field);
         }
-        // Django trims a part's name, and Spring takes `!user` as the default for `user`.
-        let trimmed = key.trim().trim_start_matches('!');
-        self.in_levels(trimmed).or_else(|| self.in_levels(&array_key_in_php(key)?))
+        self.in_levels(key.trimmed).or_else(|| self.in_levels(key.in_php.as_deref()?))
     }
 
-    fn in_levels(&self, key: &str) -> Option<FormKey> {
+    fn in_levels(&self, key: &str) -> Option<Effect> {
         // Spring also takes `user['email']`.
         let mut sent = levels(key).enumerate().map(|(index, level)| match index {
             0 => level,
@@ -65,9 +87,9 @@ impl FieldName {
             }
         }
         match sent.next() {
-            None if key.contains("[]") => Some(FormKey::Inside),
-            None => Some(FormKey::Field),
-            Some(_) if key.contains(['[', ']']) => Some(FormKey::Inside),
+            None if key.contains("[]") => Some(Effect::Inside),
+            None => Some(Effect::Field),
+            Some(_) if key.contains(['[', ']']) => Some(Effect::Inside),
             // `user.x` is a field of its own, which an image button named `user` sends.
             Some(_) => None,
         }
@@ -112,11 +134,4 @@ fn is_same_level(sent: &str, level: &str) -> bool {
         letter.to_lowercase().next()?.to_uppercase().next()
     }
     sent.chars().map(folded).eq(level.chars().map(folded))
-}
-
-/// PHP respells the name before an array's brackets, so `user.info[id]` is `user_info[id]`.
-fn array_key_in_php(key: &str) -> Option<Cow<'_, str>> {
-    let key = key.split('\0').next()?;
-    let (array, indexes) = key.split_at_checked(key.find('[')?)?;
-    Some(decoded(name_in_php(array.as_bytes()).chain(indexes.bytes()).collect()))
 }

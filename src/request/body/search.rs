@@ -4,7 +4,7 @@ use alloc::borrow::Cow;
 
 use super::Unreadable;
 use super::json::{Json, Kind};
-use super::name::{FieldName, FormKey, path_below};
+use super::name::{Effect, FieldName, FormKey, path_below};
 use crate::prelude::*;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -86,10 +86,11 @@ impl<'n, 'a> Search<'n, 'a> {
         field: FormField<'_>,
         value: &dyn Fn() -> Result<Value<'a>, Unreadable>,
     ) -> Result<(), Unreadable> {
+        let key = FormKey::new(field.key);
         for (index, name) in self.names.iter().enumerate() {
-            let value = match name.in_form(field.key) {
-                Some(FormKey::Field) => value()?,
-                Some(FormKey::Inside) => Value::Other,
+            let value = match name.in_form(&key) {
+                Some(Effect::Field) => value()?,
+                Some(Effect::Inside) => Value::Other,
                 None => continue,
             };
             let is_plain = field.is_plain && field.key == name.as_str();
