@@ -1,11 +1,14 @@
-//! The traffic summary: its size, and the bytes that replicas share in Redis.
+//! The traffic summary: its size, what it says of proxies and blocks, and the bytes that replicas share in Redis.
 
-use levee::Timestamp;
 use levee::account::AccountId;
 use levee::telemetry::POLICY_STATS;
-use levee::wire::report::{Report, Reset};
-use levee_central::summary::overview::ClientRow;
-use levee_central::summary::{SharedSummary, TrafficSummary};
+use levee::wire::live::{RulesQuestion, Target};
+use levee::wire::report::{
+    Breakdown, ClientSample, Dimension, Kind, Report, Reset, Selection, TopList,
+};
+use levee::{Millis, Timestamp};
+use levee_central::summary::overview::{ClientRow, ProxyState};
+use levee_central::summary::{ReplicaSummary, SharedSummary, TrafficSummary};
 
 const NOW: Timestamp = Timestamp(1_800_000_000_000);
 
@@ -96,4 +99,154 @@ fn reports_that_never_repeat_a_name_do_not_grow_the_summary_without_end() {
         }
     }
     assert!(largest < 600_000, "{largest} bytes");
+}
+
+fn report(proxy: u64, allowed: u64, breakdown: Option<Breakdown>) -> Report {
+    Report {
+        proxy,
+        name: "edge".into(),
+        digest: 0,
+        policies: vec![("p".into(), Vec::new(), [allowed, 0, 0, 0, 0, 0, 0])],
+        stats: Vec::new(),
+        samples: Vec::new(),
+        table_percent: 0,
+        breakdown,
+    }
+}
+
+fn user_agents(rows: &[(&str, u64)]) -> Option<Breakdown> {
+    let list = TopList {
+        dimension: Dimension::UserAgent,
+        selection: Selection::All,
+        requests: rows.iter().map(|(_, requests)| requests).sum(),
+        rows: rows.iter().map(|(name, requests)| ((*name).into(), *requests)).collect(),
+        is_exact: true,
+    };
+    Some(Breakdown { covers: Millis(3_000), denied_by_list: 0, lists: vec![list] })
+}
+
+#[test]
+fn traffic_from_proxies_of_0_1_0_does_not_dilute_the_shares() {
+    let mut summary = TrafficSummary::default();
+    summary.take_report(report(1, 100, user_agents(&[("bot", 75), ("browser", 25)])), NOW);
+    summary.take_report(report(2, 900, None), NOW);
+    let overview = summary.overview(0, &|_| None, NOW);
+    let bot = &overview.user_agents.busiest[0];
+    assert_eq!((overview.requests, overview.policies[0].allowed), (1_000, 1_000));
+    assert_eq!((bot.share, bot.is_exact), (0.75, false));
+    let unseen = Target::When(vec![("header:user-agent".into(), "other".into())]);
+    assert_eq!(summary.matched(&unseen, NOW), None);
+}
+
+#[test]
+fn lists_stay_small_whatever_names_the_reports_have() {
+    let mut summary = TrafficSummary::default();
+    for second in 0..3_600 {
+        let names: Vec<String> =
+            (0..32).map(|row| format!("{second}-{row} ").repeat(200)).collect();
+        let rows: Vec<(&str, u64)> = names.iter().map(|name| (&**name, 1)).collect();
+        let now = NOW + Millis::SECOND.times(second);
+        summary.take_report(report(1, 32, user_agents(&rows)), now);
+        summary.trim(now);
+    }
+    let bytes = SharedSummary::from(summary).encode_detail().len();
+    assert!(bytes < 220_000, "{bytes} bytes");
+}
+
+fn poll(proxy: u64) -> RulesQuestion {
+    RulesQuestion { proxy, name: "edge".into(), digest: 0, version: 0, is_transient: false }
+}
+
+/// Each proxy's state, and the problems.
+fn fleet_at(replica: &ReplicaSummary, seconds: u64) -> (Vec<ProxyState>, Vec<String>) {
+    let now = NOW + Millis::SECOND.times(seconds);
+    let overview = replica.fleet(now).overview(0, &|_| None, now);
+    (overview.proxies.iter().filter_map(|proxy| proxy.state).collect(), overview.problems)
+}
+
+#[test]
+fn a_proxy_that_goes_is_a_problem_briefly_unless_it_was_the_last() {
+    use ProxyState::{Gone, Idle};
+    let (replica, first, second) = (ReplicaSummary::default(), 1 << 48, 2 << 48);
+    let gone = |name| format!("the proxy edge {name} is gone, or cannot reach the limiter");
+    replica.note_proxy(&poll(first), NOW);
+    for (seconds, expected) in [
+        (5, (vec![Idle, Idle], vec![])),
+        (12, (vec![Idle, Gone], vec![gone("0001")])),
+        (130, (vec![Idle, Gone], vec![])),
+        (1_000, (vec![Idle], vec![])),
+    ] {
+        replica.note_proxy(&poll(second), NOW + Millis::SECOND.times(seconds));
+        assert_eq!(fleet_at(&replica, seconds), expected, "after {seconds} s");
+    }
+    assert_eq!(fleet_at(&replica, 10_000), (vec![Gone], vec![gone("0002")]));
+}
+
+#[test]
+fn a_serverless_proxy_that_falls_silent_is_not_missed() {
+    let replica = ReplicaSummary::default();
+    replica.note_proxy(&RulesQuestion { is_transient: true, ..poll(1) }, NOW);
+    assert_eq!(fleet_at(&replica, 60), (vec![ProxyState::Silent], vec![]));
+}
+
+#[test]
+fn only_a_proxy_that_is_new_or_has_another_file_is_news_for_other_replicas() {
+    let replica = ReplicaSummary::default();
+    let is_news = |question: &RulesQuestion, seconds| {
+        replica.note_proxy(question, NOW + Millis::SECOND.times(seconds));
+        replica.has_news()
+    };
+    assert!(is_news(&poll(1), 0));
+    replica.take_news();
+    assert!((1..=32).all(|seconds| !is_news(&poll(1), seconds)));
+    assert!(is_news(&RulesQuestion { digest: 7, ..poll(1) }, 33));
+    assert_eq!(
+        fleet_at(&replica, 34).1,
+        ["the proxy edge 0000 runs another policy file than this limiter"]
+    );
+}
+
+#[test]
+fn an_unblock_takes_the_blocks_in_its_network_off_the_list_despite_late_reports() {
+    let blocked = |clients: &[&str], now| {
+        let sample = |client: &&str| ClientSample {
+            kind: Kind::Refused,
+            policy: "p".into(),
+            client: (*client).into(),
+            account: None,
+            requests: 1,
+            is_exact: true,
+            blocked_for: Some(Millis::HOUR),
+        };
+        let mut news = TrafficSummary::default();
+        let samples = clients.iter().map(sample).collect();
+        news.take_report(Report { samples, ..report(1, 0, None) }, now);
+        news
+    };
+    let replica = ReplicaSummary::default();
+    replica.note_unblock(&Target::Network("203.0.113.0/24".parse().unwrap()), NOW);
+    let mut shared = SharedSummary::from(blocked(&["203.0.113.7", "192.0.2.1"], NOW));
+    shared.add(replica.take_news(), NOW);
+
+    let mut listed_after = |client, seconds| {
+        let now = NOW + Millis::SECOND.times(seconds);
+        let read = SharedSummary::decode(&shared.encode()).unwrap();
+        shared = read.with_detail(&shared.encode_detail());
+        shared.add(blocked(&[client], now), now);
+        let summary = SharedSummary::decode(&shared.encode()).unwrap().into_summary();
+        summary.overview(0, &|_| None, now).blocks.len()
+    };
+    assert_eq!([listed_after("203.0.113.8", 3), listed_after("203.0.113.7", 20)], [1, 2]);
+}
+
+#[test]
+fn the_second_half_keeps_the_bytes_of_its_version() {
+    let replica = ReplicaSummary::default();
+    replica.note_proxy(&poll(1), NOW);
+    replica.note_unblock(&Target::Network("203.0.113.0/24".parse().unwrap()), NOW);
+    let mut summary = replica.take_news();
+    summary.take_report(report(1, 4, user_agents(&[("bot", 3), ("browser", 1)])), NOW);
+    let written = SharedSummary::from(summary).encode_detail();
+    assert_eq!(hex::encode(&written), include_str!("fixtures/summary-detail-v1.txt").trim());
+    assert_eq!(SharedSummary::default().with_detail(&written).encode_detail(), written);
 }

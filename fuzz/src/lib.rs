@@ -175,11 +175,12 @@ fn wire(bytes: &[u8]) {
             (0..2).for_each(|_| proxy.serve(&Request::of(b"203.0.113.7:1", b"/api/a", b"k"), body));
         }
         // As replicas share it through Redis.
-        6 if let Some(shared) = SharedSummary::decode(body) => {
+        6 => {
+            let shared = SharedSummary::decode(body).unwrap_or_default().with_detail(body);
             let mut summary = limiter.summary().fleet(NOW);
             summary.merge(shared.into_summary());
             summary.trim(NOW);
-            let overview = summary.overview(0, &|_| None, NOW);
+            let overview = summary.overview(0, &|_| None, NOW).limited_to(None);
             overview.policies.iter().for_each(|row| drop(summary.history(row, NOW)));
         }
         _ => {}

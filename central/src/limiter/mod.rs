@@ -235,7 +235,7 @@ impl<B: Backend + ?Sized> Limiter<B> {
     /// Adds a proxy's report to the traffic summary. Returns the response's body, which lists recent resets.
     pub fn take_report(&self, body: &[u8], now: Timestamp) -> Result<Vec<u8>, Rejection> {
         let report: Report = wire::decode(body).ok_or(Rejection::Malformed)?;
-        self.summary.record(|own| own.take_report(report, now));
+        self.summary.take_report(report, now);
         Ok(wire::encode(wire::RESPONSE_MARK, &self.summary.resets()))
     }
 

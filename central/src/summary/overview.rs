@@ -43,6 +43,8 @@ pub struct Overview {
     pub near_quota: Vec<QuotaRow>,
     /// How many rows the limiter holds of each list that is cut off, such as `refused` or `paths.busiest`.
     pub totals: BTreeMap<String, usize>,
+    /// Names `blocks` or `near_quota` if the limiter holds as many as it can, so that there may be more.
+    pub full_lists: Vec<String>,
     pub proxies: Vec<MemberRow>,
     pub limiters: Vec<MemberRow>,
     /// What is wrong with the proxies, or with the store, the key directory or the files of the limiter
@@ -177,6 +179,12 @@ impl TrafficSummary {
         blocks.sort_by_key(|block| Reverse(block.blocked_seconds));
         let comparison = Comparison::new(&self.detail.breakdown, now);
         let proxies = self.proxies(digest, now);
+        let near_quota = self.near_quota(&name, now);
+        let full_lists = [("blocks", blocks.len()), ("near_quota", near_quota.len())]
+            .into_iter()
+            .filter(|(_, rows)| *rows >= MAX_LISTED)
+            .map(|(list, _)| list.into())
+            .collect();
         Overview {
             known_since: self.known_since(now).0,
             counted_since: self.counted_since(now).0,
@@ -192,7 +200,8 @@ impl TrafficSummary {
             user_agents: comparison.lists(Dimension::UserAgent),
             paths: comparison.lists(Dimension::Path),
             blocks,
-            near_quota: self.near_quota(&name, now),
+            near_quota,
+            full_lists,
             totals: BTreeMap::new(),
             problems: members::problems(&proxies),
             proxies,

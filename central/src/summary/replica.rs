@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use levee::account::AccountId;
 use levee::wire::ItemResult;
 use levee::wire::live::{RulesQuestion, Target};
-use levee::wire::report::Reset;
+use levee::wire::report::{Report, Reset};
 use levee::{Config, Timestamp};
 
 use super::detail::Listening;
@@ -38,6 +38,12 @@ impl ReplicaSummary {
     /// Adds what this replica has seen. Decisions wait for the same lock, so `add` must be quick.
     pub(crate) fn record(&self, add: impl FnOnce(&mut TrafficSummary)) {
         add(&mut locked(&self.0).own);
+    }
+
+    pub(crate) fn take_report(&self, report: Report, now: Timestamp) {
+        let mut parts = locked(&self.0);
+        parts.note_running(now);
+        parts.own.take_report(report, now);
     }
 
     /// Notes the accounts that these results leave near a quota, or no longer near it.
@@ -81,6 +87,7 @@ impl ReplicaSummary {
     /// other replicas with the next heartbeat, unless the proxy is new to them.
     pub fn note_proxy(&self, question: &RulesQuestion, now: Timestamp) {
         let mut parts = locked(&self.0);
+        parts.note_running(now);
         parts.has_new_proxy |= !parts.shared.detail.vouches_for(question, now);
         parts.own.detail.add_poll(question, now);
     }

@@ -1,6 +1,5 @@
 //! `levee top`, which prints the overview of the fleet's traffic.
 
-use std::collections::BTreeMap;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -30,7 +29,7 @@ pub fn run(Arguments { limit, options }: &Arguments) -> Result<ExitCode> {
 }
 
 fn describe(overview: Overview) -> String {
-    let titles = Titles(&overview.totals);
+    let titled = |title: &str, list: &str, shown| with_total(title, list, shown, &overview);
     let policies = overview.policies.iter().map(|row| {
         let [allowed, refused, shadow, tagged] =
             [row.allowed, row.refused, row.shadow_refused, row.tagged]
@@ -43,12 +42,12 @@ fn describe(overview: Overview) -> String {
         [row.client.clone(), row.policy.clone(), format!("{} of {}", row.remaining, row.limit)]
     });
     let clients =
-        |title, list, rows: &[ClientRow]| client_table(&titles.of(title, list, rows.len()), rows);
+        |title, list, rows: &[ClientRow]| client_table(&titled(title, list, rows.len()), rows);
     let shares = |noun: &str, list: &str, column, lists: &ShareLists| {
         [("Busiest", "busiest", &lists.busiest), ("Most refused", "refused", &lists.refused)]
             .map(|(title, kind, rows)| {
                 let (title, list) = (format!("{title} {noun}"), format!("{list}.{kind}"));
-                share_table(&titles.of(&title, &list, rows.len()), column, rows)
+                share_table(&titled(&title, &list, rows.len()), column, rows)
             })
             .concat()
     };
@@ -63,12 +62,12 @@ fn describe(overview: Overview) -> String {
         shares("user agents", "user_agents", "User agent", &overview.user_agents),
         shares("paths", "paths", "Path", &overview.paths),
         table(
-            &titles.of("Running blocks", "blocks", blocks.len()),
+            &titled("Running blocks", "blocks", blocks.len()),
             ["Client", "Policy", "Ends in"],
             blocks,
         ),
         table(
-            &titles.of("Near a quota", "near_quota", quotas.len()),
+            &titled("Near a quota", "near_quota", quotas.len()),
             ["Account", "Policy", "Left"],
             quotas,
         ),
@@ -125,15 +124,14 @@ fn clock(unix_milliseconds: u64) -> String {
     time.unwrap_or_default().strftime("%Y-%m-%d %H:%M:%S UTC").to_string()
 }
 
-/// The number of rows in each list that is cut off.
-struct Titles<'a>(&'a BTreeMap<String, usize>);
-
-impl Titles<'_> {
-    fn of(&self, title: &str, list: &str, shown: usize) -> String {
-        match self.0.get(list) {
-            Some(total) => format!("{title} ({shown} of {total}; --limit shows more)"),
-            None => title.into(),
-        }
+/// Adds to a list's title how many rows it has, if not all are shown.
+fn with_total(title: &str, list: &str, shown: usize, overview: &Overview) -> String {
+    let is_full = overview.full_lists.iter().any(|full| full == list);
+    match overview.totals.get(list) {
+        Some(total) if is_full => format!("{title} ({shown} of at least {total})"),
+        Some(total) => format!("{title} ({shown} of {total}; --limit shows more)"),
+        None if is_full => format!("{title} (there may be more; the limiter keeps {shown})"),
+        None => title.into(),
     }
 }
 

@@ -12,20 +12,20 @@ use serde_json::{Value, json};
 
 use crate::rig::{Folder, KEYS, Limiter, Ran, Site};
 
-const ADMIN_TOKEN: &str = "for-operators";
-const PLANS: &str = r#"{"central": {"timeout": "10s"}, "usage_path": "/usage", "log_refusals": true, "deny": "203.0.113.0/24", "policies": [
+pub const ADMIN_TOKEN: &str = "for-operators";
+pub const PLANS: &str = r#"{"central": {"timeout": "10s"}, "usage_path": "/usage", "log_refusals": true, "deny": "203.0.113.0/24", "policies": [
     {"name": "flood", "route": "/flood", "limit": 2, "window": "1h", "burst": 0, "penalty": "2h"},
     {"name": "here", "route": "/here", "tier": "*", "scope": "proxy", "limit": 1, "window": "month", "penalty": "1d"},
     {"name": "quota", "route": "/api", "tier": "free", "limit": 3, "window": "month", "penalty": "1d"},
     {"name": "quota", "route": "/api", "tier": "pro", "limit": 100, "window": "month"}]}"#;
 
-struct Watched {
-    limiter: Limiter,
-    admin: SocketAddr,
+pub struct Watched {
+    pub limiter: Limiter,
+    pub admin: SocketAddr,
 }
 
 impl Watched {
-    fn start(keys: &str, options: &str) -> Watched {
+    pub fn start(keys: &str, options: &str) -> Watched {
         let (folder, admin) =
             (Folder::with(&[("levee.json", PLANS), ("keys.json", keys)]), free_address());
         let options = format!("--keys keys.json --admin {admin} {options}");
@@ -35,13 +35,13 @@ impl Watched {
         }
     }
 
-    fn run(&self, arguments: &str) -> Ran {
+    pub fn run(&self, arguments: &str) -> Ran {
         let mut command =
             self.limiter.folder.command(&format!("{arguments} --admin {}", self.admin));
         Ran::of(command.env("LEVEE_ADMIN_TOKEN", ADMIN_TOKEN))
     }
 
-    fn json(&self, arguments: &str) -> Value {
+    pub fn json(&self, arguments: &str) -> Value {
         serde_json::from_str(&self.run(&format!("{arguments} --json")).succeeded()).unwrap()
     }
 

@@ -43,4 +43,5 @@ mod shipped_logs;
 mod slow_store;
 mod stores;
 mod token_rotation;
+mod top;
 mod tune;

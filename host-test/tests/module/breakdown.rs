@@ -136,7 +136,7 @@ fn a_user_agent_is_shown_without_secrets_and_cannot_widen_its_own_rule() {
 
 #[test]
 fn names_that_never_repeat_take_no_more_memory() {
-    let mut proxy = Harness::new(reporting(r#""limit": 0, "window": "1m""#));
+    let mut proxy = Harness::new(reporting(r#""key": "global", "limit": 0, "window": "1m""#));
     let mut spray = |numbers: std::ops::Range<u32>| {
         for number in numbers {
             let word: String =
