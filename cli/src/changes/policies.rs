@@ -70,6 +70,8 @@ type Fields = BTreeMap<String, Value>;
 enum Value {
     /// A single value counts as a list of one.
     Shown(Vec<String>),
+    /// An object with no fields can have a meaning, as `"central": {}` has.
+    Empty,
     /// Only the value's digest is kept.
     Hidden(u64),
 }
@@ -166,9 +168,8 @@ fn flatten(path: String, node: Node, fields: &mut Fields) -> Option<()> {
     for (name, inner) in &entries {
         flatten(format!("{path}.{name}"), *inner, fields)?;
     }
-    // An empty object can have a meaning, as `"central": {}` has.
     if entries.is_empty() {
-        fields.insert(path, Value::Shown(vec!["{}".into()]));
+        fields.insert(path, Value::Empty);
     }
     Some(())
 }
@@ -185,15 +186,22 @@ fn scalar(node: Node) -> Option<String> {
 fn summary(fields: &Fields) -> String {
     let field = |(path, value): (&String, &Value)| match value {
         Value::Shown(items) => format!("{path} {}", shown(items)),
-        Value::Hidden(_) => format!("{path} set"),
+        Value::Empty | Value::Hidden(_) => format!("{path} set"),
     };
     fields.iter().map(field).collect::<Vec<_>>().join(", ")
 }
 
 fn differences(old: &Fields, new: &Fields) -> Vec<String> {
     let paths: BTreeSet<&String> = old.keys().chain(new.keys()).collect();
-    let changed = paths.into_iter().filter(|path| old.get(*path) != new.get(*path));
-    changed.map(|path| format!("{path} {}", difference(old.get(path), new.get(path)))).collect()
+    // An object that gains its first field, or loses its last, is still there.
+    let is_still_there = |path: &String| {
+        let prefix = format!("{path}.");
+        [old, new].iter().any(|fields| fields.get(path) == Some(&Value::Empty))
+            && paths.iter().any(|other| other.starts_with(&prefix))
+    };
+    let changed =
+        paths.iter().filter(|path| old.get(**path) != new.get(**path) && !is_still_there(path));
+    changed.map(|path| format!("{path} {}", difference(old.get(*path), new.get(*path)))).collect()
 }
 
 fn difference(old: Option<&Value>, new: Option<&Value>) -> String {

@@ -108,7 +108,7 @@ fn a_save_revokes_a_token_on_open_connections_and_a_bad_save_revokes_nothing() {
     let top = json_of(open.send(&call("GET", "/api/top", &olga.token)));
     assert!(top["problems"].to_string().contains("tokens.json"), "{top}");
 
-    limiter.folder.write("tokens.json", tokens_file(&[&vic]));
+    limiter.folder.write("tokens.json", format!("// Olga has left.\n{}", tokens_file(&[&vic])));
     limiter.process.wait_for("applied tokens.json", 1);
     assert_eq!([&olga, &vic].map(|named| open.send(&whoami(&named.token)).status), [401, 200]);
     let audit = json_of(open.send(&call("GET", "/api/audit", &vic.token)));

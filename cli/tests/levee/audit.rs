@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::admin_access::{NamedToken, QUOTA, call, folder_with};
-use crate::rig::{Limiter, Ran};
+use crate::rig::{Limiter, Ran, checkout};
 
 /// A limiter, and an operator's token for it.
 struct Audited {
@@ -108,28 +108,29 @@ fn a_reason_stays_text_and_a_long_one_changes_nothing() {
 #[test]
 fn a_reload_says_what_changed_and_shows_no_secret() {
     let audited = Audited::start("olga", "--store memory");
-    let first = r#"{"exempt": ["10.0.0.0/8", "192.0.2.1"], "response": {"body": "s3cret-1"}, "policies": [
+    let first = r#"{"exempt": ["10.0.0.0/8", "192.0.2.1"], "response": {"body": "s3cret-1"}, "central": {}, "policies": [
         {"name": "quota", "tier": "free", "limit": 100, "window": "month"},
         {"name": "quota", "tier": "pro", "limit": 1000, "window": "month"},
         {"route": "/login", "limit": 5, "window": "1m"}]}"#;
     let second = r#"{"exempt": ["10.0.0.0/8", "192.0.2.2"], "response": {"body": "s3cret-2"},
-        "overrides": {"acme": {"quota": 5000}}, "policies": [
+        "overrides": {"acme": {"quota": 5000}}, "central": {"timeout": "1s"}, "policies": [
         {"name": "quota", "tier": "free", "limit": 200, "window": "month", "strict": true},
         {"name": "quota", "tier": "pro", "limit": 1000, "window": "month"},
-        {"name": "search", "route": ["/find", "/search"], "limit": 9, "window": "1s"}]}"#;
+        {"name": "search", "route": ["/find", "/search"], "limit": 9, "window": "2s", "unless": {"header:x-pass": "s3cret-4"}}]}"#;
     audited.save(first);
     audited.save(second);
-    audited.save(&second.replace('\n', "\n\n"));
-    audited.save(&second.replace("\"1s\"", "\"s3cret-3\""));
+    audited.save(&second.replace('\n', " // A comment\n\n"));
+    audited.save(&second.replace("\"2s\"", "\"s3cret-3\""));
     audited.save(second);
     assert_eq!(audited.column("action"), ["reload", "reload", "rejected", "reload"]);
     assert_eq!(
         audited.column("details")[1..],
         [
-            "exempt added 192.0.2.2 and removed 192.0.2.1; overrides.acme.quota set to 5000; \
+            "central.timeout set to 1s; exempt added 192.0.2.2 and removed 192.0.2.1; \
+             overrides.acme.quota set to 5000; \
              response changed; removed the policy login-1m; \
              changed the policy quota (free): limit from 100 to 200, strict set to true; \
-             added the policy search: limit 9, route [/find, /search], window 1s",
+             added the policy search: limit 9, route [/find, /search], unless set, window 2s",
             "1 fault from line 5, so the previous file stays in force; the limiter's log says more",
             "it is valid again, and changes nothing"
         ]
@@ -156,8 +157,10 @@ fn the_log_keeps_its_newest_thousand_entries_and_is_read_in_pages() {
 
 #[test]
 fn replicas_share_one_log_in_which_each_save_appears_once() {
-    let valkey = Valkey::start("");
-    let store = format!("--store {}", valkey.url());
+    let page = std::fs::read_to_string(checkout().join("docs/redis.md")).unwrap();
+    let user = page.lines().find_map(|line| line.strip_prefix("ACL SETUSER ")).unwrap();
+    let valkey = Valkey::start(&format!("user {user}"));
+    let store = format!("--store redis://levee:PASSWORD@{}", valkey.address);
     let mut replicas = ["olga", "omar"].map(|name| Audited::start(name, &store));
     let limit = |limit: &str| QUOTA.replace("100", limit);
     for text in [limit("200"), limit("100"), limit("200"), "{".into()] {
@@ -209,4 +212,27 @@ fn a_reload_while_the_store_is_away_is_stored_once_it_is_back() {
         replicas[1].run("audit").out.contains("limit from 100 to 200")
     });
     assert_eq!(replicas[0].column("action"), ["reload"]);
+}
+
+#[test]
+fn each_live_rule_is_listed_and_a_refused_one_is_not() {
+    let audited = Audited::start("olga", "--store memory");
+    audited.run("block 203.0.113.0/24 --for 1h --reason scraper").succeeded();
+    audited.run("block 198.51.100.7 --for 1h --limit 30/1m").succeeded();
+    assert_eq!(audited.run("block 0.0.0.0/0 --for 1h").status, 2);
+    audited.run("unblock 203.0.113.0/24 --reason mistake").succeeded();
+    let added = audited.run("override acme quota 2x --for 2d --reason launch --json").succeeded();
+    let added: Value = serde_json::from_str(&added).unwrap();
+    let id = added["rules"][0]["id"].as_str().unwrap();
+    audited.run(&format!("rules remove {id} --reason over")).succeeded();
+
+    assert_eq!(audited.column("action"), ["block", "throttle", "unblock", "override", "remove"]);
+    assert_eq!(
+        audited.column("target"),
+        ["203.0.113.0/24", "198.51.100.7", "203.0.113.0/24", "acme", "acme"]
+    );
+    assert_eq!(audited.column("reason"), ["scraper", "-", "mistake", "launch", "over"]);
+    assert_eq!(audited.column("by"), ["olga"; 5]);
+    assert_eq!(audited.column("details")[1], "30/1m for 1h");
+    assert_eq!(audited.limiter.process.output().matches("audit: ").count(), 5);
 }
