@@ -73,6 +73,15 @@ impl TrafficSummary {
         }
     }
 
+    /// The share of the recent requests whose address was not verified, in percent.
+    pub fn unverified_percent(&self) -> u64 {
+        let lately = self.detail.breakdown.lately();
+        let label = levee::request::key::address_label(None);
+        let judge = |name: &str| if name == label { Verdict::AllAndOnly } else { Verdict::None };
+        let matched = count_matching(&lately, Dimension::Network, &judge, 1);
+        matched.map_or(0, |matched| matched.requests.saturating_mul(100) / matched.of.max(1))
+    }
+
     /// A proxy looks up a key only where a policy needs the account, so the count is never known to be whole.
     fn matched_account(&self, account: AccountId, lately: &Slot, seconds: u64) -> Option<Matched> {
         let busy = self.top_clients.iter().filter(|((_, kind), _)| *kind == Kind::Busy);

@@ -419,3 +419,17 @@ fn a_rule_says_what_it_would_have_matched_and_needs_force_for_most_of_the_traffi
     limiter.run("block 127.0.0.2").failed(2, "nearly all of your traffic");
     limiter.prints("block 127.0.0.2 --force", "That would have matched");
 }
+
+#[test]
+fn a_block_of_an_address_needs_force_while_many_addresses_are_unverified() {
+    let file = r#"{"central": {}, "client_ip": {"trusted_proxies": "127.0.0.2"}, "policies": []}"#;
+    let limiter = Operated::start(file, "memory");
+    let site = limiter.limiter.site(file, 1);
+    let unverified = Request::get("/").from("127.0.0.2").header("x-forwarded-for", "unknown");
+    assert_eq!(admitted(site.address, 60, &unverified), 60);
+    wait_until("the traffic is reported", || {
+        limiter.run("block 203.0.113.7 --dry-run").status == 2
+    });
+    limiter.run("block 203.0.113.7").failed(2, "had an unverified address");
+    limiter.prints("block --when header:user-agent=*bot*", "Added");
+}

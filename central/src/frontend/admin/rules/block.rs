@@ -4,7 +4,7 @@ use levee::config::Condition;
 use levee::request::address::Networks;
 use levee::request::key::Part;
 use levee::wire::live::{Effect, Target};
-use levee::{Config, Millis};
+use levee::{Config, Millis, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::input::{self, Named};
@@ -14,7 +14,7 @@ use crate::frontend::admin::Operator;
 use crate::frontend::audit::Change;
 use crate::frontend::service::Service;
 use crate::live::RuleBook;
-use crate::summary::Matched;
+use crate::summary::{Matched, TrafficSummary};
 
 const DEFAULT_LASTS: Millis = Millis::HOUR;
 /// Each target takes a pass over the traffic summary.
@@ -55,8 +55,9 @@ impl Service {
             levee::live::check(&file, &effect).map_err(Refusal::invalid)?;
             drafts.push((effect, named.label()));
         }
-        let matched = self.matched(&targets);
-        let slip = guards::slip(&file, &targets, matched);
+        let summary = self.limiter().summary().fleet(origin.at);
+        let matched = matched(&summary, &targets, origin.at);
+        let slip = guards::slip(&file, &targets, matched, summary.unverified_percent());
         if let Some(slip) = slip.as_ref().filter(|_| !request.force) {
             return Err(Refusal::Guarded(format!("nothing was changed, because {slip}")));
         }
@@ -112,29 +113,27 @@ impl Service {
             )),
         }
     }
+}
 
-    /// How much recent traffic the targets would have matched together. `None` if that is unknown for any.
-    fn matched(&self, targets: &[Named]) -> Option<Matched> {
-        if targets.len() > MAX_TARGETS_MATCHED {
-            return None;
-        }
-        let now = self.now();
-        let summary = self.limiter().summary().fleet(now);
-        // A network inside another must not be counted twice.
-        let (mut networks, mut distinct) = (Vec::new(), hashbrown::HashSet::new());
-        for named in targets {
-            match &named.target {
-                Target::Network(network) => networks.push(*network),
-                other => _ = distinct.insert(other.clone()),
-            }
-        }
-        distinct.extend(Networks::new(networks).as_slice().iter().copied().map(Target::Network));
-        let each: Option<Vec<Matched>> =
-            distinct.iter().map(|target| summary.matched(target, now)).collect();
-        each?.into_iter().reduce(|sum, next| Matched {
-            requests: (sum.requests + next.requests).min(sum.of),
-            is_exact: sum.is_exact && next.is_exact,
-            ..sum
-        })
+/// How much recent traffic the targets would have matched together. `None` if that is unknown for any.
+fn matched(summary: &TrafficSummary, targets: &[Named], now: Timestamp) -> Option<Matched> {
+    if targets.len() > MAX_TARGETS_MATCHED {
+        return None;
     }
+    // A network inside another must not be counted twice.
+    let (mut networks, mut distinct) = (Vec::new(), hashbrown::HashSet::new());
+    for named in targets {
+        match &named.target {
+            Target::Network(network) => networks.push(*network),
+            other => _ = distinct.insert(other.clone()),
+        }
+    }
+    distinct.extend(Networks::new(networks).as_slice().iter().copied().map(Target::Network));
+    let each: Option<Vec<Matched>> =
+        distinct.iter().map(|target| summary.matched(target, now)).collect();
+    each?.into_iter().reduce(|sum, next| Matched {
+        requests: (sum.requests + next.requests).min(sum.of),
+        is_exact: sum.is_exact && next.is_exact,
+        ..sum
+    })
 }

@@ -23,6 +23,9 @@ const MOST_PERCENT: u64 = 80;
 /// A share of fewer requests than this says nothing about who else is out there.
 const FEWEST_REQUESTS: u64 = 50;
 
+/// More than stray clients cause, so that the proxies are probably set up wrongly.
+const MANY_UNVERIFIED_PERCENT: u64 = 10;
+
 /// What a browser sends for any page. Conditions that it meets do not tell an attacker from a visitor.
 const ORDINARY_REQUEST: [(&str, &str); 7] = [
     ("method", "GET"),
@@ -38,13 +41,26 @@ const ORDINARY_REQUEST: [(&str, &str); 7] = [
 ];
 
 /// Why a rule for these targets looks like a slip, as the end of a sentence.
-pub fn slip(file: &Config, targets: &[Named], matched: Option<Matched>) -> Option<String> {
+pub fn slip(
+    file: &Config,
+    targets: &[Named],
+    matched: Option<Matched>,
+    unverified_percent: u64,
+) -> Option<String> {
     if let ClientIp::Forwarded { proxies, .. } = &file.client_ip
         && let Some(named) = targets.iter().find(|named| overlaps(proxies, &named.target))
     {
         return Some(format!(
             "{} overlaps client_ip.trusted_proxies, which are your own proxies and not clients",
             named.text
+        ));
+    }
+    if unverified_percent >= MANY_UNVERIFIED_PERCENT
+        && targets.iter().any(|named| !networks_of(&named.target).is_empty())
+    {
+        return Some(format!(
+            "{unverified_percent}% of the recent requests had an unverified address, and a rule for any \
+             address applies to all of those. Check client_ip in the policy file"
         ));
     }
     let plain = targets.iter().filter(|named| matches!(named.target, Target::Network(_)));
