@@ -238,14 +238,13 @@ impl<S: CounterStore> LocalLimiter<S> {
         penalty: PenaltyState,
         now: Timestamp,
     ) -> Reservation<S::Version> {
-        Reservation::new(
-            &self.counters,
-            counter,
-            amounts,
-            self.refusals.get(&counter.id, now),
-            penalty,
-            now,
-        )
+        // Another worker may just have cleared the counter for an unblock, and an offence that rested on
+        // the old copy would block the client again.
+        let cached = match penalty {
+            PenaltyState::Liable => None,
+            _ => self.refusals.get(&counter.id, now),
+        };
+        Reservation::new(&self.counters, counter, amounts, cached, penalty, now)
     }
 }
 

@@ -433,3 +433,28 @@ fn a_block_of_an_address_needs_force_while_many_addresses_are_unverified() {
     limiter.run("block 203.0.113.7").failed(2, "had an unverified address");
     limiter.prints("block --when header:user-agent=*bot*", "Added");
 }
+
+#[test]
+fn a_client_that_keeps_sending_gets_its_whole_limit_after_an_unblock() {
+    let file = r#"{"central": {}, "policies": [{"name": "p", "limit": 20, "window": "366d", "penalty": "1h"}]}"#;
+    let limiter = Operated::start(file, "memory");
+    let site = limiter.limiter.site(file, 4);
+    let request = Request::get("/").from("127.0.0.2");
+    let mut connections = [(); 16].map(|()| Connection::open(site.address, request.peer));
+    connections.iter_mut().for_each(|connection| drop(connection.send(&request)));
+    let mut round = || {
+        let responses = connections.iter_mut().map(|connection| connection.send(&request));
+        responses.filter(|response| response.forwarded).count()
+    };
+    assert_eq!(round(), 4);
+    for _ in 0..3 {
+        limiter.run("unblock 127.0.0.2").succeeded();
+        let mut forwarded = 0;
+        wait_until("the limit is used again", || {
+            std::thread::sleep(Duration::from_millis(200));
+            forwarded += round();
+            forwarded >= 20
+        });
+        assert_eq!(forwarded + round(), 20);
+    }
+}
