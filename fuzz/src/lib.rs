@@ -1,6 +1,7 @@
 //! What each fuzz target does with its bytes. A panic is a finding, and goes into `findings.txt`.
 
 mod body;
+mod llm;
 mod proxy;
 mod stored;
 
@@ -45,9 +46,11 @@ pub fn target(name: &str) -> Target {
         "fields" => body::fields,
         "items" => body::items,
         "graphql" => body::graphql,
+        "llm-request" => llm::request,
+        "llm-response" => llm::response,
         "stored" => stored::run,
         _ => panic!(
-            "the targets are policy, address, path, log, wire, fields, items, graphql and stored"
+            "the targets are policy, address, path, log, wire, fields, items, graphql, llm-request, llm-response and stored"
         ),
     }
 }

@@ -10,6 +10,7 @@ mod form;
 mod graphql;
 mod items;
 mod json;
+pub mod llm;
 mod media_type;
 mod multipart;
 mod name;
