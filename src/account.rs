@@ -63,3 +63,9 @@ pub struct Identity {
     pub account: Option<Account>,
     pub access: Access,
 }
+
+impl Identity {
+    pub fn is_exempt(self) -> bool {
+        self.access == Access::Exempt
+    }
+}

@@ -5,6 +5,8 @@ use crate::account::Account;
 use crate::algorithm::{Rule, Units, Window};
 use crate::config::{Action, Config, Policy};
 use crate::prelude::*;
+use crate::request::body::llm::Api;
+use crate::request::body::{GraphQlRefusal, Unreadable};
 use crate::time::Millis;
 
 /// How a client stands with a policy's penalty.
@@ -171,8 +173,34 @@ pub enum Outcome {
     Denied,
     /// The request carries a key twice, so the origin could read either.
     RepeatedKey,
+    /// A policy needs the request's body, which Levee cannot read as the origin would.
+    Unreadable(Unreadable),
+    /// A GraphQL request is over a policy's `max` or `max_depth`.
+    QueryRefused(GraphQlRefusal),
     /// The limiter could not decide, and the policy at this position does not let the request through without it.
     Unavailable(usize),
+}
+
+impl From<Unreadable> for Outcome {
+    fn from(fault: Unreadable) -> Outcome {
+        Outcome::Unreadable(fault)
+    }
+}
+
+/// A refusal for a cost that no wait could make room for.
+pub(crate) struct ImpossibleCost {
+    pub policy: usize,
+    pub cost: Units,
+    pub capacity: Units,
+}
+
+/// The form in which a request's client expects a refusal.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Dialect {
+    #[default]
+    Plain,
+    GraphQl,
+    Llm(Api),
 }
 
 /// What was decided about one request.
@@ -183,6 +211,9 @@ pub struct Decision {
     pub statuses: Vec<LimitStatus>,
     /// The policies that applied without counting, because they are unlimited or failed open.
     pub uncounted: Vec<usize>,
+    /// The policies whose cost the body has set, each with the units that have to fit.
+    pub body_costs: Vec<(usize, Units)>,
+    pub dialect: Dialect,
     pub account: Option<Account>,
 }
 
@@ -244,6 +275,29 @@ impl Decision {
     pub fn refusal(&self) -> Option<&LimitStatus> {
         let refusals = self.statuses.iter().filter(|status| status.refuses());
         refusals.rev().max_by_key(|status| status.wait)
+    }
+
+    /// What the request's GraphQL costs. Where policies price it differently, this is the most.
+    pub(crate) fn graphql_cost(&self, config: &Config) -> Option<Units> {
+        let is_graphql = |policy: &Policy| policy.cost.graphql().is_some();
+        let costs = self.body_costs.iter().filter(|_| self.dialect == Dialect::GraphQl);
+        let costs =
+            costs.filter(|(policy, _)| config.policies.get(*policy).is_some_and(is_graphql));
+        costs.map(|(_, cost)| *cost).max()
+    }
+
+    pub(crate) fn impossible_cost(&self, config: &Config) -> Option<ImpossibleCost> {
+        self.statuses.iter().filter(|status| status.refuses()).find_map(|status| {
+            let (_, cost) = self.body_costs.iter().find(|(policy, _)| *policy == status.policy)?;
+            let shape =
+                config.policies.get(status.policy)?.shape().filter(|rule| !rule.queues())?;
+            let capacity = Rule { limit: status.limit, ..shape }.capacity();
+            (*cost > capacity).then_some(ImpossibleCost {
+                policy: status.policy,
+                cost: *cost,
+                capacity,
+            })
+        })
     }
 
     pub fn refusing_policy(&self) -> Option<usize> {

@@ -15,7 +15,7 @@ use crate::admission::Queue;
 use crate::client::{Call, CallError, CallId, CentralClient, SideCall, SideCalls};
 use crate::config::{self, Config};
 pub use crate::exchange::Step;
-use crate::exchange::{Context, Exchange, Intake};
+use crate::exchange::{Context, Exchange, HeldBodies, Intake};
 use crate::live::{self, Feed};
 use crate::local::{AddressAudit, ConnectionDecision, CounterStore, LocalLimiter};
 use crate::matching::Caller;
@@ -34,9 +34,15 @@ pub enum Event {
     /// A connection has been accepted.
     Connection,
     RequestHeaders,
+    /// A piece of the request's body, which [`Stream::chunk`] has.
+    RequestBody,
+    /// Only for a request that has trailers.
+    RequestTrailers,
     /// The host is acting on an [`Action::Wake`].
     Woken,
     ResponseHeaders,
+    /// A piece of the response's body.
+    ResponseBody,
     /// Only for a response that has trailers.
     ResponseTrailers,
     /// The stream is over, whether it was answered or its client left.
@@ -122,6 +128,8 @@ impl<S: CounterStore> Worker<S> {
                 client: CentralClient::new(&config, file, setup.random),
                 side_calls: SideCalls::default(),
                 queue: Queue::default(),
+                bodies: HeldBodies::default(),
+                llm_calls: HashMap::default(),
                 telemetry,
                 ready_requests: 0,
                 now: setup.now,
@@ -140,6 +148,11 @@ impl<S: CounterStore> Worker<S> {
     /// Whether further events of this stream matter. Sending others does no harm.
     pub fn follows(&self, id: StreamId) -> bool {
         self.exchanges.contains_key(&id)
+    }
+
+    /// Whether the worker is going to read this request's body, and needs its headers again for that.
+    pub fn holds_body(&self, id: StreamId) -> bool {
+        self.context.bodies.holds(id)
     }
 
     /// Whether nothing is left to tell the limiter or to hear from it.
@@ -161,33 +174,49 @@ impl<S: CounterStore> Worker<S> {
     ) -> Step {
         let known = match event {
             Event::Connection | Event::RequestHeaders => None,
-            Event::Woken | Event::ResponseHeaders | Event::ResponseTrailers | Event::End => {
-                self.take(id)
-            }
+            _ => self.take(id),
         };
-        if !matches!(event, Event::ResponseHeaders | Event::ResponseTrailers)
-            || known.as_ref().is_some_and(Exchange::needs_time_for_response)
-        {
+        if needs_time(event, stream, known.as_ref()) {
             self.context.now = clock();
         }
         let context = &mut self.context;
+        if event == Event::RequestBody
+            && let Some(call) = context.llm_call(id)
+        {
+            call.take_request_chunk(stream);
+        }
         let (step, exchange) = match (event, known) {
             (Event::Connection, _) => self.accept_connection(stream),
             (Event::RequestHeaders, _) => {
-                self.start_request(id, stream).release(stream, &mut self.context)
+                let exchange = self.start_request(id, stream);
+                self.move_on(id, exchange, stream)
             }
-            (Event::Woken, Some(exchange)) => exchange.release(stream, context),
+            (Event::RequestBody | Event::RequestTrailers, Some(exchange))
+                if exchange.is_released() =>
+            {
+                (Step::Continue, Some(exchange))
+            }
+            (Event::RequestBody, Some(exchange)) => {
+                context.bodies.add_chunk(id, stream, context.now);
+                self.move_on(id, exchange, stream)
+            }
+            (Event::RequestTrailers, Some(exchange)) => {
+                context.bodies.end_at_trailers(id);
+                self.move_on(id, exchange, stream)
+            }
+            (Event::Woken, Some(exchange)) => self.move_on(id, exchange, stream),
             (Event::Woken, None) => (Step::Wait, None),
             (Event::ResponseHeaders, Some(exchange)) => {
                 (Step::Continue, exchange.respond(id, stream, context))
+            }
+            (Event::ResponseBody, Some(exchange)) => {
+                (Step::Continue, exchange.take_response_chunk(id, stream, context))
             }
             (Event::ResponseTrailers, Some(exchange)) => {
                 (Step::Continue, exchange.take_trailers(id, stream, context))
             }
             (Event::End, Some(exchange)) => (Step::Continue, exchange.end(id, context)),
-            (Event::ResponseHeaders | Event::ResponseTrailers | Event::End, None) => {
-                (Step::Continue, None)
-            }
+            (_, None) => (Step::Continue, None),
         };
         self.keep(id, exchange);
         step
@@ -219,6 +248,7 @@ impl<S: CounterStore> Worker<S> {
         (self.context.now, self.has_just_ticked) = (now, true);
         self.renew_permits();
         self.follow_rules();
+        self.context.bodies.handle_timeout(now);
         let (client, mut around) = self.context.client_and_surroundings();
         client.handle_timeout(&mut around);
         self.apply_updates();
@@ -233,7 +263,7 @@ impl<S: CounterStore> Worker<S> {
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
-        let Context { local, client, side_calls, telemetry, now, .. } = &mut self.context;
+        let Context { local, client, side_calls, telemetry, bodies, now, .. } = &mut self.context;
         let is_tick = core::mem::take(&mut self.has_just_ticked);
         if let Some(call) =
             client.poll_call(is_tick, telemetry.stats(), *now).or_else(|| side_calls.poll_call())
@@ -242,6 +272,9 @@ impl<S: CounterStore> Worker<S> {
         }
         if let Some(action) = self.actions.pop_front() {
             return Some(action);
+        }
+        if let Some(id) = bodies.poll_given_up() {
+            return Some(Action::Wake(id));
         }
         // An admitted connection counts nothing else that would bring a flush about.
         telemetry.stats().add(Stat::Eviction, local.take_evictions());
@@ -256,12 +289,13 @@ impl<S: CounterStore> Worker<S> {
 
     /// When [`handle_timeout`](Worker::handle_timeout) is next needed, if at all.
     pub fn poll_timeout(&self) -> Option<Timestamp> {
-        let Context { client, queue, telemetry, now, .. } = &self.context;
+        let Context { client, queue, bodies, telemetry, now, .. } = &self.context;
         let renewal = self.renewal_interval.filter(|_| !self.exchanges.is_empty());
         let waits = [
             telemetry.next_timeout(),
             client.next_timeout(*now),
             queue.next_timeout(*now),
+            bodies.next_timeout(),
             renewal,
             self.feed.as_ref().map(|feed| feed.next_timeout(*now)),
         ];
@@ -286,6 +320,17 @@ impl<S: CounterStore> Worker<S> {
         let Context { local, telemetry, now, .. } = &mut self.context;
         self.address_audit.inspect(&caller, &config.client_ip, local, telemetry.stats(), *now);
         exchange
+    }
+
+    /// Takes a request that is held as far toward the origin as it can go.
+    fn move_on(
+        &mut self,
+        id: StreamId,
+        exchange: Exchange,
+        stream: &impl Stream,
+    ) -> (Step, Option<Exchange>) {
+        let context = &mut self.context;
+        exchange.take_body(id, stream, &mut self.intake, context).release(id, stream, context)
     }
 
     fn accept_connection(&mut self, stream: &impl Stream) -> (Step, Option<Exchange>) {
@@ -409,7 +454,7 @@ impl<S: CounterStore> Worker<S> {
     ) {
         let Some(exchange) = self.take(id) else { return };
         let exchange = change(exchange, &mut self.context);
-        if exchange.as_ref().is_some_and(Exchange::is_ready) {
+        if exchange.as_ref().is_some_and(Exchange::needs_waking) {
             self.actions.push_back(Action::Wake(id));
         }
         self.keep(id, exchange);
@@ -425,6 +470,24 @@ impl<S: CounterStore> Worker<S> {
         if let Some(exchange) = exchange {
             self.context.ready_requests += usize::from(exchange.is_ready());
             self.exchanges.insert(id, exchange);
+        } else if self.context.has_llm_call(id) {
+            self.context.llm_calls.remove(&id);
+        }
+    }
+}
+
+/// Whether handling this event needs the time. Reading it is a call into the host.
+fn needs_time(event: Event, stream: &impl Stream, exchange: Option<&Exchange>) -> bool {
+    match event {
+        Event::Connection | Event::RequestHeaders | Event::Woken | Event::End => true,
+        Event::RequestBody | Event::RequestTrailers => {
+            exchange.is_some_and(|exchange| !exchange.is_released())
+        }
+        Event::ResponseHeaders | Event::ResponseTrailers => {
+            exchange.is_some_and(Exchange::needs_time_for_response)
+        }
+        Event::ResponseBody => {
+            stream.is_end() && exchange.is_some_and(Exchange::needs_time_for_response)
         }
     }
 }

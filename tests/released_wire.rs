@@ -59,6 +59,7 @@ fn a_call_with_every_kind_of_principal_and_purpose_is_unchanged() {
             want: 0,
             holding: None,
             account_check: Default::default(),
+            optional: 0,
         },
         Hit {
             policy: 300,
@@ -68,6 +69,7 @@ fn a_call_with_every_kind_of_principal_and_purpose_is_unchanged() {
             want: 16,
             holding: Some(5),
             account_check: Default::default(),
+            optional: 0,
         },
     ];
     let item = |(purpose, principal)| Item { principal, purpose, request: 7, hits: hits.clone() };

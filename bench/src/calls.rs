@@ -41,6 +41,7 @@ impl Caller {
                 want: 0,
                 holding: None,
                 account_check: Default::default(),
+                optional: 0,
             }],
         };
         let call: Call = Call {
@@ -50,6 +51,7 @@ impl Caller {
             timeout: Millis(50),
             items: keys.map(item).collect(),
             grace: wire::GRACE,
+            optional_units: Vec::new(),
         };
         let request =
             Request::new("POST", wire::PATH).header("authorization", format!("Bearer {TOKEN}"));

@@ -78,6 +78,7 @@ impl Rig {
                 want: 0,
                 holding: None,
                 account_check: Default::default(),
+                optional: 0,
             };
             Item {
                 principal: Principal { credential, address: None },

@@ -37,6 +37,7 @@ fn charge(limiter: &Limiter, accounts: std::ops::Range<u32>, cost: u32) -> Vec<u
                 want: 0,
                 holding: None,
                 account_check: Default::default(),
+                optional: 0,
             })
             .collect();
         Item {

@@ -88,6 +88,7 @@ fn clause(entry: &Entry, config: &Config) -> String {
         Part::Query(name) => format!("the query parameter {name}"),
         Part::Cookie(name) => format!("the cookie {name}"),
         Part::Claim(name) => format!("the JWT claim {name}"),
+        Part::Body(name) => format!("the body's field {}", name.as_str()),
         Part::Path => "the path".into(),
         Part::PathSegment(name) => format!("the path's segment {{{name}}}"),
         Part::Global => entry.part.to_string(),

@@ -188,6 +188,7 @@ fn subject(key: &Key, config: &Config) -> String {
         Part::Claim(name) => format!("value of the JWT claim {name}"),
         Part::Account => "account".into(),
         Part::ClientCert => "client certificate".into(),
+        Part::Body(name) => format!("value of the body's field {}", name.as_str()),
         Part::Path => "path".into(),
         Part::PathSegment(name) => format!("value of {{{name}}} in the path"),
     });

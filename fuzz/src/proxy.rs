@@ -62,6 +62,16 @@ impl levee::Response for Request<'_> {
 }
 
 impl levee::Stream for Request<'_> {
+    fn is_end(&self) -> bool {
+        true
+    }
+
+    fn chunk(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn replace_chunk(&self, _: &[u8]) {}
+
     fn set_request_header(&self, _: &str, _: &str) {}
     fn remove_request_header(&self, _: &str) {}
     fn set_log_field(&self, _: &str, _: &str) {}

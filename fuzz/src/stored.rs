@@ -48,6 +48,7 @@ fn decide(limiter: &Limiter, now: Timestamp) {
             want: 9,
             holding: None,
             account_check: Default::default(),
+            optional: 0,
         }],
     };
     let (query, items): (_, Vec<Item>) = (

@@ -34,7 +34,7 @@ mod setup;
 pub use harness::{Harness, Ticket};
 pub use host::Host;
 pub use levee_central::summary::overview::Overview;
-pub use message::{Request, Response};
+pub use message::{Chunk, Received, Request, Response};
 pub use network::Outage;
 pub use setup::{Rejected, Setup};
 

@@ -15,6 +15,15 @@ pub(crate) const RESUMED_SESSION: &str = ":resumed-session";
 /// For the same reason, a response's trailers are among its headers, with this before each name.
 pub(crate) const TRAILER: &str = ":trailer:";
 
+/// A piece of a body.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Chunk {
+    /// How long after the piece before it, or after the headers, it is sent.
+    pub after: Duration,
+    /// It may be empty.
+    pub bytes: Vec<u8>,
+}
+
 /// A request, and how the origin would respond to it.
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -22,6 +31,8 @@ pub struct Request {
     pub peer: Option<IpAddr>,
     /// In order, pseudo-headers such as `:path` included.
     pub headers: Headers,
+    /// Empty for a request that ends with its headers.
+    pub body: Vec<Chunk>,
     /// The payload of a JWT that the proxy has verified.
     pub claims: Option<serde_json::Value>,
     /// The URI in the client's certificate, which the proxy trusts unless it is from
@@ -31,7 +42,9 @@ pub struct Request {
     pub origin_status: u16,
     /// The origin's headers.
     pub origin_headers: Headers,
-    /// How long the origin takes.
+    /// The origin's body.
+    pub origin_body: Vec<Chunk>,
+    /// How long the origin takes, from the request's end to the response's headers.
     pub duration: Duration,
     /// How long the client waits before it disconnects. `None` is for ever.
     pub patience: Option<Duration>,
@@ -55,10 +68,12 @@ impl Request {
         Request {
             peer: Some(Ipv4Addr::new(192, 0, 2, 1).into()),
             headers,
+            body: Vec::new(),
             claims: None,
             certificate: None,
             origin_status: 200,
             origin_headers: Headers::new(),
+            origin_body: Vec::new(),
             duration: Duration::ZERO,
             patience: None,
             proxy: None,
@@ -70,6 +85,11 @@ impl Request {
     /// Short for `Request::new("GET", path)`.
     pub fn get(path: impl AsRef<[u8]>) -> Request {
         Request::new("GET", path)
+    }
+
+    /// A `POST` with this [`body`](Request::body).
+    pub fn post(path: impl AsRef<[u8]>, body: impl AsRef<[u8]>) -> Request {
+        Request::new("POST", path).body(body)
     }
 
     /// A connection for the network filter, in place of a request. It stays open for as long as it
@@ -98,6 +118,19 @@ impl Request {
     /// Removes a header or pseudo-header.
     pub fn without(mut self, name: &str) -> Request {
         self.headers.retain(|(present, _)| !present.eq_ignore_ascii_case(name));
+        self
+    }
+
+    /// Sets the body, in one piece, and `content-length`.
+    pub fn body(self, bytes: impl AsRef<[u8]>) -> Request {
+        let length = bytes.as_ref().len().to_string();
+        let request = Request { body: Vec::new(), ..self.without("content-length") };
+        request.header("content-length", length).chunk(Duration::ZERO, bytes)
+    }
+
+    /// Adds a piece to the body, which the client sends this long after the one before.
+    pub fn chunk(mut self, after: Duration, bytes: impl AsRef<[u8]>) -> Request {
+        self.body.push(Chunk { after, bytes: bytes.as_ref().into() });
         self
     }
 
@@ -132,6 +165,17 @@ impl Request {
         self.origin_headers
             .push((name.to_ascii_lowercase().into(), value.as_ref().to_vec().into()));
         self
+    }
+
+    /// Adds a piece to the origin's body, which it sends this long after the one before.
+    pub fn origin_chunk(mut self, after: Duration, bytes: impl AsRef<[u8]>) -> Request {
+        self.origin_body.push(Chunk { after, bytes: bytes.as_ref().into() });
+        self
+    }
+
+    /// Sets the origin's body, in one piece.
+    pub fn origin_body(self, bytes: impl AsRef<[u8]>) -> Request {
+        Request { origin_body: Vec::new(), ..self }.origin_chunk(Duration::ZERO, bytes)
     }
 
     /// Adds a trailer to the origin's response, such as `grpc-status`.
@@ -211,10 +255,14 @@ pub struct Response {
     pub status: u16,
     /// The response's headers, with names in lower case. Read its trailers with [`trailer`](Response::trailer).
     pub headers: Vec<(String, String)>,
-    /// Empty for the origin's responses.
+    /// Bytes that are not UTF-8 are replaced here, and kept in `chunks`.
     pub body: String,
-    /// Whether the request reached the origin.
+    /// The origin's body, in the pieces in which the client got it.
+    pub chunks: Vec<Vec<u8>>,
+    /// Whether the whole request reached the origin.
     pub forwarded: bool,
+    /// What the origin got of a request with a body, or `None` if it did not even get the headers.
+    pub received: Option<Received>,
     /// How long the filter held the request.
     pub delay: Duration,
     /// The policy that refused: the filter state `wasm.levee.policy`.
@@ -225,6 +273,15 @@ pub struct Response {
     pub shadow: Vec<String>,
     /// The policies in `x-levee-exceeded`, as it reached the origin.
     pub tags: Vec<String>,
+}
+
+/// A request with a body, as far as it reached the origin.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Received {
+    /// With any changes that the filter made.
+    pub headers: Headers,
+    /// As much of the body as the filter let go.
+    pub body: Vec<u8>,
 }
 
 impl Response {

@@ -33,6 +33,7 @@ pub struct Setup {
     pub(crate) swap_conflicts: f64,
     pub(crate) use_remote_address: bool,
     pub(crate) fetches_rules: bool,
+    pub(crate) holds_headers: bool,
     pub(crate) module: Option<Vec<u8>>,
 }
 
@@ -57,6 +58,7 @@ impl Setup {
             swap_conflicts: 0.0,
             use_remote_address: true,
             fetches_rules: false,
+            holds_headers: true,
             module: None,
         }
     }
@@ -113,6 +115,12 @@ impl Setup {
     /// Envoy's own default is false, which believes X-Forwarded-For.
     pub fn use_remote_address(self, use_remote_address: bool) -> Setup {
         Setup { use_remote_address, ..self }
+    }
+
+    /// Envoy's setting of that name, with which a request's headers wait while Levee reads its body. It
+    /// is true here and in what `levee export envoy` writes, but Envoy's own default is false.
+    pub fn allow_on_headers_stop_iteration(self, holds_headers: bool) -> Setup {
+        Setup { holds_headers, ..self }
     }
 
     /// Has the proxies fetch live rules, as real ones do. That takes two ticks a second for each worker,

@@ -277,6 +277,6 @@ impl Meter {
     }
 }
 
-fn saturate(units: u64) -> Units {
+pub(crate) fn saturate(units: u64) -> Units {
     Units::try_from(units).unwrap_or(Units::MAX)
 }

@@ -96,6 +96,11 @@ impl Protocol {
             timeout: self.config.central.timeout,
             items,
             grace: if form.has_additions { wire::GRACE } else { Millis::ZERO },
+            optional_units: if form.has_additions {
+                wire::optional_units(items)
+            } else {
+                Vec::new()
+            },
         };
         (wire::PATH, wire::encode(&[], &call), form)
     }

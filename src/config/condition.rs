@@ -67,6 +67,9 @@ impl Condition {
             let name = name.as_ref();
             let part =
                 part(name, Some(&[])).map_err(|why| format!("the part {} {why}", quoted(name)))?;
+            if part.is_in_body() {
+                return Err(format!("the part {} works only in a policy file", quoted(name)));
+            }
             let position = builders.iter().position(|builder| builder.entry.part == part);
             let mut builder = position.map_or_else(|| Builder::new(part), |at| builders.remove(at));
             let added = builder.add(value.as_ref());

@@ -87,6 +87,8 @@ pub fn count(policy: &Object, rule: Option<Rule>, cost: Option<&Cost>) -> Option
         node.reject("cannot work with \"concurrency\", which frees a slot whatever the answer is");
     } else if cost.is_some_and(|cost| cost.response_header.is_some()) {
         node.reject("cannot work with \"response_header\", as both say what an answer costs");
+    } else if cost.is_some_and(|cost| cost.llm().is_some()) {
+        node.reject("cannot work with \"llm\", as both say what an answer costs");
     }
     let fields = node.object(COUNT_FIELDS)?;
     let grpc_statuses =

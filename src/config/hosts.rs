@@ -16,6 +16,12 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
     const CALLS: (&str, &str) = ("calls", "way to call the limiter");
     const HEADERS: (&str, &str) = ("headers", "way to read and set whole headers");
     const ANSWERS: (&str, &str) = ("answers", "way to see every answer");
+    const BODIES: (&str, &str) = ("bodies", "way to hold and read a request's body");
+    const HELD_HEADERS: (&str, &str) = (
+        "held_headers",
+        "way to hold the headers while it reads the body, so the tag would come too late. In Envoy, set \
+         allow_on_headers_stop_iteration to true, and the VM's variable LEVEE_HOLDS_HEADERS to 1",
+    );
     const TRAILERS: (&str, &str) =
         ("trailers", "way to read trailers, which \"grpc_status\" needs");
 
@@ -53,6 +59,10 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
             reject(&fields, field, parts.into_iter().any(is_in_header), HEADERS);
         }
         reject(&fields, "action", policy.action == Action::Tag, HEADERS);
+        if let Some(field) = policy.field_reading_body() {
+            reject(&fields, field, true, BODIES);
+            reject(&fields, "action", policy.action == Action::Tag, HELD_HEADERS);
+        }
         reject(&fields, "advertise", policy.advertise, HEADERS);
         reject(&fields, "count", true, ANSWERS);
         reject(&fields, "count", policy.counts_grpc_statuses(), TRAILERS);

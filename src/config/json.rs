@@ -198,6 +198,12 @@ impl<'a> Node<'a> {
         self.as_boolean().or_else(|| self.fault("must be true or false, without quotes"))
     }
 
+    /// A number's text, for reading it with no rounding.
+    pub fn number_as_written(self) -> Option<&'a str> {
+        let text = self.value.as_number_lit().map(|number| number.value);
+        text.or_else(|| self.fault("must be a number, without quotes"))
+    }
+
     pub fn number(self) -> Option<f64> {
         let number = self.value.as_number_lit().and_then(|number| number.value.parse().ok());
         number.or_else(|| self.fault("must be a number, without quotes"))

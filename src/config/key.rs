@@ -6,12 +6,13 @@ use super::json::{Node, Object};
 use crate::prelude::*;
 use crate::request::address::Prefixes;
 use crate::request::authorization;
+use crate::request::body::FieldName;
 use crate::request::key::{ApiKeySource, Key, Part};
 use crate::request::route::{PathReader, Pattern};
 
 const MAX_PARTS: usize = 8;
 const MAX_API_KEY_SOURCES: usize = 8;
-const KINDS: [&str; 11] = [
+const KINDS: [&str; 12] = [
     "ip",
     "account",
     "api_key",
@@ -21,6 +22,7 @@ const KINDS: [&str; 11] = [
     "claim:NAME",
     "path",
     "path:NAME",
+    "body:NAME",
     "client_cert",
     "global",
 ];
@@ -61,7 +63,9 @@ pub fn key(policy: &Object, routes: Option<&[Pattern]>) -> Option<Key> {
         PathReader::default()
     };
     let prefixes = Prefixes { ipv4: ipv4?, ipv6: ipv6? };
-    Some(Key { parts, prefixes, ignores_case: ignores_case?, path_reader })
+    let ignores_case = ignores_case?;
+    let keeps_case_in_body = !ignores_case && policy.get("ignore_case").is_some();
+    Some(Key { parts, prefixes, ignores_case, keeps_case_in_body, path_reader })
 }
 
 fn ignores_case(policy: &Object, parts: Option<&[Part]>) -> Option<bool> {
@@ -106,6 +110,7 @@ pub fn part(text: &str) -> Result<Part, String> {
         ("global", None) => Ok(Part::Global),
         ("path", None) => Ok(Part::Path),
         ("path", Some("")) => Err("needs a name after its colon, such as \"path:id\"".into()),
+        ("body", None) => Err("needs a field after a colon, such as \"body:email\"".into()),
         ("header" | "query" | "cookie" | "claim", None | Some("")) => {
             Err("needs a name after a colon, such as \"header:x-user\"".into())
         }
@@ -115,6 +120,7 @@ pub fn part(text: &str) -> Result<Part, String> {
         ("cookie", Some(name)) => Ok(Part::Cookie(name.into())),
         ("claim", Some(name)) => Ok(Part::Claim(name.into())),
         ("path", Some(name)) => Ok(Part::PathSegment(name.trim_matches(['{', '}']).into())),
+        ("body", Some(name)) => Ok(Part::Body(FieldName::parse(name)?)),
         (kind, _) => Err(format!("is unknown; {}", suggestion(kind, &KINDS))),
     }
 }

@@ -1,6 +1,7 @@
 //! Parses the fields that say which requests a policy covers and what they cost: routes, methods, hosts
 //! and `cost`.
 
+use super::body_cost;
 use super::fault::{quoted, suggestion};
 use super::json::{Node, Object};
 use super::key::header_name;
@@ -11,7 +12,8 @@ use crate::{Rule, Units};
 
 /// The most entries in each of a policy's lists.
 pub const MAX_ENTRIES: usize = 1_000;
-pub const COST_FIELDS: &[&str] = &["default", "routes", "response_header"];
+pub const COST_FIELDS: &[&str] =
+    &["default", "routes", "response_header", "items", "graphql", "llm", "ask_for_usage"];
 
 const USUAL_METHODS: [&str; 10] =
     ["get", "head", "post", "put", "patch", "delete", "options", "connect", "trace", "query"];
@@ -95,11 +97,15 @@ pub fn cost(
         (cost, _) => Some(cost),
     };
     let Some(node) = policy.get("cost") else {
-        return Some(Cost { default: 1, routes: vec![], response_header: None });
+        return Some(Cost::flat(1));
     };
     let cost = if node.is_object() {
         let fields = node.object(COST_FIELDS)?;
-        let default = fields.optional("default", 1, |node| units(node.called("a default cost")));
+        // Beside "llm", the default is a number of tokens, which need not be the policy's unit.
+        let default = match fields.get("llm") {
+            Some(_) => Some(1),
+            None => fields.optional("default", 1, |node| units(node.called("a default cost"))),
+        };
         let routes = fields.optional("routes", vec![], |node| priced_routes(node, routes, units));
         let header = fields.optional("response_header", None, |node| match rule {
             Some(rule) if rule.queues() || rule.holds_permits() => node.fault(format_args!(
@@ -108,9 +114,10 @@ pub fn cost(
             )),
             _ => node.parsed(header_name).map(Some),
         });
-        Cost { default: default?, routes: routes?, response_header: header? }
+        let body = body_cost::read(&fields, rule);
+        Cost { default: default?, routes: routes?, response_header: header?, body: body? }
     } else {
-        Cost { default: units(node)?, routes: vec![], response_header: None }
+        Cost::flat(units(node)?)
     };
     if let Some((route, _)) = cost
         .routes
@@ -125,6 +132,7 @@ pub fn cost(
     let is_priced = |route: &Pattern| cost.routes.iter().any(|(priced, _)| priced.covers(route));
     let is_default_free = cost.default == 0 || (!routes.is_empty() && routes.iter().all(is_priced));
     if cost.response_header.is_none()
+        && cost.graphql().is_none()
         && is_default_free
         && cost.routes.iter().all(|(_, units)| *units == 0)
     {

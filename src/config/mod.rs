@@ -1,6 +1,8 @@
 //! The policy file, parsed once into types that cannot hold a bad value.
 
 mod abuse;
+mod body;
+mod body_cost;
 mod callers;
 mod condition;
 mod connections;
@@ -23,11 +25,13 @@ mod rls;
 mod rule;
 mod template;
 
+pub use body_cost::{BodyCost, LlmCost};
 pub use callers::{CallerList, network};
 pub use fault::{Fault, Faults, quoted, suggestion};
 use json::{Node, Object};
 
 use crate::prelude::*;
+use crate::request::body::llm::Prices;
 use crate::request::client_ip::ClientIp;
 use crate::request::key::{ApiKeySource, Part};
 pub use condition::{Condition, Entry, MAX_WILDCARDS};
@@ -65,14 +69,18 @@ const FILE_FIELDS: &[&str] = &[
     "connections",
     "log_refusals",
     "usage_path",
+    "max_body",
+    "prices",
 ];
 const TABLE_FIELDS: &[&str] = &["slots", "name"];
 
 /// The fields of each kind of object, for holding the schema and the manual to the parser.
-pub const FIELDS: [(&str, &[&str]); 11] = [
+pub const FIELDS: [(&str, &[&str]); 13] = [
     ("file", FILE_FIELDS),
     ("policy", policy_entry::POLICY_FIELDS),
     ("cost", matching::COST_FIELDS),
+    ("graphql", body_cost::GRAPHQL_FIELDS),
+    ("price", body_cost::PRICE_FIELDS),
     ("client_ip", callers::CLIENT_IP_FIELDS),
     ("response", template::RESPONSE_FIELDS),
     ("policy_response", template::POLICY_RESPONSE_FIELDS),
@@ -103,6 +111,9 @@ pub struct Config {
     pub cost_headers: Vec<String>,
     /// Where callers can ask for their own usage.
     pub usage_path: Option<String>,
+    /// The most bytes of a request's body that are held.
+    pub max_body: usize,
+    pub prices: Prices,
     pub response: Template,
     pub slots: u32,
     /// `None` means the plugin's name.
@@ -156,6 +167,8 @@ fn read(file: &Object, lacks: &str) -> Option<Config> {
     let response = file.optional("response", Template::default(), template::read);
     let logs_refusals = file.optional("log_refusals", false, Node::boolean);
     let usage_path = file.optional("usage_path", None, |node| node.parsed(usage_path).map(Some));
+    let max_body = file.optional("max_body", body::DEFAULT_MAX_BODY, body::max_body);
+    let prices = file.optional("prices", Prices::default(), body_cost::prices);
     let table = file.optional("table", (DEFAULT_SLOTS, None), table);
 
     let plans = plan_fields::plans(file, policies.as_deref());
@@ -186,6 +199,8 @@ fn read(file: &Object, lacks: &str) -> Option<Config> {
         logs_refusals: logs_refusals?,
         counts_certificates,
         usage_path: usage_path?,
+        max_body: max_body?,
+        prices: prices?,
         response: response?,
         slots,
         table_name,
@@ -211,6 +226,14 @@ fn reject_unused_fields(file: &Object, config: &Config) {
             "api_key",
             "no policy has \"api_key\" in its key or its conditions, and no key is looked up",
         );
+    }
+    if !config.policies.iter().any(Policy::reads_body) {
+        file.useless("max_body", "no policy reads a body");
+    }
+    if !config.policies.iter().any(Policy::counts_money) {
+        file.useless("prices", "no policy has the cost {\"llm\": \"money\"}");
+    } else if config.prices.is_empty() {
+        file.node.reject("needs \"prices\", because a policy counts money");
     }
     if !config.needs_callers() {
         file.useless("identity", "nothing has a tier or names an account");

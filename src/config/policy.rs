@@ -5,9 +5,11 @@ use core::net::IpAddr;
 use super::name;
 use crate::account::{Account, AccountId, Subject, subject_hash};
 use crate::algorithm::Penalty;
-use crate::config::{Body, Condition, Count, Tiers};
+use crate::config::{Body, BodyCost, Condition, Count, LlmCost, Tiers};
 use crate::hash::stable_hash;
 use crate::prelude::*;
+use crate::request::body::llm::Measure;
+use crate::request::body::{FieldName, GraphQlCost};
 use crate::request::key::{Key, Part, push_address, push_text};
 use crate::request::route::{Fit, Pattern};
 use crate::request::{self, Request};
@@ -87,7 +89,7 @@ impl Settlement {
     pub(super) fn of(rule: Option<Rule>, cost: &Cost, count: Option<&Count>) -> Settlement {
         if rule.is_some_and(|rule| rule.holds_permits()) {
             Settlement::OnEnd
-        } else if cost.response_header.is_some() || count.is_some() {
+        } else if cost.response_header.is_some() || cost.llm().is_some() || count.is_some() {
             Settlement::OnResponse
         } else if rule.is_some_and(|rule| rule.queues()) {
             Settlement::OnRelease
@@ -164,15 +166,38 @@ pub struct Cost {
     pub routes: Vec<(Pattern, Units)>,
     /// The origin's header, or else trailer, whose value replaces what was charged up front.
     pub response_header: Option<String>,
+    pub body: Option<BodyCost>,
 }
 
 impl Cost {
+    /// The same for every request.
+    pub fn flat(units: Units) -> Cost {
+        Cost { default: units, routes: Vec::new(), response_header: None, body: None }
+    }
+
+    pub fn graphql(&self) -> Option<&GraphQlCost> {
+        match &self.body {
+            Some(BodyCost::GraphQl(graphql)) => Some(graphql),
+            _ => None,
+        }
+    }
+
+    pub fn llm(&self) -> Option<&LlmCost> {
+        match &self.body {
+            Some(BodyCost::Llm(llm)) => Some(llm),
+            _ => None,
+        }
+    }
+
     pub fn all(&self) -> impl Iterator<Item = Units> {
         self.routes.iter().map(|(_, cost)| *cost).chain([self.default])
     }
 
     /// The least that a request which spends anything spends.
     pub fn cheapest(&self) -> Units {
+        if self.graphql().is_some() {
+            return 1;
+        }
         self.all().filter(|&cost| cost > 0).min().unwrap_or(1)
     }
 }
@@ -206,7 +231,7 @@ impl Policy {
             tiers: Tiers::Untiered,
             scope: Scope::Proxy,
             limit,
-            cost: Cost { default: 1, routes: Vec::new(), response_header: None },
+            cost: Cost::flat(1),
             count: None,
             penalty: None,
             action: Action::Refuse,
@@ -236,6 +261,48 @@ impl Policy {
     /// The parts of a request that its key and its conditions name.
     pub fn parts(&self) -> impl Iterator<Item = &Part> {
         self.key.parts.iter().chain(self.conditions().flat_map(Condition::parts))
+    }
+
+    /// The fields of the body that its key and its conditions name.
+    pub fn body_fields(&self) -> impl Iterator<Item = &FieldName> {
+        self.parts().filter_map(|part| match part {
+            Part::Body(name) => Some(name),
+            _ => None,
+        })
+    }
+
+    /// Whether it can be decided only once the request's body has been read.
+    pub fn reads_body(&self) -> bool {
+        self.cost.body.is_some() || self.body_fields().next().is_some()
+    }
+
+    /// Whether it refuses a body that is larger than `max_body`.
+    pub fn needs_whole_body(&self) -> bool {
+        self.body_fields().next().is_some()
+            || (self.cost.body.is_some() && self.cost.llm().is_none())
+    }
+
+    /// Whether its units are millionths of the prices' currency.
+    pub fn counts_money(&self) -> bool {
+        self.cost.llm().is_some_and(|llm| llm.measure == Measure::Money)
+    }
+
+    /// The first of its fields that reads the body, for an error message.
+    pub fn field_reading_body(&self) -> Option<&'static str> {
+        let reads = |condition: &Option<Condition>| {
+            condition.iter().flat_map(Condition::parts).any(Part::is_in_body)
+        };
+        let fields = [
+            ("key", self.key.parts.iter().any(Part::is_in_body)),
+            ("when", reads(&self.when)),
+            ("unless", reads(&self.unless)),
+            ("cost", self.cost.body.is_some()),
+        ];
+        fields.into_iter().find(|(_, reads)| *reads).map(|(field, _)| field)
+    }
+
+    pub fn is_decided_on_arrival(&self) -> bool {
+        self.stage() == Stage::Arrival
     }
 
     pub fn reads(&self, part: &Part) -> bool {
@@ -306,7 +373,7 @@ impl Policy {
     pub fn beyond_rls(&self) -> Option<&'static str> {
         let field = match &self.count {
             Some(_) => "count",
-            None if self.cost.response_header.is_some() => "cost",
+            None if self.cost.response_header.is_some() || self.cost.llm().is_some() => "cost",
             None => "algorithm",
         };
         (self.settlement != Settlement::AtOnce).then_some(field)

@@ -3,7 +3,7 @@
 use super::json::{Node, Object};
 use super::matching::{self, MAX_ENTRIES};
 use super::name::{self, Names};
-use super::{abuse, condition, count, key, plan_fields, rule, template};
+use super::{abuse, body, condition, count, key, plan_fields, rule, template};
 use crate::algorithm::Penalty;
 use crate::config::Tiers;
 use crate::config::{Action, Body, Condition, Limit, MAX_WILDCARDS, Scope, Settlement, Share};
@@ -71,7 +71,7 @@ pub fn policies(list: Node) -> Option<Vec<Policy>> {
         if abuse::is_denial(&fields) {
             fields.keep_only(DENIAL_FIELDS, "the action \"deny\" counts nothing");
         }
-        policy(&fields, &mut names)
+        policy(&fields, &mut names).inspect(|policy| body::require_route(&fields, policy))
     })?;
     super::queues::reject_overlaps(list, &policies);
     let wildcards: usize =

@@ -1,11 +1,18 @@
 //! The parts of a worker that its exchanges share.
 
 use alloc::rc::Rc;
+use core::hash::BuildHasherDefault;
 
+use hashbrown::HashMap;
+use rustc_hash::FxHasher;
+
+use super::HeldBodies;
+use super::llm_call::LlmCall;
 use crate::admission::Queue;
 use crate::client::{CentralClient, SideCalls, Surroundings};
 use crate::config::Config;
 use crate::local::{CounterStore, LocalLimiter};
+use crate::request::StreamId;
 use crate::telemetry::{Stat, Telemetry};
 use crate::time::Timestamp;
 
@@ -16,6 +23,8 @@ pub(crate) struct Context<S: CounterStore> {
     pub client: CentralClient,
     pub side_calls: SideCalls,
     pub queue: Queue,
+    pub bodies: HeldBodies,
+    pub llm_calls: HashMap<StreamId, LlmCall, BuildHasherDefault<FxHasher>>,
     pub telemetry: Telemetry,
     /// How many requests are decided, and wait only for the host to release them.
     pub ready_requests: usize,
@@ -26,6 +35,14 @@ pub(crate) struct Context<S: CounterStore> {
 impl<S: CounterStore> Context<S> {
     pub fn count(&mut self, stat: Stat) {
         self.telemetry.stats().add(stat, 1);
+    }
+
+    pub fn has_llm_call(&self, id: StreamId) -> bool {
+        !self.llm_calls.is_empty() && self.llm_calls.contains_key(&id)
+    }
+
+    pub fn llm_call(&mut self, id: StreamId) -> Option<&mut LlmCall> {
+        if self.llm_calls.is_empty() { None } else { self.llm_calls.get_mut(&id) }
     }
 
     pub fn client_and_surroundings(&mut self) -> (&mut CentralClient, Surroundings<'_, S>) {

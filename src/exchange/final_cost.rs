@@ -1,11 +1,13 @@
 //! Works out from a response what its request has cost.
 
 use super::hold::Holds;
-use crate::algorithm::Units;
+use super::llm_call::LlmCall;
+use crate::algorithm::{Units, saturate};
 use crate::config::{Config, Policy, ResponseStatus};
 use crate::grpc_status;
 use crate::prelude::*;
 use crate::request::Response;
+use crate::request::body::llm::Prices;
 
 /// What a response has told so far that bears on its request's charges.
 pub(super) struct Findings<'c> {
@@ -14,6 +16,8 @@ pub(super) struct Findings<'c> {
     costs: Vec<(&'c str, Units)>,
     /// Whether the response has no more to tell.
     is_complete: bool,
+    /// The request's call to a language model, once its response is over.
+    llm_call: Option<(&'c LlmCall, &'c Prices)>,
 }
 
 impl<'c> Findings<'c> {
@@ -32,7 +36,7 @@ impl<'c> Findings<'c> {
                 .is_some_and(|kind| kind.to_ascii_lowercase().starts_with(b"application/grpc"));
         }
         let costs = take_costs(config, |name| response.take_header(name));
-        Findings { status, costs, is_complete: false }
+        Findings { status, costs, is_complete: false, llm_call: None }
     }
 
     /// Removes the cost trailers too. `earlier` is what the headers told.
@@ -43,12 +47,21 @@ impl<'c> Findings<'c> {
     ) -> Findings<'c> {
         let grpc = response.trailer(grpc_status::HEADER).and_then(parse_code);
         let costs = take_costs(config, |name| response.take_trailer(name));
-        Findings { status: ResponseStatus { grpc, ..earlier }, costs, is_complete: true }
+        Findings {
+            status: ResponseStatus { grpc, ..earlier },
+            costs,
+            is_complete: true,
+            llm_call: None,
+        }
     }
 
     /// For a response that has ended, or was cut off, with no trailers.
     pub fn at_end(status: ResponseStatus) -> Findings<'c> {
-        Findings { status, costs: Vec::new(), is_complete: true }
+        Findings { status, costs: Vec::new(), is_complete: true, llm_call: None }
+    }
+
+    pub fn with_llm_call(self, call: Option<&'c LlmCall>, config: &'c Config) -> Findings<'c> {
+        Findings { llm_call: call.map(|call| (call, &config.prices)), ..self }
     }
 
     pub fn status(&self) -> ResponseStatus {
@@ -64,6 +77,9 @@ impl<'c> Findings<'c> {
                 None => return None,
             };
             return Some(if is_counted { usual } else { 0 });
+        }
+        if let Some((cost, (call, prices))) = policy.cost.llm().zip(self.llm_call) {
+            return Some(call.final_cost(cost, prices).map_or(usual, saturate));
         }
         let header = policy.cost.response_header.as_deref();
         match self.costs.iter().find(|(name, _)| header == Some(*name)) {

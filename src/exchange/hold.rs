@@ -87,16 +87,55 @@ impl Holds {
         });
     }
 
-    /// Drops the holds that are final once the request goes on to the origin.
-    pub fn settle_on_release(&mut self, config: &Config) {
+    /// Gives back all that the request has been charged under central policies.
+    pub fn refund_central(&mut self, stream: StreamId, context: &mut Context<impl CounterStore>) {
+        self.settle_charges(stream, context, |_, policy| policy.is_central().then_some(0));
+    }
+
+    /// Makes final the charges of the policies that were decided on arrival, if nothing else is open about them.
+    pub fn keep_arrival_charges(&mut self, config: &Config) {
+        let is_final = |policy: &Policy| {
+            policy.is_decided_on_arrival() && policy.settlement == Settlement::AtOnce
+        };
         self.0.retain(|hold| match hold {
-            Hold::Charge(charge) => config
-                .policies
-                .get(charge.policy)
-                .is_some_and(|policy| policy.settlement == Settlement::OnResponse),
-            Hold::Lease(_) => false,
-            Hold::LocalPermit(_) | Hold::CentralPermit(..) => true,
+            Hold::Charge(charge) => !config.policies.get(charge.policy).is_some_and(is_final),
+            _ => true,
         });
+    }
+
+    /// Settles the holds that are final once the request goes on to the origin.
+    pub fn settle_on_release(
+        &mut self,
+        stream: StreamId,
+        context: &mut Context<impl CounterStore>,
+    ) {
+        if self.0.is_empty() {
+            return;
+        }
+        self.0.retain(|hold| !matches!(hold, Hold::Lease(_)));
+        self.settle_charges(stream, context, |charge, policy| {
+            (policy.settlement != Settlement::OnResponse).then_some(charge.cost)
+        });
+    }
+
+    /// Settles each charge for which `actual` gives a cost.
+    fn settle_charges(
+        &mut self,
+        stream: StreamId,
+        context: &mut Context<impl CounterStore>,
+        actual: impl Fn(&Charge, &Policy) -> Option<Units>,
+    ) {
+        let config = Rc::clone(&context.config);
+        let cost_of = |hold: &Hold| {
+            let Hold::Charge(charge) = hold else { return None };
+            // The policy of a live rule may have ended since.
+            config.policies.get(charge.policy).map_or(Some(charge.cost), |own| actual(charge, own))
+        };
+        for hold in self.0.extract_if(.., |hold| cost_of(hold).is_some()) {
+            if let (Some(cost), Hold::Charge(charge)) = (cost_of(&hold), hold) {
+                charge.settle(stream, cost, context);
+            }
+        }
     }
 
     pub fn charged_policies<'c>(&self, config: &'c Config) -> impl Iterator<Item = &'c Policy> {
@@ -203,6 +242,7 @@ impl Charge {
         match (ending, &self.place) {
             // A client that is refused elsewhere must not fill a queue for the rest.
             (Ending::Refused, _) if policy.count.is_some() || policy.queues() => 0,
+            (Ending::Refused, _) if policy.cost.llm().is_some() => 0,
             (Ending::Refused, Place::Central(charged)) => charged.units,
             _ => policy.up_front(self.cost),
         }

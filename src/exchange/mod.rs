@@ -5,25 +5,31 @@
 
 mod context;
 mod final_cost;
+mod held_bodies;
 mod hold;
 mod inquiry;
 mod intake;
+mod llm_call;
 
 use alloc::rc::Rc;
 
 pub(crate) use context::Context;
 use final_cost::Findings;
+pub(crate) use held_bodies::HeldBodies;
 use hold::{Ending, Hold, Holds};
 use inquiry::{Inquiry, Progress};
 pub(crate) use intake::Intake;
+use llm_call::LlmCall;
 
+use crate::algorithm::Units;
 use crate::client::Update;
 use crate::config::{Action, ResponseStatus};
 use crate::decision::{Decision, LimitStatus, Outcome};
 use crate::local::{CounterStore, LocalCharge};
+use crate::matching::Caller;
 use crate::prelude::*;
 use crate::request::{Response, Stream, StreamId};
-use crate::response::{self, Reply, TAG_HEADER};
+use crate::response::{self, COST_HEADER, Reply, TAG_HEADER};
 use crate::telemetry::Stat;
 use crate::time::{Millis, Timestamp};
 use crate::wire::report::UsageQuestion;
@@ -34,6 +40,8 @@ pub enum Step {
     Continue,
     /// Hold the request until the worker asks for it to be woken.
     Wait,
+    /// Hold the request as well, but send the worker its body. The headers may go on if they would stop that.
+    ReadBody,
     /// Send this in place of the origin's response.
     Respond(Reply),
     /// Close the connection.
@@ -44,6 +52,10 @@ enum Phase {
     /// Its key is being looked up.
     Identifying(Box<Inquiry>),
     AwaitingLimiter(Box<Inquiry>),
+    /// Its headers have been admitted, and other policies need its body.
+    ReadingBody(Box<Inquiry>),
+    /// It has had a response before its body was decided, so that body must never go on.
+    Preempted,
     /// The client left while it waited. The inquiry runs on, so that what it charges is settled.
     Abandoned(Box<Inquiry>),
     /// It is admitted, and waits for this turn in the worker's queue.
@@ -59,9 +71,12 @@ enum Phase {
     Forwarded {
         statuses: Vec<LimitStatus>,
         decided_at: Timestamp,
+        /// What its client is told that its GraphQL has cost.
+        cost: Option<Units>,
     },
-    /// Its response has begun with this status. Trailers may settle a charge, or hold a cost to remove.
-    AwaitingTrailers(ResponseStatus),
+    /// Its response has begun with this status. Its body or its trailers may settle a charge, or
+    /// have something to remove.
+    AwaitingEnd(ResponseStatus),
     /// Its response has begun, or it is a connection. Only permits are left to free.
     Streaming,
 }
@@ -84,13 +99,19 @@ impl Exchange {
         matches!(self.phase, Phase::Ready(_) | Phase::UsageReady(_))
     }
 
+    /// Whether the host has something to do for it, after news that came outside its own events.
+    pub fn needs_waking(&self) -> bool {
+        self.is_ready() || matches!(self.phase, Phase::ReadingBody(_))
+    }
+
+    /// Whether the request has gone on to the origin.
+    pub fn is_released(&self) -> bool {
+        matches!(self.phase, Phase::Forwarded { .. } | Phase::AwaitingEnd(_) | Phase::Streaming)
+    }
+
     /// Whether the response's headers or trailers need the time. Reading it is a call into the host.
     pub fn needs_time_for_response(&self) -> bool {
-        self.holds.has_charges()
-            || !matches!(
-                self.phase,
-                Phase::Forwarded { .. } | Phase::AwaitingTrailers(_) | Phase::Streaming
-            )
+        self.holds.has_charges() || !self.is_released()
     }
 
     /// Takes news from the limiter's client.
@@ -108,6 +129,10 @@ impl Exchange {
             Phase::Abandoned(mut inquiry) => {
                 if inquiry.update(update, &mut holds, context) != Progress::Decided {
                     return Some(Exchange { phase: Phase::Abandoned(inquiry), holds });
+                }
+                if inquiry.depends_on_body() {
+                    Exchange::drop_unread(inquiry.stream(), holds, context);
+                    return None;
                 }
                 let (stream, decision) =
                     (inquiry.stream(), inquiry.into_decision(&context.config, context.now));
@@ -143,14 +168,31 @@ impl Exchange {
         }
     }
 
+    /// Decides the policies that need the body, if it is their turn and no more of the body will be held.
+    pub fn take_body(
+        self,
+        id: StreamId,
+        stream: &impl Stream,
+        intake: &mut Intake,
+        context: &mut Context<impl CounterStore>,
+    ) -> Exchange {
+        let Phase::ReadingBody(inquiry) = self.phase else { return self };
+        let Some(body) = context.bodies.take_finished(id) else {
+            return Exchange { phase: Phase::ReadingBody(inquiry), holds: self.holds };
+        };
+        let config = Rc::clone(&context.config);
+        intake.decide_by_body(*inquiry, self.holds, &body, Caller::new(stream, &config), context)
+    }
+
     /// Carries out the decision, if there is one yet.
     pub fn release(
         self,
+        id: StreamId,
         stream: &impl Stream,
         context: &mut Context<impl CounterStore>,
     ) -> (Step, Option<Exchange>) {
         let Exchange { phase, mut holds } = self;
-        let (step, statuses) = match phase {
+        let (step, statuses, cost) = match phase {
             Phase::Ready(decision) => {
                 context.telemetry.observe(&decision, stream, context.now);
                 if let Some(reply) = Reply::to(&decision, &context.config, context.now) {
@@ -161,17 +203,23 @@ impl Exchange {
                 {
                     stream.set_request_header(TAG_HEADER, &tags);
                 }
-                (Step::Continue, decision.statuses)
+                let cost = decision.graphql_cost(&context.config);
+                (Step::Continue, decision.statuses, cost)
             }
-            Phase::UsageReady(page) => (Step::Respond(*page), Vec::new()),
+            Phase::UsageReady(page) => (Step::Respond(*page), Vec::new(), None),
+            phase @ Phase::ReadingBody(_) => {
+                return (Step::ReadBody, Some(Exchange { phase, holds }));
+            }
             phase => return (Step::Wait, Some(Exchange { phase, holds })),
         };
+        holds.settle_on_release(id, context);
         let config = &*context.config;
-        holds.settle_on_release(config);
         let needs_response = !holds.is_empty()
             || !config.cost_headers.is_empty()
+            || cost.is_some()
+            || context.has_llm_call(id)
             || response::advertises(&statuses, config);
-        let phase = Phase::Forwarded { statuses, decided_at: context.now };
+        let phase = Phase::Forwarded { statuses, decided_at: context.now, cost };
         (step, needs_response.then_some(Exchange { phase, holds }))
     }
 
@@ -179,14 +227,18 @@ impl Exchange {
     pub fn respond(
         self,
         id: StreamId,
-        response: &impl Response,
+        response: &impl Stream,
         context: &mut Context<impl CounterStore>,
     ) -> Option<Exchange> {
         let Exchange { phase, mut holds } = self;
-        let (mut statuses, decided_at) = match phase {
-            Phase::Forwarded { statuses, decided_at } => (statuses, decided_at),
-            Phase::AwaitingTrailers(_) | Phase::Streaming => {
+        let (mut statuses, decided_at, cost) = match phase {
+            Phase::Forwarded { statuses, decided_at, cost } => (statuses, decided_at, cost),
+            Phase::AwaitingEnd(_) | Phase::Streaming | Phase::Preempted => {
                 return Some(Exchange { phase, holds });
+            }
+            Phase::ReadingBody(_) => {
+                Exchange::drop_unread(id, holds, context);
+                return Some(Exchange { phase: Phase::Preempted, holds: Holds::default() });
             }
             // Another filter has responded to a request that waits, as after a timeout.
             phase => return Exchange { phase, holds }.end(id, context),
@@ -199,10 +251,35 @@ impl Exchange {
         response::advertise(&statuses, &config, decided_at, &mut |name, value| {
             response.set_header(name, value)
         });
-        if holds.has_charges() || !config.cost_headers.is_empty() {
-            return Some(Exchange { phase: Phase::AwaitingTrailers(findings.status()), holds });
+        if let Some(cost) = cost {
+            response.set_header(COST_HEADER, &cost.to_string());
+        }
+        if let Some(call) = context.llm_call(id) {
+            call.take_response_headers(response);
+        }
+        if holds.has_charges() || !config.cost_headers.is_empty() || context.has_llm_call(id) {
+            return Some(Exchange { phase: Phase::AwaitingEnd(findings.status()), holds });
         }
         Exchange::streaming(holds)
+    }
+
+    /// Reads a piece of the response's body. The last one settles what is open before it goes on, so that
+    /// the client's next request meets the right count.
+    pub fn take_response_chunk(
+        mut self,
+        id: StreamId,
+        stream: &impl Stream,
+        context: &mut Context<impl CounterStore>,
+    ) -> Option<Exchange> {
+        let Phase::AwaitingEnd(status) = self.phase else { return Some(self) };
+        if let Some(call) = context.llm_call(id) {
+            call.take_response_chunk(stream);
+        }
+        if !stream.is_end() {
+            return Some(self);
+        }
+        self.settle_finally(id, Findings::at_end(status), context);
+        Exchange::streaming(self.holds)
     }
 
     /// Settles the charges that the response's headers left open.
@@ -212,10 +289,10 @@ impl Exchange {
         response: &impl Response,
         context: &mut Context<impl CounterStore>,
     ) -> Option<Exchange> {
-        let Phase::AwaitingTrailers(status) = self.phase else { return Some(self) };
+        let Phase::AwaitingEnd(status) = self.phase else { return Some(self) };
         let config = Rc::clone(&context.config);
         let findings = Findings::in_trailers(response, status, &config);
-        self.holds.settle_on_response(id, &findings, &mut [], context);
+        self.settle_finally(id, findings, context);
         Exchange::streaming(self.holds)
     }
 
@@ -229,13 +306,22 @@ impl Exchange {
             Phase::Identifying(inquiry)
             | Phase::AwaitingLimiter(inquiry)
             | Phase::Abandoned(inquiry) => {
+                context.bodies.remove(id);
                 return Some(Exchange { phase: Phase::Abandoned(inquiry), holds: self.holds });
             }
+            Phase::ReadingBody(_) => {
+                Exchange::drop_unread(id, self.holds, context);
+                return None;
+            }
             Phase::Queued(_, turn) => context.queue.remove(id, turn),
-            Phase::AwaitingTrailers(status) => {
-                self.holds.settle_on_response(id, &Findings::at_end(status), &mut [], context);
+            Phase::AwaitingEnd(status) => {
+                self.settle_finally(id, Findings::at_end(status), context);
+            }
+            Phase::Forwarded { .. } if context.has_llm_call(id) => {
+                context.count(Stat::EstimatedUsage)
             }
             Phase::Ready(_)
+            | Phase::Preempted
             | Phase::AwaitingUsage { .. }
             | Phase::UsageReady(_)
             | Phase::Forwarded { .. }
@@ -247,6 +333,28 @@ impl Exchange {
 
     pub fn renew_permits(&mut self, id: StreamId, context: &mut Context<impl CounterStore>) {
         self.holds.renew_permits(id, context);
+    }
+
+    /// Settles the open charges by a response that has no more to tell.
+    fn settle_finally(
+        &mut self,
+        id: StreamId,
+        findings: Findings,
+        context: &mut Context<impl CounterStore>,
+    ) {
+        let (call, config) = (context.llm_calls.remove(&id), Rc::clone(&context.config));
+        if call.as_ref().is_some_and(LlmCall::is_estimated) && self.holds.has_charges() {
+            context.count(Stat::EstimatedUsage);
+        }
+        let findings = findings.with_llm_call(call.as_ref(), &config);
+        self.holds.settle_on_response(id, &findings, &mut [], context);
+    }
+
+    /// Settles a request whose body never goes on to the origin.
+    fn drop_unread(id: StreamId, mut holds: Holds, context: &mut Context<impl CounterStore>) {
+        context.bodies.remove(id);
+        holds.refund_central(id, context);
+        holds.close(id, Ending::Refused, context);
     }
 
     fn streaming(holds: Holds) -> Option<Exchange> {
@@ -264,8 +372,8 @@ impl Exchange {
 
     fn after(
         progress: Progress,
-        inquiry: Inquiry,
-        holds: Holds,
+        mut inquiry: Inquiry,
+        mut holds: Holds,
         context: &mut Context<impl CounterStore>,
     ) -> Exchange {
         match progress {
@@ -276,8 +384,16 @@ impl Exchange {
                 Exchange { phase: Phase::AwaitingLimiter(Box::new(inquiry)), holds }
             }
             Progress::Decided => {
-                let (stream, decision) =
-                    (inquiry.stream(), inquiry.into_decision(&context.config, context.now));
+                let stream = inquiry.stream();
+                if inquiry.awaits_body_round()
+                    && (inquiry.narrow_deferred(&context.config) || !context.bodies.let_go(stream))
+                {
+                    return Exchange { phase: Phase::ReadingBody(Box::new(inquiry)), holds };
+                }
+                if inquiry.depends_on_body() && !inquiry.decision().is_admitted() {
+                    Exchange::drop_unread(stream, core::mem::take(&mut holds), context);
+                }
+                let decision = inquiry.into_decision(&context.config, context.now);
                 Exchange::decided(stream, decision, holds, context)
             }
         }

@@ -24,6 +24,7 @@ use crate::account::Account;
 use crate::algorithm::{Meter, Offences, Penalty, Rule, Units, Usage};
 use crate::config::{Action, Policy};
 use crate::decision::{Assessment, Decision, Outcome, PenaltyState, Write};
+use crate::matching::Match;
 use crate::prelude::*;
 use crate::telemetry::{PolicyStat, Stats};
 use crate::time::{Millis, Timestamp};
@@ -249,8 +250,9 @@ impl<S: CounterStore> LocalLimiter<S> {
 }
 
 impl<S: CounterStore> Batch<'_, S> {
-    /// Loads the counter that a request of this cost comes under. `index` is the position of `policy` in the file.
-    pub fn add(&mut self, index: usize, policy: &Policy, rule: Rule, owner: Owner, cost: Units) {
+    /// Loads the counter that a request comes under. `policy` is the one that `matched` names.
+    pub fn add(&mut self, matched: Match, policy: &Policy, rule: Rule, owner: Owner) {
+        let Match { policy: index, cost, optional, .. } = matched;
         let (limiter, now) = (&mut *self.limiter, self.now);
         let offences = limiter.offences_of(policy, owner);
         let penalty = match offences.zip(policy.penalty.as_ref()) {
@@ -260,8 +262,8 @@ impl<S: CounterStore> Batch<'_, S> {
             None => PenaltyState::Immune,
         };
         let counter = limiter.counter(policy, rule, owner);
-        let reservation =
-            limiter.reserve(counter, (policy.up_front(cost), policy.needed(cost)), penalty, now);
+        let amounts = (policy.up_front(cost), policy.needed(cost.saturating_sub(optional)));
+        let reservation = limiter.reserve(counter, amounts, penalty, now);
         // Enforced policies go first, so that tags and shadows are charged only for a request that passes them.
         let place =
             limiter.reservations.partition_point(|other| other.counter().action <= counter.action);

@@ -6,6 +6,7 @@ use core::net::IpAddr;
 
 use ipnet::IpNet;
 
+use super::BodyFields;
 use crate::Config;
 use crate::account::{Account, key_hash};
 use crate::prelude::*;
@@ -80,11 +81,26 @@ pub struct Caller<'a, R> {
     pub request: &'a R,
     config: &'a Config,
     address: OnceCell<Option<IpAddr>>,
+    /// `None` until the body has been read.
+    body: Option<&'a BodyFields<'a>>,
 }
 
 impl<'a, R: Request> Caller<'a, R> {
     pub fn new(request: &'a R, config: &'a Config) -> Caller<'a, R> {
-        Caller { request, config, address: OnceCell::new() }
+        Caller { request, config, address: OnceCell::new(), body: None }
+    }
+
+    pub(crate) fn with_body(self, fields: &'a BodyFields<'a>) -> Caller<'a, R> {
+        Caller { body: Some(fields), ..self }
+    }
+
+    pub(crate) fn config(&self) -> &'a Config {
+        self.config
+    }
+
+    /// Whether the part is in a body that has yet to be read.
+    pub(super) fn has_yet_to_read(&self, part: &Part) -> bool {
+        part.is_in_body() && self.body.is_none()
     }
 
     /// `None` if the address is missing or may be forged.
@@ -168,8 +184,9 @@ impl<'a, R: Request> Caller<'a, R> {
 
     /// The different values that an origin could read for one part of a key.
     fn values(&self, key: &Key, part: &'a Part) -> Result<Values<'a>, Repeated> {
+        let ignores_case = key.ignores_case_of(part);
         let spelled = |value: Cow<'a, [u8]>| match part {
-            _ if !key.ignores_case => value,
+            _ if !ignores_case => value,
             Part::Cookie(_) => trimmed_and_folded(&with_spaces(&value)).into(),
             _ => trimmed_and_folded(&value).into(),
         };
@@ -184,6 +201,7 @@ impl<'a, R: Request> Caller<'a, R> {
                 }
                 value => value.map(Cow::from),
             },
+            Part::Body(name) => self.body.and_then(|body| body.get(name)).map(Cow::from),
             Part::Claim(name) => self.request.claim(name),
             Part::ClientCert => self.request.certificate().map(Cow::from),
             Part::Query(name) => {
@@ -204,7 +222,7 @@ impl<'a, R: Request> Caller<'a, R> {
             }
         };
         Ok(match only.map(spelled) {
-            Some(value) if !(key.ignores_case && value.is_empty()) => Values::Only(value),
+            Some(value) if !(ignores_case && value.is_empty()) => Values::Only(value),
             _ => Values::Missing,
         })
     }
@@ -220,6 +238,10 @@ impl<'a, R: Request> Caller<'a, R> {
                 route::every_path(request::path(request)).iter().for_each(|path| each(path))
             }
             Part::ApiKey => self.read_every_api_key(each),
+            Part::Body(name) => {
+                let value = self.body.and_then(|body| body.get(name));
+                value.map(<[u8]>::trim_ascii).into_iter().for_each(each);
+            }
             Part::Header(name) => {
                 self.read_every_header(name, each);
                 // A proxy in front may remove a header from clients' requests, and miss its other spellings.
@@ -313,7 +335,8 @@ impl<'a, R: Request> Caller<'a, R> {
     pub fn label(&self, key: &'a Key, account: Option<Account>) -> String {
         let value = |part| self.values(key, part).ok()?.into_first();
         let labels = key.parts.iter().map(|part| match (part, value(part)) {
-            (Part::Global, _) => part.to_string(),
+            // A user name is easy to guess from its hash, and a password may have been typed in its place.
+            (Part::Global | Part::Body(_), _) => part.to_string(),
             (Part::Account, _) if let Some(account) = account => self.account_label(account),
             (Part::Claim(_) | Part::ClientCert, Some(value)) => {
                 format!("{part}={}", loggable(&value))

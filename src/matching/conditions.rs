@@ -37,6 +37,9 @@ fn about_request(condition: &Condition) -> impl Iterator<Item = &Entry> {
 }
 
 fn may_hold(entry: &Entry, caller: &Caller<impl Request>, values: &mut Values) -> bool {
+    if caller.has_yet_to_read(&entry.part) {
+        return true;
+    }
     if entry.part == Part::Ip {
         // An unverified address may be anyone's.
         return accepts_address(entry, caller).unwrap_or(true);
@@ -47,6 +50,9 @@ fn may_hold(entry: &Entry, caller: &Caller<impl Request>, values: &mut Values) -
 }
 
 fn surely_holds(entry: &Entry, caller: &Caller<impl Request>, values: &mut Values) -> bool {
+    if caller.has_yet_to_read(&entry.part) {
+        return false;
+    }
     if entry.part == Part::Ip {
         return accepts_address(entry, caller).unwrap_or(false);
     }

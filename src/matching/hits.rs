@@ -156,6 +156,7 @@ pub(crate) fn add_hits<'a>(
             want: 0,
             holding: None,
             account_check: matched.account_check,
+            optional: matched.optional,
         });
     })?;
     // A limiter that carries hits out in several rounds gives their results back in this order.

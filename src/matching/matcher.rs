@@ -14,6 +14,8 @@ use crate::{Policy, Timestamp, Units};
 pub struct Match {
     pub policy: usize,
     pub cost: Units,
+    /// The part of `cost` that is charged and need not fit, because it is only a guess.
+    pub optional: Units,
     pub account_check: AccountCheck,
 }
 
@@ -109,6 +111,23 @@ impl Matcher {
         }
     }
 
+    /// Holds `matches` to their conditions again, now that the caller's body has been read.
+    pub fn check_again(
+        &mut self,
+        policies: &[Policy],
+        caller: &Caller<impl Request>,
+        matches: &mut Vec<Match>,
+    ) {
+        self.values.start_request();
+        matches.retain_mut(|matched| {
+            let policy = policies.get(matched.policy);
+            let check =
+                policy.and_then(|policy| conditions::check(policy, caller, &mut self.values));
+            matched.account_check = check.unwrap_or_default();
+            check.is_some()
+        });
+    }
+
     /// Replaces `found` with the routes of the policies whose trigger fires, and returns the spellings
     /// that were tried. `None` if no trigger fires.
     fn find_triggered(
@@ -161,7 +180,7 @@ impl Matcher {
             }
             let prices = tried.each().map(|spelling| price(policy, found, spelling));
             let cost = prices.max().unwrap_or_default();
-            matches.push(Match { policy: index, cost, account_check });
+            matches.push(Match { policy: index, cost, optional: 0, account_check });
         }
     }
 }

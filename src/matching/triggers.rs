@@ -46,7 +46,7 @@ struct TextTriggers {
 pub fn trigger_of(policy: &Policy) -> Option<&Entry> {
     let can_fire = |entry: &&Entry| match entry.part {
         // A segment is read by its own policy's routes, so triggers could not share it.
-        Part::Account | Part::PathSegment(_) => false,
+        Part::Account | Part::Body(_) | Part::PathSegment(_) => false,
         Part::Ip => !entry.accepts_present,
         _ => !entry.accepts_absent,
     };

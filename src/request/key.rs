@@ -9,6 +9,7 @@ use crate::account::{AccountId, Subject, subject_hash};
 use crate::prelude::*;
 use crate::request::address::Prefixes;
 use crate::request::authorization;
+use crate::request::body::FieldName;
 use crate::request::route::PathReader;
 
 /// New parts go at the end. The order of a key's parts is in the hash under which its usage is stored.
@@ -26,9 +27,15 @@ pub enum Part {
     Path,
     /// The segment that `{NAME}` matched in the policy's route.
     PathSegment(String),
+    /// A field of the body, which frameworks also take from the query.
+    Body(FieldName),
 }
 
 impl Part {
+    pub fn is_in_body(&self) -> bool {
+        matches!(self, Part::Body(_))
+    }
+
     pub fn is_in_path(&self) -> bool {
         matches!(self, Part::Path | Part::PathSegment(_))
     }
@@ -48,6 +55,7 @@ impl fmt::Display for Part {
             Part::Global => f.write_str("global"),
             Part::Path => f.write_str("path"),
             Part::PathSegment(name) => write!(f, "path:{name}"),
+            Part::Body(name) => write!(f, "body:{}", name.as_str()),
         }
     }
 }
@@ -80,11 +88,17 @@ pub struct Key {
     pub prefixes: Prefixes,
     /// Whether values are trimmed, and their letter case is folded.
     pub ignores_case: bool,
+    /// Whether the policy turns that off for fields of the body, which have it by default.
+    pub keeps_case_in_body: bool,
     /// Has the policy's routes only if a part is in the path.
     pub path_reader: PathReader,
 }
 
 impl Key {
+    pub fn ignores_case_of(&self, part: &Part) -> bool {
+        if part.is_in_body() { !self.keeps_case_in_body } else { self.ignores_case }
+    }
+
     pub fn reads_path(&self) -> bool {
         self.parts.iter().any(Part::is_in_path)
     }

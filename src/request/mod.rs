@@ -23,6 +23,13 @@ pub struct StreamId(pub u32);
 
 /// A request on its way through the proxy, which the core may read and change.
 pub trait Stream: Request + Response {
+    /// Whether the headers or the piece of a body that this event has are the last of their message.
+    fn is_end(&self) -> bool;
+    /// The piece of a body that this event has.
+    fn chunk(&self) -> Vec<u8>;
+    /// Puts other bytes in the place of that piece.
+    fn replace_chunk(&self, bytes: &[u8]);
+    /// It does nothing once the headers have gone on to the origin.
     fn set_request_header(&self, name: &str, value: &str);
     fn remove_request_header(&self, name: &str);
     /// Makes a value available to the proxy's access log.
@@ -94,6 +101,28 @@ pub(crate) fn split_at_byte(text: &[u8], separator: u8) -> (&[u8], &[u8]) {
 
 pub(crate) fn path(request: &impl Request) -> &[u8] {
     request.header(":path").split(|byte| b"?#".contains(byte)).next().unwrap_or_default()
+}
+
+/// The query as it was sent, without the `?`.
+pub(crate) fn query(request: &impl Request) -> &[u8] {
+    split_at_byte(split_at_byte(request.header(":path"), b'#').0, b'?').1
+}
+
+/// The size of the request's body, if its headers tell. What follows a request for an upgrade is no body,
+/// and its client sends nothing before the origin has agreed.
+pub(crate) fn body_length(request: &impl Request) -> Option<u64> {
+    if !request.header("transfer-encoding").is_empty() {
+        return None;
+    }
+    let stated = str::from_utf8(request.header("content-length")).ok()?.parse().ok();
+    let method = request.header(":method");
+    let is_tunnel =
+        method == b"CONNECT" || (method == b"GET" && !request.header("upgrade").is_empty());
+    stated.or(is_tunnel.then_some(0))
+}
+
+pub(crate) fn is_grpc(request: &impl Request) -> bool {
+    request.header("content-type").starts_with(b"application/grpc")
 }
 
 /// A browser's CORS preflight, which never has a body or credentials.

@@ -32,10 +32,14 @@ pub enum Stat {
     RefundDropped,
     WaitingFull,
     OlderLimiter,
+    UnreadableBody,
+    BodiesFull,
+    RefusedQuery,
+    EstimatedUsage,
 }
 
 impl Stat {
-    pub const ALL: [Stat; 26] = [
+    pub const ALL: [Stat; 30] = [
         Stat::Denied,
         Stat::RepeatedKey,
         Stat::Eviction,
@@ -62,12 +66,20 @@ impl Stat {
         Stat::RefundDropped,
         Stat::WaitingFull,
         Stat::OlderLimiter,
+        Stat::UnreadableBody,
+        Stat::BodiesFull,
+        Stat::RefusedQuery,
+        Stat::EstimatedUsage,
     ];
 
     pub fn name(self) -> &'static str {
         match self {
             Stat::Denied => "denied",
             Stat::RepeatedKey => "repeated_key",
+            Stat::UnreadableBody => "body.unreadable",
+            Stat::BodiesFull => "body.memory_full",
+            Stat::RefusedQuery => "graphql.refused",
+            Stat::EstimatedUsage => "llm.estimated",
             Stat::Eviction => "live_evictions",
             Stat::UnverifiedAddress => "unverified_address",
             Stat::UntrustedForwarder => "untrusted_forwarder",
@@ -100,6 +112,9 @@ impl Stat {
         match self {
             Stat::Denied
             | Stat::RepeatedKey
+            | Stat::UnreadableBody
+            | Stat::RefusedQuery
+            | Stat::EstimatedUsage
             | Stat::Call
             | Stat::DecidedAlone
             | Stat::LookupAwaited
@@ -110,6 +125,10 @@ impl Stat {
             Stat::NoServerLimit => Some(
                 "the rate-limit server has no limit for a descriptor, so it admits those requests. Give \
                  it one for each central policy, in the domain that central.domain names",
+            ),
+            Stat::BodiesFull => Some(
+                "a worker holds 64 MiB of bodies, and answers 503 to the requests that have held most for \
+                 longest. Add a per-address policy on that route, or lower max_body",
             ),
             Stat::QueueFull => Some(
                 "a worker holds 10000 requests in queues, and refuses more that would have to wait. \

@@ -4,6 +4,7 @@ use super::{POLICY_STATS, PolicyStat, Stat};
 use crate::config::{Action, Policy, Tiers};
 use crate::decision::{Decision, Outcome};
 use crate::prelude::*;
+use crate::request::body::Unreadable;
 use crate::time::Millis;
 use crate::wire::report::{MAX_POLICIES, PolicyCounts};
 
@@ -53,6 +54,9 @@ impl Stats {
         match decision.outcome {
             Outcome::Denied => self.add(Stat::Denied, 1),
             Outcome::RepeatedKey => self.add(Stat::RepeatedKey, 1),
+            Outcome::Unreadable(Unreadable::NoRoom) => self.add(Stat::BodiesFull, 1),
+            Outcome::Unreadable(_) => self.add(Stat::UnreadableBody, 1),
+            Outcome::QueryRefused(_) => self.add(Stat::RefusedQuery, 1),
             Outcome::Admitted => decision
                 .uncounted
                 .iter()

@@ -72,9 +72,31 @@ pub struct Call<Items = Vec<Item>> {
         deserialize_with = "form_or_default"
     )]
     pub grace: Millis,
+    /// For each hit whose [`Hit::optional`] is not 0: its item's position, its own there, and that number.
+    #[serde(skip_serializing_if = "is_default", deserialize_with = "or_default")]
+    pub optional_units: Vec<(usize, usize, Units)>,
+}
+
+/// The [`Call::optional_units`] of these items.
+pub fn optional_units(items: &[Item]) -> Vec<(usize, usize, Units)> {
+    let mut listed = Vec::new();
+    for (position, item) in items.iter().enumerate() {
+        let hits = item.hits.iter().enumerate().filter(|(_, hit)| hit.optional > 0);
+        listed.extend(hits.map(|(nth, hit)| (position, nth, hit.optional)));
+    }
+    listed
 }
 
 impl Call {
+    /// Decodes a call, and gives each hit what the call's last fields say of it.
+    pub fn decode(bytes: &[u8]) -> Option<Call> {
+        let mut call: Call = decode(bytes)?;
+        for &(item, hit, units) in &call.optional_units {
+            call.items.get_mut(item)?.hits.get_mut(hit)?.optional = units;
+        }
+        Some(call)
+    }
+
     pub fn reads_notes(&self) -> bool {
         self.grace > Millis::ZERO
     }
@@ -162,6 +184,7 @@ impl CounterRef {
             want: 0,
             holding: None,
             account_check: AccountCheck::Usual,
+            optional: 0,
         };
         Item { principal, purpose, request: 0, hits: vec![hit] }
     }
@@ -202,6 +225,9 @@ pub struct Hit {
     /// It is not sent, so a proxy has the key looked up first unless this is the usual check.
     #[serde(skip)]
     pub account_check: AccountCheck,
+    /// The part of `cost` that is charged and need not fit. It travels in [`Call::optional_units`].
+    #[serde(skip)]
+    pub optional: Units,
 }
 
 /// Proof of a charge, which only the limiter reads.

@@ -93,6 +93,16 @@ impl Response for FakeStream {
 
 /// No test here reads what the origin or the access log is told.
 impl Stream for FakeStream {
+    fn is_end(&self) -> bool {
+        true
+    }
+
+    fn chunk(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn replace_chunk(&self, _: &[u8]) {}
+
     fn set_request_header(&self, _: &str, _: &str) {}
     fn remove_request_header(&self, _: &str) {}
     fn set_log_field(&self, _: &str, _: &str) {}
@@ -111,7 +121,7 @@ impl From<Step> for Seen {
     fn from(step: Step) -> Seen {
         match step {
             Step::Continue => Seen::Continue,
-            Step::Wait => Seen::Wait,
+            Step::Wait | Step::ReadBody => Seen::Wait,
             Step::Respond(reply) => Seen::Status(reply.status),
             Step::Close => Seen::Close,
         }

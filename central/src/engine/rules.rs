@@ -104,7 +104,9 @@ impl Rules {
                 pool: self.pool_of(policy, account),
                 is_shadow: action == Action::Shadow,
             },
-            needed: policy.needed(hit.cost).max(self.needs_room.into()),
+            needed: policy
+                .needed(hit.cost.saturating_sub(hit.optional))
+                .max(self.needs_room.into()),
             action,
             penalty: penalty.map(|penalty| (Key { policy: penalty.identity, subject }, penalty)),
             allows_leases: policy.allows_leases() && deciding.allows_leases(),

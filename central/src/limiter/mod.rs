@@ -84,7 +84,7 @@ impl Limiter {
     }
 
     pub fn read(body: &[u8]) -> Result<Call, Rejection> {
-        let call: Call = wire::decode(body).ok_or(Rejection::Malformed)?;
+        let call = Call::decode(body).ok_or(Rejection::Malformed)?;
         if call.items.len() > wire::MAX_ITEMS { Err(Rejection::TooLarge) } else { Ok(call) }
     }
 

@@ -96,6 +96,7 @@ impl UsageQuery {
                 want: 0,
                 holding: None,
                 account_check: Default::default(),
+                optional: 0,
             })
         };
         let hits: Vec<Hit> = rules.written_policies().iter().enumerate().filter_map(hit).collect();

@@ -87,6 +87,7 @@ pub fn gap(policy: &Policy, config: &Config, traffic: &Traffic) -> Option<String
         Part::Ip | Part::Global | Part::Path | Part::PathSegment(_) => None,
         Part::Claim(_) => unless(false, "JWT claims"),
         Part::Account if config.plans.identity.is_some() => unless(false, "JWT claims"),
+        Part::Body(_) => unless(false, "the body"),
         Part::ClientCert => unless(false, "client certificates"),
         Part::Cookie(name) => unless(contents.has_parameter(name), &format!("the cookie {name}")),
         Part::Query(name) => query(name),

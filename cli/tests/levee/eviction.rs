@@ -39,6 +39,7 @@ fn request(policy: usize, id: u32, cost: u32) -> Item {
             want: 0,
             holding: None,
             account_check: Default::default(),
+            optional: 0,
         }],
     }
 }

@@ -37,6 +37,7 @@ fn call(keys: &[&str], policies: &[usize]) -> Call {
             want: 0,
             holding: None,
             account_check: Default::default(),
+            optional: 0,
         })
         .collect();
     let item = |key: &&str| Item {

@@ -40,6 +40,7 @@ pub fn request(account: &str, policies: &[&str]) -> Item {
             want: 0,
             holding: None,
             account_check: Default::default(),
+            optional: 0,
         }
     };
     let account = Account { id: AccountId::of(account.as_bytes()), tier: TierId::of(b"any") };

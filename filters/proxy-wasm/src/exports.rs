@@ -7,11 +7,15 @@ use std::cell::RefCell;
 
 use levee::worker::Event;
 
+use crate::host::Body;
 use crate::plugins::Plugins;
+use crate::request::HostStream;
 use crate::{host, logger};
 
 const CONTINUE: u32 = 0;
 const PAUSE: u32 = 1;
+/// For a body. When its buffer is full, the host then stops reading, where [`PAUSE`] would have it answer 413.
+const PAUSE_AND_WATERMARK: u32 = 2;
 
 thread_local! {
     static PLUGINS: RefCell<Plugins> = const { RefCell::new(Plugins::new()) };
@@ -60,23 +64,52 @@ extern "C" fn proxy_on_tick(root: u32) {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn proxy_on_request_headers(stream: u32, _count: usize, _is_end: u32) -> u32 {
-    match with(|plugins| plugins.on_request(stream)) {
+extern "C" fn proxy_on_request_headers(stream: u32, _count: usize, is_end: u32) -> u32 {
+    match with(|plugins| plugins.on_request(stream, is_end != 0)) {
         Some(false) => PAUSE,
         _ => CONTINUE,
     }
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn proxy_on_response_headers(stream: u32, _count: usize, _is_end: u32) -> u32 {
-    with(|plugins| plugins.on_response(stream, Event::ResponseHeaders));
+extern "C" fn proxy_on_request_body(stream: u32, size: usize, is_end: u32) -> u32 {
+    let chunk = HostStream::at_chunk(Body::Request, size, is_end != 0);
+    match with(|plugins| plugins.on_upload(stream, Event::RequestBody, &chunk)) {
+        Some(false) => PAUSE_AND_WATERMARK,
+        _ => CONTINUE,
+    }
+}
+
+/// Without it, trailers would take a body that is held along to the origin.
+#[unsafe(no_mangle)]
+extern "C" fn proxy_on_request_trailers(stream: u32, _count: usize) -> u32 {
+    let trailers = HostStream::at_headers(true);
+    match with(|plugins| plugins.on_upload(stream, Event::RequestTrailers, &trailers)) {
+        Some(false) => PAUSE,
+        _ => CONTINUE,
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn proxy_on_response_headers(stream: u32, _count: usize, is_end: u32) -> u32 {
+    let headers = HostStream::at_headers(is_end != 0);
+    with(|plugins| plugins.on_response(stream, Event::ResponseHeaders, &headers));
+    CONTINUE
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn proxy_on_response_body(stream: u32, size: usize, is_end: u32) -> u32 {
+    let chunk = HostStream::at_chunk(Body::Response, size, is_end != 0);
+    with(|plugins| plugins.on_response(stream, Event::ResponseBody, &chunk));
     CONTINUE
 }
 
 /// Comes only for a response that has trailers.
 #[unsafe(no_mangle)]
 extern "C" fn proxy_on_response_trailers(stream: u32, _count: usize) -> u32 {
-    with(|plugins| plugins.on_response(stream, Event::ResponseTrailers));
+    with(|plugins| {
+        plugins.on_response(stream, Event::ResponseTrailers, &HostStream::at_headers(true))
+    });
     CONTINUE
 }
 

@@ -32,6 +32,12 @@ pub enum LogLevel {
 }
 
 #[derive(Clone, Copy)]
+pub enum Body {
+    Request = 0,
+    Response = 1,
+}
+
+#[derive(Clone, Copy)]
 pub enum MetricKind {
     Counter = 0,
     Gauge = 1,
@@ -48,6 +54,13 @@ unsafe extern "C" {
         most: usize,
         value: *mut *mut u8,
         len: *mut usize,
+    ) -> u32;
+    fn proxy_set_buffer_bytes(
+        buffer: u32,
+        start: usize,
+        replaced: usize,
+        value: *const u8,
+        len: usize,
     ) -> u32;
     fn proxy_define_metric(kind: u32, name: *const u8, len: usize, id: *mut u32) -> u32;
     fn proxy_increment_metric(id: u32, by: i64) -> u32;
@@ -150,6 +163,16 @@ pub fn log(level: LogLevel, message: &str) {
 
 pub fn configuration(size: usize) -> Vec<u8> {
     buffer(PLUGIN_CONFIGURATION, size)
+}
+
+/// The piece of a body that the running callback is for.
+pub fn chunk(body: Body, size: usize) -> Vec<u8> {
+    buffer(body as u32, size)
+}
+
+/// `size` is that of the piece that is replaced.
+pub fn replace_chunk(body: Body, size: usize, bytes: &[u8]) {
+    unsafe { proxy_set_buffer_bytes(body as u32, 0, size, bytes.as_ptr(), bytes.len()) };
 }
 
 fn buffer(which: u32, size: usize) -> Vec<u8> {

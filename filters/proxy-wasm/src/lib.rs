@@ -23,3 +23,4 @@ mod root;
 mod survey;
 mod timer;
 mod traffic_server;
+mod uploads;

@@ -5,6 +5,7 @@ use levee::worker::Event;
 use levee::{Config, StreamId};
 
 use crate::redirects::Redirects;
+use crate::request::HostStream;
 use crate::root::Root;
 use crate::{host, logger, metrics, survey, traffic_server};
 
@@ -86,7 +87,7 @@ impl Plugins {
     }
 
     /// Returns whether the request goes on now.
-    pub fn on_request(&mut self, id: u32) -> bool {
+    pub fn on_request(&mut self, id: u32, is_end: bool) -> bool {
         let Some(root_id) = self.start(id) else { return true };
         let is_own = |original| {
             !self.roots.iter().any(|root| root.id() != root_id && root.follows(StreamId(original)))
@@ -96,7 +97,11 @@ impl Plugins {
         }
         self.end_unresumed_requests();
         if let Some(root) = self.find(root_id) {
-            return root.on_stream_event(StreamId(id), Event::RequestHeaders);
+            return root.on_stream_event(
+                StreamId(id),
+                Event::RequestHeaders,
+                &HostStream::at_headers(is_end),
+            );
         }
         if self.refused_root == Some(root_id) {
             host::send(id, &Reply::not_started());
@@ -105,9 +110,14 @@ impl Plugins {
         true
     }
 
-    pub fn on_response(&mut self, id: u32, event: Event) {
+    /// Takes a piece of a request's body, or its trailers. Returns whether that goes on now.
+    pub fn on_upload(&mut self, id: u32, event: Event, stream: &HostStream) -> bool {
+        self.follow_up(StreamId(id), event, stream)
+    }
+
+    pub fn on_response(&mut self, id: u32, event: Event, stream: &HostStream) {
         let original = self.redirects.on_response(id);
-        self.follow_up(StreamId(original), event);
+        self.follow_up(StreamId(original), event, stream);
     }
 
     /// Returns whether the connection stays open.
@@ -115,7 +125,9 @@ impl Plugins {
         // A connection has no response, and is never redirected.
         self.redirects.on_response(id);
         let root = self.start(id).and_then(|root| self.find(root));
-        root.is_none_or(|root| root.on_stream_event(StreamId(id), Event::Connection))
+        root.is_none_or(|root| {
+            root.on_stream_event(StreamId(id), Event::Connection, &HostStream::default())
+        })
     }
 
     /// Ends a stream, a connection or a root. Returns whether the host may delete it now.
@@ -142,20 +154,20 @@ impl Plugins {
             self.redirects.on_end(id)
         };
         if let Some(original) = ended {
-            self.follow_up(StreamId(original), Event::End);
+            self.follow_up(StreamId(original), Event::End, &HostStream::default());
         }
     }
 
     fn end_unresumed_requests(&mut self) {
         while let Some(original) = self.redirects.take_unresumed() {
-            self.follow_up(StreamId(original), Event::End);
+            self.follow_up(StreamId(original), Event::End, &HostStream::default());
         }
     }
 
-    fn follow_up(&mut self, stream: StreamId, event: Event) {
-        if let Some(root) = self.roots.iter_mut().find(|root| root.follows(stream)) {
-            root.on_stream_event(stream, event);
-        }
+    /// Returns whether the stream goes on.
+    fn follow_up(&mut self, id: StreamId, event: Event, stream: &HostStream) -> bool {
+        let root = self.roots.iter_mut().find(|root| root.follows(id));
+        root.is_none_or(|root| root.on_stream_event(id, event, stream))
     }
 
     /// The root of a stream that has had no event yet.

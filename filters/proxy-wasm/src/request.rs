@@ -1,14 +1,16 @@
 //! The current request, fetched from the host a part at a time and only when asked for.
 
 use std::borrow::Cow;
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::ops::Range;
+use std::rc::Rc;
 
 use levee::is_same_header;
 
+use crate::host::Body;
 use crate::{certificates, claims, host, pairs, traffic_server};
 
-struct Headers {
+pub struct Headers {
     bytes: Vec<u8>,
     places: Vec<(Range<usize>, Range<usize>)>,
 }
@@ -17,14 +19,32 @@ struct Headers {
 pub struct HostStream {
     source_address: OnceCell<Option<Vec<u8>>>,
     /// All at once: one call costs about as much as a single header, and shows repeated ones.
-    headers: OnceCell<Headers>,
+    headers: OnceCell<Rc<Headers>>,
     metadata: OnceCell<Option<Vec<u8>>>,
     certificate: OnceCell<Option<Vec<u8>>>,
     is_certificate_verified: OnceCell<bool>,
+    /// The body that the running callback has a piece of, and that piece's size.
+    chunk: Cell<Option<(Body, usize)>>,
+    is_end: bool,
 }
 
 impl HostStream {
-    fn all_headers(&self) -> &Headers {
+    /// For a callback with headers. `is_end` tells that nothing follows them.
+    pub fn at_headers(is_end: bool) -> HostStream {
+        HostStream { is_end, ..HostStream::default() }
+    }
+
+    /// For a callback with a piece of a body.
+    pub fn at_chunk(body: Body, size: usize, is_end: bool) -> HostStream {
+        HostStream { chunk: Cell::new(Some((body, size))), is_end, ..HostStream::default() }
+    }
+
+    /// Answers from these headers, since the host no longer shows those that have gone on.
+    pub fn use_headers(&self, kept: &Rc<Headers>) {
+        self.headers.get_or_init(|| Rc::clone(kept));
+    }
+
+    pub fn all_headers(&self) -> &Rc<Headers> {
         self.headers.get_or_init(|| {
             let bytes = if traffic_server::is_host() {
                 traffic_server::pseudo_headers()
@@ -33,7 +53,7 @@ impl HostStream {
             };
             let mut places = Vec::with_capacity(32);
             places.extend(pairs::decode(&bytes));
-            Headers { places, bytes }
+            Rc::new(Headers { places, bytes })
         })
     }
 }
@@ -53,7 +73,7 @@ impl levee::Request for HostStream {
     }
 
     fn headers(&self, name: &str) -> impl DoubleEndedIterator<Item = &[u8]> + Clone {
-        let Headers { bytes, places } = self.all_headers();
+        let Headers { bytes, places } = &**self.all_headers();
         let is_named = move |place: &Range<usize>| {
             place.len() == name.len() && bytes.get(place.clone()) == Some(name.as_bytes())
         };
@@ -64,7 +84,7 @@ impl levee::Request for HostStream {
     }
 
     fn headers_in_any_spelling(&self, name: &str) -> impl Iterator<Item = &[u8]> {
-        let Headers { bytes, places } = self.all_headers();
+        let Headers { bytes, places } = &**self.all_headers();
         let is_named = move |place: &Range<usize>| {
             bytes.get(place.clone()).is_some_and(|sent| is_same_header(sent, name))
         };
@@ -116,6 +136,24 @@ impl levee::Response for HostStream {
 }
 
 impl levee::Stream for HostStream {
+    fn is_end(&self) -> bool {
+        self.is_end
+    }
+
+    fn chunk(&self) -> Vec<u8> {
+        match self.chunk.get() {
+            Some((body, size)) if size > 0 => host::chunk(body, size),
+            _ => Vec::new(),
+        }
+    }
+
+    fn replace_chunk(&self, bytes: &[u8]) {
+        if let Some((body, size)) = self.chunk.get() {
+            host::replace_chunk(body, size, bytes);
+            self.chunk.set(Some((body, bytes.len())));
+        }
+    }
+
     fn set_request_header(&self, name: &str, value: &str) {
         host::set_request_header(name, value);
     }

@@ -14,6 +14,7 @@ use crate::metrics::Metrics;
 use crate::request::HostStream;
 use crate::survey;
 use crate::timer::{SHORTEST_PERIOD, Timer};
+use crate::uploads::Uploads;
 
 /// How long a replaced policy file waits for a failed limiter, to hand over its unreported usage.
 const LINGER: Millis = Millis::MINUTE.times(10);
@@ -27,6 +28,7 @@ pub struct Root {
     limiter: Limiter,
     metrics: Metrics,
     timer: Timer,
+    uploads: Uploads,
     /// The streams that the worker wants woken. Only a callback of the root may answer or resume them.
     to_wake: VecDeque<StreamId>,
     /// When the host asked this root to end.
@@ -66,6 +68,7 @@ impl Root {
                 },
             ),
             timer: Timer::default(),
+            uploads: Uploads::default(),
             to_wake: VecDeque::new(),
             retired_at: None,
         };
@@ -87,19 +90,19 @@ impl Root {
     }
 
     /// Handles an event of the current stream, and returns whether the stream goes on.
-    pub fn on_stream_event(&mut self, id: StreamId, event: Event) -> bool {
-        let (stream, now) = (HostStream::default(), LazyCell::new(host::now));
+    pub fn on_stream_event(&mut self, id: StreamId, event: Event, stream: &HostStream) -> bool {
+        let now = LazyCell::new(host::now);
         if event == Event::RequestHeaders && self.worker.config().counts_certificates {
             // Envoy vouches for a certificate only on its first connection, where no request may
             // match the policy. Asking now has it remembered for the sessions that resume this one.
             stream.certificate();
         }
-        let mut step = self.worker.handle(id, event, &stream, || *now);
+        let mut step = self.handle(id, event, stream, || *now);
         self.carry_out_actions(|| *now);
         // A call can fail at once. Other requests that waited for it are left to a callback of the
         // root, because answering them from here would stall this one.
         if self.to_wake.pop_back_if(|woken| *woken == id).is_some() && step == Step::Wait {
-            step = self.worker.handle(id, Event::Woken, &stream, || *now);
+            step = self.handle(id, Event::Woken, stream, || *now);
             self.carry_out_actions(|| *now);
         }
         self.ensure_tick(|| *now);
@@ -108,6 +111,7 @@ impl Root {
 
     pub fn on_tick(&mut self, now: Timestamp) {
         self.worker.handle_timeout(now);
+        self.to_wake.extend(std::iter::from_fn(|| self.uploads.pop_tried(now)));
         self.carry_out_actions(|| now);
         self.release_streams(now);
         self.timer.restart(self.deadline(|| now), now);
@@ -140,6 +144,31 @@ impl Root {
             .is_some_and(|retired_at| self.worker.is_settled() || now - retired_at > LINGER)
     }
 
+    /// Passes an event to the worker. Where the headers have to go on before the body can be read, the
+    /// step for that is [`Step::Continue`].
+    fn handle(
+        &mut self,
+        id: StreamId,
+        event: Event,
+        stream: &HostStream,
+        clock: impl Fn() -> Timestamp,
+    ) -> Step {
+        self.uploads.restore_headers(id, stream);
+        if event == Event::RequestBody {
+            self.uploads.note_chunk(id, &clock);
+        }
+        let step = self.worker.handle(id, event, stream, &clock);
+        if event == Event::RequestHeaders && self.worker.holds_body(id) {
+            self.uploads.open(id, stream);
+        }
+        match step {
+            Step::ReadBody if self.uploads.await_body(id, clock()) => return Step::Continue,
+            Step::ReadBody | Step::Wait => {}
+            Step::Continue | Step::Respond(_) | Step::Close => self.uploads.close(id),
+        }
+        step
+    }
+
     fn carry_out_actions(&mut self, clock: impl Fn() -> Timestamp) {
         while let Some(action) = self.worker.poll_action() {
             match action {
@@ -165,7 +194,7 @@ impl Root {
             }
             released += 1;
             let event = if host::act_on(id.0) { Event::Woken } else { Event::End };
-            let step = self.worker.handle(id, event, &HostStream::default(), || now);
+            let step = self.handle(id, event, &HostStream::default(), || now);
             if event == Event::Woken && take_step(id, &step) {
                 host::resume_request();
             }
@@ -184,7 +213,8 @@ impl Root {
             return Some(clock() + SHORTEST_PERIOD);
         }
         // Only a tick can end a retired root.
-        self.worker.poll_timeout().or_else(|| self.retired_at.map(|_| clock() + TICK))
+        let deadlines = [self.worker.poll_timeout(), self.uploads.next_trial_end()];
+        deadlines.into_iter().flatten().min().or_else(|| self.retired_at.map(|_| clock() + TICK))
     }
 
     fn ensure_tick(&mut self, clock: impl Fn() -> Timestamp) {
@@ -198,7 +228,7 @@ impl Root {
 fn take_step(id: StreamId, step: &Step) -> bool {
     match step {
         Step::Continue => return true,
-        Step::Wait => {}
+        Step::Wait | Step::ReadBody => {}
         Step::Respond(reply) => host::send(id.0, reply),
         Step::Close => host::close_connection(),
     }

@@ -11,7 +11,7 @@ const INTERNAL_FAILURE: u32 = 10;
 
 /// What the host lacks for some policy files, or else what it lacks for all.
 pub fn lacks() -> Result<String, &'static str> {
-    let listed = match host::property_or_status(LACKS) {
+    let mut listed = match host::property_or_status(LACKS) {
         // This is ngx_wasm_module, where any further call at this point could crash the worker.
         Err(INTERNAL_FAILURE) => {
             return Err("properties outside a request, nor shared data that keeps every key");
@@ -23,6 +23,10 @@ pub fn lacks() -> Result<String, &'static str> {
         }
         Ok(listed) => String::from_utf8_lossy(&listed).into(),
     };
+    // No host tells whether it shows a body behind paused headers, so whoever sets it up has to.
+    if host::variable("LEVEE_HOLDS_HEADERS").is_none() {
+        listed.push_str(",held_headers");
+    }
     // Some hosts say that they took a write, and keep nothing.
     mark(b"levee#probe").then_some(listed).ok_or("shared data")
 }

@@ -30,6 +30,12 @@ pub enum Event {
     OriginResponds {
         context: u32,
     },
+    ClientSends {
+        context: u32,
+    },
+    OriginSends {
+        context: u32,
+    },
     ClientLeaves {
         context: u32,
     },
@@ -98,10 +104,20 @@ impl Harness {
                         None => {}
                     }
                 }
+                Effect::Upload { context, after } => {
+                    self.run_after(after, thread, Event::ClientSends { context })
+                }
+                Effect::Download { context, after } => {
+                    self.run_after(after, thread, Event::OriginSends { context })
+                }
                 Effect::Call(call) => self.send_call(thread, call),
                 Effect::RootDone { root } => self.vm(thread).delete_root(root),
             }
         }
+    }
+
+    fn run_after(&mut self, pause: Duration, thread: Thread, event: Event) {
+        if pause.is_zero() { self.run(thread, event) } else { self.schedule(pause, thread, event) }
     }
 
     fn run(&mut self, thread: Thread, event: Event) {
@@ -114,6 +130,11 @@ impl Harness {
             }
             Event::OriginResponds { context } => {
                 let ended = self.vm(thread).respond(context);
+                self.responses.extend(ended);
+            }
+            Event::ClientSends { context } => _ = self.vm(thread).upload(context),
+            Event::OriginSends { context } => {
+                let ended = self.vm(thread).download(context);
                 self.responses.extend(ended);
             }
             Event::ClientLeaves { context } => {

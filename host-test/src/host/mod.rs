@@ -8,6 +8,7 @@ mod profile;
 mod proxy;
 mod state;
 mod stream;
+mod upload;
 mod vm;
 
 pub use abi::Program;

@@ -40,6 +40,8 @@ pub struct Process {
     last_version: u32,
     pub swap_conflicts: f64,
     pub fetches_rules: bool,
+    /// Envoy's `allow_on_headers_stop_iteration`.
+    pub holds_headers: bool,
     /// Requests on other workers that are to run in the middle of someone's read and swap.
     pub rivals: Vec<Box<dyn FnOnce()>>,
     metric_ids: FxHashMap<String, usize>,
@@ -61,6 +63,7 @@ impl Process {
             last_version: 0,
             swap_conflicts: 0.0,
             fetches_rules: false,
+            holds_headers: false,
             rivals: Vec::new(),
             metric_ids: FxHashMap::default(),
             metrics: Vec::new(),

@@ -20,6 +20,10 @@ impl Proxy {
         let mut process = Process::new(setup.host, seed);
         process.swap_conflicts = setup.swap_conflicts;
         process.fetches_rules = setup.fetches_rules;
+        process.holds_headers = setup.holds_headers;
+        if setup.holds_headers {
+            process.environment.extend(b"LEVEE_HOLDS_HEADERS=1\0");
+        }
         process.environment.extend(
             setup.token.iter().flat_map(|token| format!("LEVEE_TOKEN={token}\0").into_bytes()),
         );

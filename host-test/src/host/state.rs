@@ -17,6 +17,16 @@ pub enum Effect {
     Forward {
         context: u32,
     },
+    /// The client is to send the next piece of its body.
+    Upload {
+        context: u32,
+        after: Duration,
+    },
+    /// The same for the origin.
+    Download {
+        context: u32,
+        after: Duration,
+    },
     Reply {
         context: u32,
     },

@@ -4,8 +4,9 @@ use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
+use super::upload::Upload;
 use super::{metadata, pairs};
-use crate::message::{RESUMED_SESSION, UNTRUSTED_CERTIFICATE};
+use crate::message::{RESUMED_SESSION, TRAILER, UNTRUSTED_CERTIFICATE};
 use crate::{Request, Response, Ticket};
 
 /// What Envoy appends to X-Forwarded-For in place of a loopback peer.
@@ -20,6 +21,7 @@ pub enum Phase {
     Held,
     /// The filter has sent a local reply.
     Replied,
+    /// The origin has the request's headers.
     Forwarded,
     /// The filter has the response's headers.
     Responding,
@@ -34,6 +36,10 @@ pub struct Stream {
     pub started: Duration,
     pub request: Request,
     pub response: Response,
+    /// `None` for a request with no body.
+    pub upload: Option<Box<Upload>>,
+    /// The piece of either body that the filter is being shown.
+    pub chunk: Option<Vec<u8>>,
     /// Where the headers of a local reply lie in the module's memory.
     pub reply_headers_at: Option<std::ops::Range<usize>>,
     use_remote_address: bool,
@@ -55,7 +61,8 @@ impl Stream {
         let is_certificate_trusted =
             request.certificate.is_some() && request.value(UNTRUSTED_CERTIFICATE).is_none();
         let is_session_resumed = request.value(RESUMED_SESSION).is_some();
-        let request = request.without(UNTRUSTED_CERTIFICATE).without(RESUMED_SESSION);
+        let mut request = request.without(UNTRUSTED_CERTIFICATE).without(RESUMED_SESSION);
+        let body = std::mem::take(&mut request.body);
         let (phase, response) = (Phase::Held, Response::default());
         Stream {
             ticket,
@@ -64,6 +71,8 @@ impl Stream {
             started,
             request,
             response,
+            upload: (!body.is_empty()).then(|| Box::new(Upload::new(body))),
+            chunk: None,
             reply_headers_at: None,
             use_remote_address,
             is_certificate_trusted,
@@ -129,6 +138,11 @@ impl Stream {
         }
     }
 
+    /// Whether the filter has the request's headers, or has yet to let all of its body go.
+    pub fn is_held(&self) -> bool {
+        self.phase == Phase::Held || (self.phase == Phase::Forwarded && !self.response.forwarded)
+    }
+
     pub fn reply(
         &mut self,
         status: u16,
@@ -136,8 +150,9 @@ impl Stream {
         body: String,
         grpc_status: u32,
     ) {
-        assert!(self.phase == Phase::Held, "the module replied to a request that it did not hold");
+        assert!(self.is_held(), "the module replied to a request that it did not hold");
         self.phase = Phase::Replied;
+        self.request.origin_body.clear();
         let response = &mut self.response;
         response.headers = headers;
         let content_type = self.request.value("content-type").unwrap_or_default();
@@ -163,6 +178,13 @@ impl Stream {
         let values = self.request.headers.iter().filter(|(name, _)| is_tag(name));
         let names = values.flat_map(|(_, value)| value.split(|&byte| byte == b','));
         names.map(|name| String::from_utf8_lossy(name).into()).collect()
+    }
+
+    /// How many headers the response has, `:status` included, and how many trailers.
+    pub fn field_counts(&self) -> (u32, u32) {
+        let fields = &self.response.headers;
+        let trailers = fields.iter().filter(|(name, _)| name.starts_with(TRAILER)).count() as u32;
+        (fields.len() as u32 - trailers + 1, trailers)
     }
 
     pub fn take_origin_response(&mut self) {

@@ -1,6 +1,7 @@
 //! The built `levee.wasm`, in the harness.
 
 mod addresses;
+mod bodies;
 mod breakdown;
 mod bursts;
 mod certificates;
@@ -9,11 +10,13 @@ mod conditions;
 mod connections;
 mod counting;
 mod crossings;
+mod graphql;
 mod harness;
 mod hosts;
 mod keys;
 mod lateness;
 mod leases;
+mod llm;
 mod lookups;
 mod matching;
 mod outages;

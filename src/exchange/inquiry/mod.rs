@@ -3,9 +3,12 @@
 //! An inquiry goes as far as the worker's own memory takes it, and then waits for an [`Update`] from
 //! the limiter's client. `fallback` has what it does when the limiter cannot decide.
 
+mod deferred;
 mod fallback;
 
 use alloc::rc::Rc;
+
+use deferred::BodyRound;
 
 use super::Context;
 use super::hold::{Charge, Hold, Holds, Place};
@@ -14,6 +17,7 @@ use crate::client::{Availability, Cause, CentralPermit, Charged, Update};
 use crate::config::{AccountCheck, Action, Config, Policy, Stage};
 use crate::decision::{Decision, Outcome};
 use crate::local::{CounterStore, Owner};
+use crate::matching::Match;
 use crate::prelude::*;
 use crate::request::StreamId;
 use crate::telemetry::Stat;
@@ -59,6 +63,7 @@ pub(crate) struct Inquiry {
     certainty: Certainty,
     /// What is yet to be decided.
     hits: Vec<Hit>,
+    body_round: BodyRound,
 }
 
 impl Inquiry {
@@ -78,6 +83,7 @@ impl Inquiry {
             identity,
             certainty: Certainty::Known,
             hits,
+            body_round: BodyRound::NotNeeded,
         }
     }
 
@@ -91,6 +97,9 @@ impl Inquiry {
         holds: &mut Holds,
         context: &mut Context<impl CounterStore>,
     ) -> Progress {
+        if matches!(self.body_round, BodyRound::Begun) && self.is_decided() {
+            return Progress::Decided;
+        }
         if let Some(identity) = self.identity {
             self.principal = self.principal.resolved(identity);
             self.take_identity(identity, holds, context);
@@ -252,13 +261,9 @@ impl Inquiry {
             }
             let is_verified = !is_presumed
                 && policy.is_verified(!hit.is_unverified, account, self.principal.address);
-            batch.add(
-                hit.policy,
-                policy,
-                rule,
-                Owner::of(policy, account, &subject, is_verified),
-                hit.cost,
-            );
+            let Hit { policy: index, cost, optional, account_check, .. } = *hit;
+            let matched = Match { policy: index, cost, optional, account_check };
+            batch.add(matched, policy, rule, Owner::of(policy, account, &subject, is_verified));
         }
         batch.commit(
             &config.policies,
@@ -463,7 +468,9 @@ impl Inquiry {
             status.remaining = status.remaining.saturating_add(leased);
         }
         self.decision.add(status);
-        if result.receipt.is_none() || !policy.settlement.can_free_room() {
+        if result.receipt.is_none()
+            || !(policy.settlement.can_free_room() || self.awaits_body_round())
+        {
             return;
         }
         let (counter, account) = (CounterRef::of(self.principal, hit), self.decision.account);

@@ -10,6 +10,12 @@ use core::fmt;
 pub enum Unreadable {
     /// Longer than `max_body`. Whoever collects the body finds this, since the readers get it whole.
     TooLarge,
+    /// The client took too long to send it.
+    TooSlow,
+    /// The worker holds too many other bodies.
+    NoRoom,
+    /// Trailers came after some of the body had been taken out of the stream, which can then not be put back.
+    HasTrailers,
     TooManyFields,
     Compressed,
     Charset,
@@ -31,6 +37,8 @@ impl Unreadable {
         match self {
             Self::TooLarge | Self::TooManyFields => 413,
             Self::Compressed | Self::Charset | Self::TransferEncoding => 415,
+            Self::TooSlow => 408,
+            Self::NoRoom => 503,
             _ => 400,
         }
     }
@@ -39,6 +47,9 @@ impl Unreadable {
     pub fn code(self) -> &'static str {
         match self {
             Self::TooLarge => "body_too_large",
+            Self::TooSlow => "body_too_slow",
+            Self::NoRoom => "no_room_for_body",
+            Self::HasTrailers => "body_has_trailers",
             Self::TooManyFields => "too_many_fields",
             Self::Compressed => "compressed_body",
             Self::Charset => "unsupported_charset",
@@ -61,6 +72,9 @@ impl fmt::Display for Unreadable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::TooLarge => "The body is too large.",
+            Self::TooSlow => "The body took too long to arrive.",
+            Self::NoRoom => "The proxy has no room to hold the body. Try again.",
+            Self::HasTrailers => "A body of this size cannot have trailers here. Send it without.",
             Self::TooManyFields => "The request has too many fields, parts or batched queries.",
             Self::Compressed => "The body is compressed. Send it without a Content-Encoding.",
             Self::Charset => "The body's charset is not supported. Send it as UTF-8.",

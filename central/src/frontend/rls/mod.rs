@@ -243,6 +243,7 @@ fn direct_item(name: &[u8], request: &Described) -> Result<Item, String> {
         want: 0,
         holding: None,
         account_check: AccountCheck::Done,
+        optional: 0,
     };
     let principal = Principal { credential: Credential::Account(account), address: None };
     Ok(Item { principal, purpose: Purpose::Decide, request: 0, hits: vec![hit] })

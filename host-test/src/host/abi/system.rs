@@ -77,10 +77,30 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
             let bytes = match (buffer, state.roots.get(&state.context)) {
                 (PLUGIN_CONFIGURATION, Some(root)) => &root.policy[..],
                 (CALL_RESPONSE_BODY, _) if let Some((_, body)) = &state.call_end => body,
+                (REQUEST_BODY | RESPONSE_BODY, _)
+                    if let Some(stream) = state.streams.get(&state.context)
+                        && let Some(chunk) = &stream.chunk =>
+                {
+                    chunk
+                }
                 _ => return Ok(NOT_FOUND),
             };
             state.outgoing.extend(bytes.iter().skip(start as usize).take(most as usize));
             give(&mut call, start_at, length_at)
+        },
+    )?;
+    linker.func_wrap(
+        "env",
+        "proxy_set_buffer_bytes",
+        |mut call: Call, buffer: u32, start: u32, replaced: u32, bytes: u32, length: u32| {
+            let (guest, state) = enter(&mut call);
+            let chunk = state.stream().and_then(|stream| stream.chunk.as_mut());
+            let (REQUEST_BODY | RESPONSE_BODY, 0, Some(chunk)) = (buffer, start, chunk) else {
+                return BAD_ARGUMENT;
+            };
+            let replaced = chunk.len().min(replaced as usize);
+            chunk.splice(..replaced, guest.bytes(bytes, length).iter().copied());
+            OK
         },
     )?;
     linker.func_wrap(

@@ -40,9 +40,13 @@ impl GraphQlRefusal {
 
     /// The JSON body of a GraphQL response that reports this refusal.
     pub fn body(self) -> String {
-        let error =
-            format!(r#"{{"message": "{self}", "extensions": {{"code": "{}"}}}}"#, self.code());
-        match self.cost() {
+        GraphQlRefusal::body_of(self.code(), &self.to_string(), self.cost())
+    }
+
+    /// The same for any error. `message` must have no character that JSON would have to escape.
+    pub fn body_of(code: &str, message: &str, cost: Option<u64>) -> String {
+        let error = format!(r#"{{"message": "{message}", "extensions": {{"code": "{code}"}}}}"#);
+        match cost {
             Some(cost) => format!(r#"{{"errors": [{error}], "extensions": {{"cost": {cost}}}}}"#),
             None => format!(r#"{{"errors": [{error}]}}"#),
         }

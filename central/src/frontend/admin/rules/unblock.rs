@@ -260,6 +260,7 @@ fn reset(policy: usize, principal: Principal, parts: Option<Subject>) -> Item {
         want: 0,
         holding: None,
         account_check: AccountCheck::Done,
+        optional: 0,
     };
     Item { principal, purpose: Purpose::Reset, request: 0, hits: vec![hit] }
 }

@@ -3,6 +3,8 @@
 //! The policies that need nothing but the headers are decided first, so that a flood never reaches
 //! the limiter.
 
+mod body;
+
 use super::hold::{Hold, Holds};
 use super::inquiry::Inquiry;
 use super::{Context, Exchange};
@@ -13,14 +15,15 @@ use crate::local::{CounterStore, Owner};
 use crate::matching::{self, Caller, Match, Matcher};
 use crate::prelude::*;
 use crate::request::key::{Key, Part};
-use crate::request::{Request, StreamId};
+use crate::request::{Request, Stream, StreamId};
 use crate::wire::report::UsageQuestion;
-use crate::wire::{Credential, Principal};
+use crate::wire::{Credential, Hit, Principal};
 
 pub(crate) struct Intake {
     matcher: Matcher,
     /// Whether what is learnt about a caller later can undo a charge that is made on arrival.
     may_undo_charges: bool,
+    reads_bodies: bool,
     // These are kept between requests, to spare allocations.
     matches: Vec<Match>,
     subject: Vec<u8>,
@@ -33,6 +36,7 @@ impl Intake {
         Intake {
             matcher: Matcher::new(&config.policies),
             may_undo_charges: counts_callers_here || !config.exempt.accounts.is_empty(),
+            reads_bodies: config.policies.iter().any(Policy::reads_body),
             matches: Vec::new(),
             subject: Vec::new(),
         }
@@ -41,7 +45,7 @@ impl Intake {
     pub fn start<'a>(
         &mut self,
         stream: StreamId,
-        caller: &Caller<'a, impl Request>,
+        caller: &Caller<'a, impl Stream>,
         config: &'a Config,
         context: &mut Context<impl CounterStore>,
     ) -> Exchange {
@@ -71,6 +75,7 @@ impl Intake {
             &mut self.matches,
         )
         .and_then(|()| {
+            self.take_body_matches(config);
             let credential = matching::credential(caller, config)?;
             let (cache, backlog) = context.client.cache_and_backlog();
             let identity = cache.identify(credential, backlog, context.now);
@@ -105,7 +110,7 @@ impl Intake {
     fn decide_or_inquire<'a>(
         &mut self,
         stream: StreamId,
-        caller: &Caller<'a, impl Request>,
+        caller: &Caller<'a, impl Stream>,
         config: &'a Config,
         decision: &mut Decision,
         holds: &mut Holds,
@@ -113,6 +118,8 @@ impl Intake {
     ) -> Result<Option<Inquiry>, Outcome> {
         matching::find_matches(caller, config, &mut self.matcher, context.now, &mut self.matches)?;
         let needed = matching::needed_credential(&self.matches, caller, config)?;
+        let deferred = self.take_body_matches(config);
+        decision.dialect = body::dialect(&deferred, config, caller.request);
         let credential = needed.unwrap_or_default();
         let (cache, backlog) = context.client.cache_and_backlog();
         let identity = cache.identify(credential, backlog, context.now);
@@ -126,40 +133,61 @@ impl Intake {
             self.decide_on_arrival(caller, config, decision, holds, context)?;
         }
 
-        let mut hits = Vec::new();
-        for matched in &self.matches {
-            // Until the key has been looked up, any tier's policies may be the ones that apply.
-            let applies = |policy: &&Policy| {
-                (policy.stage() != Stage::Arrival || (defers_denials && policy.denies()))
-                    && identity.is_none_or(|identity| {
-                        policy.tiers.cover(config.plans.tier_of(identity.account))
-                    })
-            };
-            if let Some(policy) = config.policies.get(matched.policy).filter(applies) {
-                matching::add_hits(*matched, policy, caller, &mut self.subject, &mut hits)?;
-            }
-        }
-        if needed.is_none() && hits.is_empty() {
+        // Until the key has been looked up, any tier's policies may be the ones that apply.
+        let hits = self.later_hits(caller, config, |policy| {
+            (!policy.is_decided_on_arrival() || (defers_denials && policy.denies()))
+                && identity.is_none_or(|identity| {
+                    policy.tiers.cover(config.plans.tier_of(identity.account))
+                })
+        })?;
+        if needed.is_none() && hits.is_empty() && deferred.is_empty() {
             return Ok(None);
         }
         let has_account = identity.is_some_and(|identity| identity.account.is_some());
         let address = if has_account || needed.is_none() { None } else { caller.address() };
         let principal = Principal { credential, address };
-        Ok(Some(Inquiry::new(
-            stream,
-            core::mem::take(decision),
-            principal,
-            identity,
-            hits,
-            context.now,
-        )))
+        let decision = core::mem::take(decision);
+        let mut inquiry = Inquiry::new(stream, decision, principal, identity, hits, context.now);
+        if !deferred.is_empty() {
+            body::hold_body(stream, &deferred, caller.request, context);
+            inquiry.defer(deferred);
+        }
+        Ok(Some(inquiry))
+    }
+
+    /// Takes the policies that need the body out of the matches.
+    fn take_body_matches(&mut self, config: &Config) -> Vec<Match> {
+        if !self.reads_bodies {
+            return Vec::new();
+        }
+        let reads_body = |matched: &mut Match| {
+            config.policies.get(matched.policy).is_some_and(Policy::reads_body)
+        };
+        self.matches.extract_if(.., reads_body).collect()
+    }
+
+    /// What the request asks of the matching policies that are `left` for its inquiry.
+    fn later_hits<'a>(
+        &mut self,
+        caller: &Caller<'a, impl Request>,
+        config: &'a Config,
+        left: impl Fn(&Policy) -> bool,
+    ) -> Result<Vec<Hit>, Outcome> {
+        let mut hits = Vec::new();
+        for matched in &self.matches {
+            if let Some(policy) = config.policies.get(matched.policy).filter(|policy| left(policy))
+            {
+                matching::add_hits(*matched, policy, caller, &mut self.subject, &mut hits)?;
+            }
+        }
+        Ok(hits)
     }
 
     fn deny_on_arrival(&self, config: &Config, decision: &mut Decision) -> Result<(), Outcome> {
         for matched in &self.matches {
             if let Some(policy) = config.policies.get(matched.policy)
                 && policy.denies()
-                && policy.stage() == Stage::Arrival
+                && policy.is_decided_on_arrival()
             {
                 decision.add_denial(matched.policy, policy);
             }
@@ -190,11 +218,12 @@ impl Intake {
         context: &mut Context<impl CounterStore>,
     ) -> Result<(), Outcome> {
         let mut batch = context.local.batch(context.now);
-        for &Match { policy: index, cost, .. } in &self.matches {
+        for &matched in &self.matches {
+            let index = matched.policy;
             let Some(policy) = config
                 .policies
                 .get(index)
-                .filter(|policy| policy.stage() == Stage::Arrival && !policy.denies())
+                .filter(|policy| policy.is_decided_on_arrival() && !policy.denies())
             else {
                 continue;
             };
@@ -207,13 +236,7 @@ impl Intake {
                 caller,
                 &mut self.subject,
                 |subject, is_verified| {
-                    batch.add(
-                        index,
-                        policy,
-                        rule,
-                        Owner::of(policy, None, subject, is_verified),
-                        cost,
-                    );
+                    batch.add(matched, policy, rule, Owner::of(policy, None, subject, is_verified));
                 },
             )?;
         }

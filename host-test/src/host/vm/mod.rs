@@ -1,5 +1,7 @@
 //! One thread's instance of the module, and the order in which Envoy calls it.
 
+mod bodies;
+
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
@@ -10,7 +12,6 @@ use super::process::{Clock, Process};
 use super::state::{CallEnd, Effect, Root, State};
 use super::stream::{Phase, Stream};
 use super::{Host, Program, pairs};
-use crate::message::TRAILER;
 use crate::{Request, Response, Ticket};
 
 const CONTINUE: u32 = 0;
@@ -46,6 +47,8 @@ pub struct Vm {
     on_tick: Export<u32, ()>,
     on_new_connection: Export<u32, u32>,
     on_request_headers: Export<(u32, u32, u32), u32>,
+    on_request_body: Export<(u32, u32, u32), u32>,
+    on_response_body: Export<(u32, u32, u32), u32>,
     on_response_headers: Export<(u32, u32, u32), u32>,
     on_response_trailers: Export<(u32, u32), u32>,
     on_call_response: Export<(u32, u32, u32, u32, u32), ()>,
@@ -90,6 +93,8 @@ impl Vm {
             on_configure: Export::find(instance, &mut store, "proxy_on_configure"),
             on_tick: Export::find(instance, &mut store, "proxy_on_tick"),
             on_request_headers: Export::find(instance, &mut store, "proxy_on_request_headers"),
+            on_request_body: Export::find(instance, &mut store, "proxy_on_request_body"),
+            on_response_body: Export::find(instance, &mut store, "proxy_on_response_body"),
             on_response_headers: Export::find(instance, &mut store, "proxy_on_response_headers"),
             on_response_trailers: Export::find(instance, &mut store, "proxy_on_response_trailers"),
             on_call_response: Export::find(instance, &mut store, "proxy_on_http_call_response"),
@@ -162,6 +167,7 @@ impl Vm {
         }
         let root = if is_connection { self.connection_root } else { self.current_root };
         let leaves_at_once = request.patience == Some(Duration::ZERO);
+        let first_pause = request.body.first().map(|chunk| chunk.after);
         let context = self.create_context(root, |state, id| {
             let stream =
                 Stream::new(ticket, root, state.clock.elapsed.get(), request, use_remote_address);
@@ -175,7 +181,8 @@ impl Vm {
         let action = match is_connection {
             true => self.on_new_connection.call(&mut self.store, context, context),
             false => {
-                self.on_request_headers.call(&mut self.store, context, (context, header_count, 1))
+                let arguments = (context, header_count, first_pause.is_none().into());
+                self.on_request_headers.call(&mut self.store, context, arguments)
             }
         };
         if action.unwrap_or(CONTINUE) == CONTINUE
@@ -183,21 +190,32 @@ impl Vm {
         {
             self.state().effects.push_back(Effect::Forward { context });
         }
+        if let Some(after) = first_pause {
+            self.state().effects.push_back(Effect::Upload { context, after });
+        }
         context
     }
 
-    /// Passes a request on, and returns how long the origin will take.
+    /// Passes on what the module has held of a request. Once that is all of it, returns how long the
+    /// origin will take.
     pub fn forward(&mut self, context: u32) -> Option<Duration> {
         let now = self.state().clock.elapsed.get();
         let stream = self.state().streams.get_mut(&context)?;
-        assert!(stream.phase == Phase::Held, "the module resumed a request that it did not hold");
-        stream.phase = Phase::Forwarded;
+        assert!(stream.is_held(), "the module resumed a request that it did not hold");
+        if stream.phase == Phase::Held {
+            stream.phase = Phase::Forwarded;
+            stream.response.tags = stream.tags();
+        }
+        if stream.upload.is_some() && !self.forward_body(context)? {
+            return None;
+        }
+        let stream = self.state().streams.get_mut(&context)?;
         (stream.response.forwarded, stream.response.delay) = (true, now - stream.started);
-        stream.response.tags = stream.tags();
         Some(stream.request.duration)
     }
 
-    /// Shows the module the origin's response, or the module's own local reply, and ends the stream.
+    /// Shows the module the headers of the origin's response, or of its own local reply. Returns the
+    /// response if that ends the stream.
     pub fn respond(&mut self, context: u32) -> Option<(Ticket, Response)> {
         let now = self.state().clock.elapsed.get();
         if self.host() == Host::TrafficServer {
@@ -210,14 +228,22 @@ impl Vm {
             _ => stream.response.delay = now - stream.started,
         }
         stream.phase = Phase::Responding;
-        let fields = &stream.response.headers;
-        let trailer_count =
-            fields.iter().filter(|(name, _)| name.starts_with(TRAILER)).count() as u32;
-        let header_count = fields.len() as u32 - trailer_count + 1;
-        let is_end = u32::from(trailer_count == 0);
+        let (header_count, trailer_count) = stream.field_counts();
+        let is_end = u32::from(trailer_count == 0 && stream.request.origin_body.is_empty());
         self.on_response_headers.call(&mut self.store, context, (context, header_count, is_end));
+        self.go_on_responding(context)
+    }
+
+    /// Waits for the next piece of the origin's body, or else shows any trailers and ends the stream.
+    fn go_on_responding(&mut self, context: u32) -> Option<(Ticket, Response)> {
+        let stream = self.state().streams.get_mut(&context)?;
+        if let Some(after) = stream.request.origin_body.first().map(|chunk| chunk.after) {
+            self.state().effects.push_back(Effect::Download { context, after });
+            return None;
+        }
+        let (_, trailer_count) = stream.field_counts();
         if trailer_count > 0 {
-            self.state().streams.get_mut(&context)?.phase = Phase::Trailing;
+            stream.phase = Phase::Trailing;
             self.on_response_trailers.call(&mut self.store, context, (context, trailer_count));
         }
         self.close(context)
@@ -229,7 +255,10 @@ impl Vm {
         self.on_log.call(&mut self.store, context, context);
         self.on_done.call(&mut self.store, context, context);
         self.on_delete.call(&mut self.store, context, context);
-        let stream = self.state().streams.remove(&context)?;
+        let mut stream = self.state().streams.remove(&context)?;
+        if !stream.response.chunks.is_empty() {
+            stream.response.body = String::from_utf8_lossy(&stream.response.chunks.concat()).into();
+        }
         self.state().roots.entry(stream.root).and_modify(|root| root.open_streams -= 1);
         self.retire_if_drained(stream.root);
         Some((stream.ticket, stream.response))

@@ -1,5 +1,7 @@
 //! Builds what clients are told: the responses to refused requests, and the rate-limit headers.
 
+mod dialects;
+
 use crate::config::{Action, Body, HeaderStyle, JSON};
 use crate::grpc_status::{INVALID_ARGUMENT, PERMISSION_DENIED, RESOURCE_EXHAUSTED, UNAVAILABLE};
 use crate::prelude::*;
@@ -12,6 +14,9 @@ pub const TAG_HEADER: &str = "x-levee-exceeded";
 /// names.
 pub const TAG_SPELLINGS: [&str; 4] =
     [TAG_HEADER, "x_levee_exceeded", "x-levee_exceeded", "x_levee-exceeded"];
+
+/// The response header that tells a client what its GraphQL request has cost.
+pub const COST_HEADER: &str = "x-ratelimit-cost";
 
 /// Some SDKs sleep through any `Retry-After`, even one of weeks, unless they are told not to retry.
 const LONGEST_AUTOMATIC_RETRY: Millis = Millis::MINUTE;
@@ -33,7 +38,13 @@ impl Reply {
     pub fn to(decision: &Decision, config: &Config, now: Timestamp) -> Option<Reply> {
         match decision.outcome {
             Outcome::Admitted => None,
-            Outcome::Limited => Some(Reply::limited(decision.refusal()?, decision, config, now)),
+            Outcome::Limited => {
+                let refusal = decision.refusal()?;
+                let plain = Reply::limited(refusal, decision, config, now);
+                Some(dialects::limited(plain, refusal, decision, config))
+            }
+            Outcome::Unreadable(fault) => Some(dialects::unreadable(fault, decision.dialect)),
+            Outcome::QueryRefused(refusal) => Some(dialects::refused_query(refusal)),
             Outcome::Unavailable(_) => Some(Reply::unavailable()),
             Outcome::Denied => Some(Reply::denied(decision, config)),
             Outcome::RepeatedKey => Some(Reply::error(400, INVALID_ARGUMENT, "levee_repeated_key")),
