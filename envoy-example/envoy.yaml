@@ -48,9 +48,15 @@ static_resources:
                         failure_policy: FAIL_RELOAD
                         reload_config:
                           backoff: { base_interval: 0.1s, max_interval: 1s }
+                        # The origin gets no headers while a policy reads the body.
+                        allow_on_headers_stop_iteration: true
                         vm_config:
                           vm_id: levee
                           runtime: envoy.wasm.runtime.v8
+                          environment_variables:
+                            key_values:
+                              # Tells the module that the HTTP filter has allow_on_headers_stop_iteration.
+                              LEVEE_HOLDS_HEADERS: "1"
                           code:
                             local: { filename: "dist/levee.wasm" }
                         configuration:

@@ -58,7 +58,7 @@ impl Speaks {
     }
 }
 
-/// The environment variables that Envoy passes to the module.
+/// The environment variables that Envoy passes to the module, besides `LEVEE_HOLDS_HEADERS`.
 #[derive(Clone, Copy)]
 pub enum Environment {
     None,
@@ -67,12 +67,9 @@ pub enum Environment {
     TokenAndReports,
 }
 
-const ENVIRONMENT: &str = "\
+const TOKEN: &str = "\
 # The secret for the limiter. Envoy must have it in its own environment.
-environment_variables: { host_env_keys: [LEVEE_TOKEN] }";
-
-const REPORTING_ENVIRONMENT: &str =
-    r#"environment_variables: { host_env_keys: [LEVEE_TOKEN], key_values: { LEVEE_REPORT: "1" } }"#;
+host_env_keys: [LEVEE_TOKEN]";
 
 const RLS_OPTIONS: &str = "
   # Each request is a call, and one that finds no room is admitted.
@@ -214,14 +211,19 @@ impl Filter {
         let policy = policy.replace('\r', "");
         let (blank, rest) = policy.split_at(policy.len() - policy.trim_start().len());
         let policy = blank.replace([' ', '\t'], "") + rest;
-        let environment = match environment {
-            Environment::None => "",
-            Environment::Token => ENVIRONMENT,
-            Environment::TokenAndReports => REPORTING_ENVIRONMENT,
+        let (token, report) = match environment {
+            Environment::None => ("", ""),
+            Environment::Token => (TOKEN, ""),
+            Environment::TokenAndReports => (TOKEN, r#"LEVEE_REPORT: "1""#),
         };
         let module_and_file = fill(
             include_str!("module.yaml"),
-            &[("$ENVIRONMENT", environment), ("$MODULE", &string(module)), ("$POLICY", &policy)],
+            &[
+                ("$TOKEN", token),
+                ("$REPORT", report),
+                ("$MODULE", &string(module)),
+                ("$POLICY", &policy),
+            ],
         );
         let template = match self {
             Filter::Http => include_str!("filter.yaml"),

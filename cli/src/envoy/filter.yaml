@@ -8,4 +8,6 @@ typed_config:
     failure_policy: FAIL_RELOAD
     reload_config:
       backoff: { base_interval: 0.1s, max_interval: 1s }
+    # The origin gets no headers while a policy reads the body.
+    allow_on_headers_stop_iteration: true
     $MODULE_AND_FILE

@@ -6,7 +6,9 @@ mod names;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use levee::Config;
+use levee::config::Action;
 use levee::request::client_ip::ClientIp;
 use minijinja::{Environment, context};
 use names::{Image, image, label, name, namespace};
@@ -115,12 +117,27 @@ pub fn envoy_gateway(arguments: &Arguments) -> Result<String> {
     arguments.render(include_str!("envoy-gateway.yaml.j2"), &file, context! {})
 }
 
+/// Neither `WasmPlugin` nor `EnvoyExtensionPolicy` can set `allow_on_headers_stop_iteration`, so the module
+/// would reject such a file, and the gateway would then limit nothing.
+fn reject_tags_from_bodies(config: &Config) -> Result<()> {
+    for policy in config.policies.iter().filter(|policy| policy.action == Action::Tag) {
+        if let Some(field) = policy.field_reading_body() {
+            bail!(
+                r#"the policy {} has "action": "tag", and its "{field}" reads the body. This gateway cannot set Envoy's allow_on_headers_stop_iteration, so the headers leave before the body is read; remove "action", or use "mode": "shadow""#,
+                policy.name
+            );
+        }
+    }
+    Ok(())
+}
+
 fn is_of_mesh(file: &PolicyFile) -> bool {
     file.config.central.cluster.starts_with("outbound|")
 }
 
 impl Arguments {
     fn render(&self, template: &str, file: &PolicyFile, own: minijinja::Value) -> Result<String> {
+        reject_tags_from_bodies(&file.config)?;
         let (config, trusts_host) =
             (&file.config, matches!(file.config.client_ip, ClientIp::TrustHost));
         ensure!(

@@ -117,7 +117,8 @@ fn a_wrong_set_up_gets_a_metric_and_one_line() {
     for (from, to, metric, fix, status) in [
         (
             "host_env_keys: [LEVEE_TOKEN]",
-            "key_values: { LEVEE_TOKEN: wrong }",
+            // Indented, it joins the `key_values` above it.
+            "  LEVEE_TOKEN: wrong",
             "wrong_token",
             "same LEVEE_TOKEN",
             503,

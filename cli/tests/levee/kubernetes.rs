@@ -243,8 +243,15 @@ fn a_new_pod_of_istio_serves_even_if_the_module_rejects_its_file() {
 #[test]
 fn what_would_silently_fail_is_refused() {
     let closing = r#"{"connections": {"concurrent": 9}, "policies": [{"limit": 1, "window": "1m", "penalty": "1h"}]}"#;
-    let folder = Folder::with(&[("closing.json", closing), ("plain.json", r#"{"policies": []}"#)]);
+    let tagging = r#"{"policies": [{"route": "/login", "key": "body:user", "limit": 1, "window": "1m", "action": "tag"}]}"#;
+    let folder = Folder::with(&[
+        ("closing.json", closing),
+        ("tagging.json", tagging),
+        ("plain.json", r#"{"policies": []}"#),
+    ]);
     for (arguments, cause) in [
+        ("istio --gateway a --config tagging.json", r#"its "key" reads the body"#),
+        ("envoy-gateway --gateway a --config tagging.json", r#"its "key" reads the body"#),
         ("istio --gateway a --config closing.json", r#""table": {"name": "levee"}"#),
         ("envoy-gateway --gateway a --config closing.json", "no wasm network filter"),
         ("istio --gateway a --config plain.json --trusted-hops 1", "trust_proxy_address"),
