@@ -28,6 +28,7 @@ pub mod matching;
 pub mod recent;
 pub mod request;
 pub mod response;
+mod sort;
 pub mod telemetry;
 pub mod time;
 pub mod wire;

@@ -482,3 +482,28 @@ fn a_part_that_is_given_twice_as_a_pair_may_have_either_value() {
     assert_eq!(written, ["10.0.0.0/8", "x y*"]);
     assert!(Condition::of_pairs(&[("agent", "x")]).unwrap_err().contains(r#""agent" is unknown"#));
 }
+
+#[test]
+fn until_is_read_as_the_calendar_library_reads_it() {
+    let fields = |time: &str| format!(r#""action": "deny", "until": "{time}""#);
+    for time in [
+        "2030-01-09T00:00:00Z",
+        "2028-02-29t23:59:59.5z",
+        "2030-12-31 23:00:00.123456789-09:30",
+        "9999-01-01T00:00:00+14:00",
+    ] {
+        let expected = time.parse::<jiff::Timestamp>().unwrap().as_millisecond() as u64;
+        assert_eq!(policy(&fields(time)).until, Some(levee::Timestamp(expected)), "{time}");
+    }
+    for time in [
+        "2030-01-09T00:00:00",
+        "2030-02-29T00:00:00Z",
+        "2030-01-09T24:00:00Z",
+        "2030-01-09T00:00:00.Z",
+        "2030-1-9T00:00:00Z",
+        "2030-01-09T00:00:00Z+01:00",
+        "2030-01-09T00:00:00+1",
+    ] {
+        assert_one_fault(file(&fields(time)), "is not a date and time with a zone");
+    }
+}

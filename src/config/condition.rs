@@ -90,8 +90,11 @@ impl Condition {
     }
 
     /// Control planes reorder fields, so the entries are put in an order of their own.
-    fn new(mut entries: Vec<Entry>) -> Condition {
-        entries.sort_by(|a, b| a.part.cmp(&b.part));
+    fn new(unordered: Vec<Entry>) -> Condition {
+        let mut entries: Vec<Entry> = Vec::new();
+        for entry in unordered {
+            entries.insert(entries.partition_point(|other| other.part <= entry.part), entry);
+        }
         Condition { entries: entries.into() }
     }
 

@@ -9,6 +9,7 @@ use crate::request::authorization;
 use crate::request::body::FieldName;
 use crate::request::key::{ApiKeySource, Key, Part};
 use crate::request::route::{PathReader, Pattern};
+use crate::sort::sort;
 
 const MAX_PARTS: usize = 8;
 const MAX_API_KEY_SOURCES: usize = 8;
@@ -37,7 +38,7 @@ pub fn key(policy: &Object, routes: Option<&[Pattern]>) -> Option<Key> {
                 check_routes(&part, routes).map(|()| part)
             })
         })?;
-        parts.sort();
+        sort(&mut parts);
         parts.dedup();
         if parts.len() > 1 && parts.contains(&Part::Global) {
             return list.fault(

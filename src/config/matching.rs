@@ -8,6 +8,7 @@ use super::key::header_name;
 use crate::config::Cost;
 use crate::prelude::*;
 use crate::request::route::Pattern;
+use crate::sort::sort;
 use crate::{Rule, Units};
 
 /// The most entries in each of a policy's lists.
@@ -166,6 +167,6 @@ fn priced_routes(
         (core::cmp::Reverse((pattern.specificity(), *cost)), place)
     });
     let mut ranks: Vec<_> = ranks.collect();
-    ranks.sort();
+    sort(&mut ranks);
     ranks.into_iter().map(|(_, place)| priced.get(place).cloned()).collect()
 }

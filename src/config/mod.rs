@@ -10,6 +10,7 @@ mod count;
 pub mod duration;
 mod fault;
 mod hosts;
+mod instant;
 pub mod json;
 mod key;
 mod matching;
@@ -34,6 +35,7 @@ use crate::prelude::*;
 use crate::request::body::llm::Prices;
 use crate::request::client_ip::ClientIp;
 use crate::request::key::{ApiKeySource, Part};
+use crate::sort::sort;
 pub use condition::{Condition, Entry, MAX_WILDCARDS};
 pub use connections::ConnectionLimits;
 pub(crate) use count::ResponseStatus;
@@ -183,7 +185,7 @@ fn read(file: &Object, lacks: &str) -> Option<Config> {
     let counts_certificates = policies.iter().any(|policy| policy.reads(&Part::ClientCert));
     let mut cost_headers: Vec<String> =
         policies.iter().filter_map(|policy| policy.cost.response_header.clone()).collect();
-    cost_headers.sort();
+    sort(&mut cost_headers);
     cost_headers.dedup();
     let config = Config {
         cost_headers,

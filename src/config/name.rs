@@ -9,6 +9,7 @@ use crate::hash::stable_hash;
 use crate::prelude::*;
 use crate::request::key::{Key, Part};
 use crate::request::route::Pattern;
+use crate::sort::sort;
 use crate::{Millis, Rule};
 
 const MAX_BYTES: usize = 64;
@@ -76,7 +77,7 @@ pub fn derived(policy: &Object, routes: &[Pattern], tiers: &Tiers, limit: Limit)
 
 fn slugs<'t>(texts: impl Iterator<Item = &'t str>) -> Vec<String> {
     let mut slugs: Vec<String> = texts.map(slug).collect();
-    slugs.sort();
+    sort(&mut slugs);
     slugs
 }
 

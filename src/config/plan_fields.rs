@@ -13,6 +13,7 @@ use crate::config::{Central, IdentityClaims, Plans, Tiers};
 use crate::config::{OnFailure, Scope};
 use crate::prelude::*;
 use crate::request::key::Part;
+use crate::sort::sort;
 use crate::{Config, Millis, Policy};
 
 pub const IDENTITY_FIELDS: &[&str] = &["account", "tier"];
@@ -80,7 +81,7 @@ pub fn plans(file: &Object, policies: Option<&[Policy]>) -> Option<Plans> {
 fn anonymous_tier(file: &Object, tiers: &HashMap<TierId, String>) -> Option<Option<TierId>> {
     let find = |name: &str| Some(TierId::of(name.as_bytes())).filter(|id| tiers.contains_key(id));
     let mut names: Vec<&str> = tiers.values().map(String::as_str).collect();
-    names.sort_unstable();
+    sort(&mut names);
     match (file.get("anonymous_tier"), &names[..]) {
         (_, []) => {
             file.useless("anonymous_tier", "no policy names a tier");

@@ -3,13 +3,13 @@
 use super::json::{Node, Object};
 use super::matching::{self, MAX_ENTRIES};
 use super::name::{self, Names};
-use super::{abuse, body, condition, count, key, plan_fields, rule, template};
+use super::{abuse, body, condition, count, instant, key, plan_fields, rule, template};
 use crate::algorithm::Penalty;
 use crate::config::Tiers;
 use crate::config::{Action, Body, Condition, Limit, MAX_WILDCARDS, Scope, Settlement, Share};
 use crate::prelude::*;
 use crate::request::key::{Key, Part};
-use crate::{Algorithm, Policy, Timestamp};
+use crate::{Algorithm, Policy};
 
 const MAX_POLICIES: usize = 2_000;
 const MAX_DESCRIPTION_BYTES: usize = 1_024;
@@ -102,7 +102,7 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
     let [when, unless] = ["when", "unless"].map(|field| {
         fields.optional(field, None, |node| condition::read(node, routes.as_deref()).map(Some))
     });
-    let until = fields.optional("until", None, |node| node.parsed(instant).map(Some));
+    let until = fields.optional("until", None, |node| node.parsed(instant::parse).map(Some));
     let description = fields.optional("description", None, |node| description(node).map(Some));
     let is_denial = abuse::is_denial(fields);
     let (scope, limit) = if is_denial {
@@ -166,13 +166,6 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
         description: description?,
         response: response?,
     })
-}
-
-fn instant(text: &str) -> Result<Timestamp, &'static str> {
-    let instant: jiff::Timestamp = text.trim().parse().map_err(|_| {
-        "is not a date and time with a zone, such as \"2030-01-09T00:00:00Z\" or \"2030-01-09T09:00:00+01:00\""
-    })?;
-    Ok(Timestamp(u64::try_from(instant.as_millisecond()).unwrap_or(0)))
 }
 
 fn description(node: Node) -> Option<String> {

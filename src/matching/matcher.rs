@@ -103,7 +103,6 @@ impl Matcher {
         self.add_matches(policies, caller, tried, now, matches);
         if let Some(tried) = self.find_triggered(policies, caller) {
             self.add_matches(policies, caller, tried, now, matches);
-            matches.sort_unstable_by_key(|matched| matched.policy);
         }
         // A request can keep the pace of only one queue, so the queue that names it wins.
         if self.has_direct_queue {
@@ -148,7 +147,7 @@ impl Matcher {
         Some(tried)
     }
 
-    /// Adds each policy in `found` that applies.
+    /// Adds each policy in `found` that applies, and keeps `matches` in the file's order.
     fn add_matches(
         &mut self,
         policies: &[Policy],
@@ -180,7 +179,8 @@ impl Matcher {
             }
             let prices = tried.each().map(|spelling| price(policy, found, spelling));
             let cost = prices.max().unwrap_or_default();
-            matches.push(Match { policy: index, cost, optional: 0, account_check });
+            let place = matches.partition_point(|other| other.policy < index);
+            matches.insert(place, Match { policy: index, cost, optional: 0, account_check });
         }
     }
 }

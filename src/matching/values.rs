@@ -8,6 +8,7 @@ use crate::prelude::*;
 use crate::request::key::Part;
 use crate::request::letter_case::push_folded;
 use crate::request::{self, Request};
+use crate::sort::sort;
 
 /// What has been read of the current request. Its lists are kept between requests, to spare allocations.
 #[derive(Clone, Debug, Default)]
@@ -43,7 +44,7 @@ impl<'a> Readings<'a> {
 impl Values {
     pub fn new<'p>(parts: impl Iterator<Item = &'p Part>) -> Values {
         let mut parts: Vec<Part> = parts.cloned().collect();
-        parts.sort();
+        sort(&mut parts);
         parts.dedup();
         Values { read: vec![None; parts.len()], parts, ..Values::default() }
     }

@@ -5,6 +5,7 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use ipnet::IpNet;
 
 use crate::prelude::*;
+use crate::sort::sort;
 
 /// The well-known NAT64 prefix, 64:ff9b::/96.
 const NAT64: u128 = 0x0064_ff9b << 96;
@@ -125,7 +126,7 @@ pub struct Networks {
 impl Networks {
     pub fn new(mut networks: Vec<IpNet>) -> Networks {
         // This order puts a network right before the ones inside it.
-        networks.sort_unstable();
+        sort(&mut networks);
         networks.dedup_by(|later, earlier| earlier.contains(&*later));
         Networks { disjoint: networks }
     }

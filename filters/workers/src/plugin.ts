@@ -82,6 +82,6 @@ function namedAlgorithms(text: string): Set<string> {
 function plainJson(text: string): string {
   const keepString = (match: string) => (match.startsWith('"') ? match : " ");
   return text
-    .replace(/"[^"\\]*(?:\\.[^"\\]*)*"|\/\/[^\n]*|\/\*[^]*?\*\//g, keepString)
+    .replace(/"[^"\\]*(?:\\.[^"\\]*)*"|\/\/[^\n]*|\/\*[\s\S]*?\*\//g, keepString)
     .replace(/"[^"\\]*(?:\\.[^"\\]*)*"|,(?=\s*[\]}])/g, keepString);
 }
