@@ -134,6 +134,8 @@ export function importsFor(instance: Instance, setting: Setting): Imports {
         instance.memory.setU32(tokenAt, token);
         return OK;
       },
+      // The module edits only bodies, and this host shows it none.
+      proxy_set_buffer_bytes: () => UNIMPLEMENTED,
       // An isolate has nowhere to keep metrics, has no connections, and never replaces its root context.
       proxy_define_metric: () => UNIMPLEMENTED,
       proxy_increment_metric: () => UNIMPLEMENTED,

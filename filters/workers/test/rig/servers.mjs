@@ -56,7 +56,8 @@ export async function startServer(scope, listener) {
 }
 
 /**
- * Stands before the limiter, notes the path of each call, and holds calls while it is shut.
+ * Stands before the limiter, notes the path of each call, and holds calls while it is shut. Reports and
+ * questions about live rules always pass, since no request waits for them.
  * @param {Scope} scope
  * @param {string} limiter
  */
@@ -74,7 +75,7 @@ export async function startSluice(scope, limiter) {
       });
       call.pipe(onward.on("error", () => answer.destroy()));
     };
-    if (held) held.push(pass);
+    if (held && call.url === "/v1/decide") held.push(pass);
     else pass();
   });
   return {
