@@ -12,13 +12,9 @@ struct Model {
 impl Model {
     fn admits(&self, now: u64, cost: Units) -> bool {
         let Rule { limit, burst, window, algorithm } = self.rule;
-        let (length, limit, cost) = (window.length().0, u64::from(limit), u64::from(cost));
+        let length = window.length().0;
         let spent = |counts: &dyn Fn(u64) -> bool| -> u64 {
-            self.admitted
-                .iter()
-                .filter(|(at, _)| counts(*at))
-                .map(|(_, cost)| u64::from(*cost))
-                .sum()
+            self.admitted.iter().filter(|(at, _)| counts(*at)).map(|(_, cost)| *cost).sum()
         };
         let current = spent(&|at| at / length == now / length);
         match algorithm {
@@ -32,14 +28,14 @@ impl Model {
             // No stretch of time that ends now may hold more than a full bucket and its refill.
             Algorithm::TokenBucket => self.admitted.iter().all(|&(since, _)| {
                 (spent(&|at| at >= since) + cost) * length
-                    <= (limit + u64::from(burst)) * length + limit * (now - since)
+                    <= (limit + burst) * length + limit * (now - since)
             }),
         }
     }
 }
 
 fn rules() -> impl Strategy<Value = Rule> {
-    (prop::sample::select(&Algorithm::ALL[..3]), 4..40u32, 0..10u32, 1..300u64).prop_map(
+    (prop::sample::select(&Algorithm::ALL[..3]), 4..40u64, 0..10u64, 1..300u64).prop_map(
         |(algorithm, limit, burst, length)| {
             let burst = if algorithm == Algorithm::TokenBucket { burst } else { 0 };
             Rule { algorithm, limit, burst, window: Window::every(Millis(length)).unwrap() }
@@ -48,7 +44,7 @@ fn rules() -> impl Strategy<Value = Rule> {
 }
 
 fn traffic() -> impl Strategy<Value = Vec<(u64, Units)>> {
-    prop::collection::vec((prop_oneof![8 => 0..8u64, 1 => 0..700u64], 1..=4u32), 1..120)
+    prop::collection::vec((prop_oneof![8 => 0..8u64, 1 => 0..700u64], 1..=4u64), 1..120)
 }
 
 proptest! {
@@ -82,14 +78,14 @@ proptest! {
             let exact_wait = (0..).find(|wait| model.admits(now + wait, cost)).filter(|&wait| wait > 0);
             prop_assert_eq!(log.wait(&rule, cost, Timestamp(now)), exact_wait.map(Millis));
             if exact_wait.is_none() {
-                log.change(Timestamp(now), cost.into());
+                log.change(Timestamp(now), cost.cast_signed());
                 model.admitted.push((now, cost));
             }
         }
     }
 
     #[test]
-    fn a_counter_is_empty_from_its_expiry_and_no_sooner(rule in rules(), at in 0..10_000u64, cost in 1..=4u32) {
+    fn a_counter_is_empty_from_its_expiry_and_no_sooner(rule in rules(), at in 0..10_000u64, cost in 1..=4u64) {
         let meter = Meter::read(rule, Usage::default(), Timestamp(at)).charge(cost);
         let used_at = |time| Meter::read(rule, meter.usage(), time).used();
         prop_assert_eq!(used_at(meter.expiry()), 0);

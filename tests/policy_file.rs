@@ -41,7 +41,7 @@ fn every_fault_is_reported_at_once_with_its_line_and_the_nearest_name() {
     let expected = [
         (2, r#"unknown field "exmpt" in the file; did you mean "exempt"?"#),
         (4, r#"did you mean "limit"?"#),
-        (5, "limit must be a whole number from 0 to 4294967295"),
+        (5, "limit must be a whole number from 0 to 1000000000000000"),
         (5, r#"window "1 fortnight" is not a length of time"#),
         (6, r#"did you mean "token_bucket"?"#),
         (6, r#"did you mean "header:NAME"?"#),
@@ -194,7 +194,8 @@ fn a_policy_that_cannot_work_says_why() {
         (r#""limit": 5"#, r#"needs the field "window""#),
         (r#""limit": "5", "window": "1m""#, "without quotes"),
         (r#""limit": 1.5, "window": "1m""#, "whole number"),
-        (r#""limit": 4294967296, "window": "1m""#, "from 0 to 4294967295"),
+        (r#""limit": 4294967296, "window": "1m""#, r#""fixed_window" takes up to"#),
+        (r#""limit": 1000000000000001, "window": "1m""#, "from 0 to 1000000000000000"),
         (r#""limit": 5, "window": 60"#, "seconds or milliseconds"),
         (r#""limit": 5, "window": "60""#, "seconds or milliseconds"),
         (r#""limit": 5, "window": "0s""#, "from 1ms to 366d"),

@@ -62,7 +62,7 @@ impl Rig {
         Rig::on(Store::open(folder, 1).unwrap(), BUDGET)
     }
 
-    fn send(&self, clients: impl IntoIterator<Item = Client>, cost: u32) -> Vec<LimitStatus> {
+    fn send(&self, clients: impl IntoIterator<Item = Client>, cost: u64) -> Vec<LimitStatus> {
         let item = |client: Client| {
             let policy = self.config.policies.iter().position(|one| one.name == client.policy);
             let account = |name: &str| {
@@ -84,7 +84,7 @@ impl Rig {
                 principal: Principal { credential, address: None },
                 purpose: Purpose::Decide,
                 // A request of no cost must not free the permits of the one before.
-                request: cost,
+                request: cost.try_into().unwrap(),
                 hits: vec![hit],
             }
         };
@@ -96,16 +96,16 @@ impl Rig {
         results.into_iter().map(|result| result.unwrap().counters[0].status).collect()
     }
 
-    fn charge(&self, client: Client, cost: u32) -> LimitStatus {
+    fn charge(&self, client: Client, cost: u64) -> LimitStatus {
         self.send([client], cost)[0]
     }
 
-    fn remaining(&self, client: Client) -> u32 {
+    fn remaining(&self, client: Client) -> u64 {
         self.charge(client, 0).remaining
     }
 
     /// One request of this cost for each value of the header. None may be refused.
-    fn spray(&mut self, client: Client, ids: Range<u32>, cost: u32) {
+    fn spray(&mut self, client: Client, ids: Range<u32>, cost: u64) {
         for first in ids.step_by(1_000) {
             self.now = self.now + Millis(1);
             let clients = (first..first + 1_000).map(|id| Client { id: Some(id), ..client });

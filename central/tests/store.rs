@@ -23,48 +23,47 @@ fn open(folder: &Path) -> Result<Limiter, StoreError> {
     Ok(Limiter::new(Config::parse(POLICIES.as_bytes()).unwrap(), Store::open(folder, 1)?, "token"))
 }
 
-/// Charges each account under every policy, and returns what the first has used under each.
-fn charge(limiter: &Limiter, accounts: std::ops::Range<u32>, cost: u32) -> Vec<u32> {
-    let item = |number: u32| {
-        let account =
-            Account { id: AccountId::of(number.to_string().as_bytes()), tier: TierId::of(b"pro") };
-        let hits = (0..4)
-            .map(|policy| Hit {
-                policy,
-                parts: None,
-                is_unverified: false,
-                cost,
-                want: 0,
-                holding: None,
-                account_check: Default::default(),
-                optional: 0,
-            })
-            .collect();
-        Item {
-            principal: Principal { credential: Credential::Account(account), address: None },
-            purpose: Purpose::Decide,
-            request: 0,
-            hits,
-        }
+/// A request from the account with this number, under every policy.
+fn item(number: u32, cost: u64) -> Item {
+    let account =
+        Account { id: AccountId::of(number.to_string().as_bytes()), tier: TierId::of(b"pro") };
+    let hit = |policy| Hit {
+        policy,
+        parts: None,
+        is_unverified: false,
+        cost,
+        want: 0,
+        holding: None,
+        account_check: Default::default(),
+        optional: 0,
     };
-    let digest = Config::parse(POLICIES.as_bytes()).unwrap().digest;
-    let call = Call { digest, items: accounts.map(item).collect(), ..Call::default() };
-    let body = limiter.respond(&call, &KeyFile::default().resolve(&call.items), START).unwrap();
+    Item {
+        principal: Principal { credential: Credential::Account(account), address: None },
+        purpose: Purpose::Decide,
+        request: 0,
+        hits: (0..4).map(hit).collect(),
+    }
+}
+
+fn first_result(limiter: &Limiter, call: &Call) -> wire::ItemResult {
+    let body = limiter.respond(call, &KeyFile::default().resolve(&call.items), START).unwrap();
     let Some(CallResponse::Results { mut results, .. }) =
         wire::decode(&body[wire::RESPONSE_MARK.len()..])
     else {
         panic!()
     };
-    results
-        .remove(0)
-        .unwrap()
-        .counters
-        .iter()
-        .map(|counter_result| 100_000 - counter_result.status.remaining)
-        .collect()
+    results.remove(0).unwrap()
 }
 
-fn used(folder: &Path) -> Vec<u32> {
+/// Charges each account under every policy, and returns what the first has used under each.
+fn charge(limiter: &Limiter, accounts: std::ops::Range<u32>, cost: u64) -> Vec<u64> {
+    let digest = Config::parse(POLICIES.as_bytes()).unwrap().digest;
+    let items = accounts.map(|number| item(number, cost)).collect();
+    let result = first_result(limiter, &Call { digest, items, ..Call::default() });
+    result.counters.iter().map(|counter| 100_000 - counter.status.remaining).collect()
+}
+
+fn used(folder: &Path) -> Vec<u64> {
     charge(&open(folder).unwrap(), 0..1, 0)
 }
 
@@ -169,4 +168,26 @@ fn expired_counters_are_freed() {
             limiter.backend().counters_in_memory()
         });
     assert_eq!(live, [4_000, 2_000, 1_000, 0]);
+}
+
+#[test]
+fn usage_of_the_largest_limit_survives_a_restart() {
+    const LIMIT: u64 = 1_000_000_000_000_000;
+    let file = br#"{"policies": [{"name": "q", "tier": "*", "limit": 1e15, "window": "month"}]}"#;
+    let folder = TempDir::new().unwrap();
+    let spend_after_a_start = |cost| {
+        let config = Config::parse(file).unwrap();
+        let mut item = item(0, cost);
+        item.hits.truncate(1);
+        let call = Call {
+            digest: config.digest,
+            items: vec![item],
+            grace: wire::GRACE,
+            ..Call::default()
+        };
+        let limiter = Limiter::new(config, Store::open(folder.path(), 1).unwrap(), "token");
+        let status = first_result(&limiter, &call).counters[0].status;
+        (status.remaining, status.refuses())
+    };
+    assert_eq!([LIMIT - 5, 6, 5].map(spend_after_a_start), [(5, false), (5, true), (0, false)]);
 }

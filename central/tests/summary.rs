@@ -1,6 +1,6 @@
 //! The traffic summary: its size, what it says of proxies and blocks, and the bytes that replicas share in Redis.
 
-use levee::account::AccountId;
+use levee::account::{Account, AccountId, TierId};
 use levee::telemetry::POLICY_STATS;
 use levee::wire::live::{RulesQuestion, Target};
 use levee::wire::report::{
@@ -249,4 +249,33 @@ fn the_second_half_keeps_the_bytes_of_its_version() {
     let written = SharedSummary::from(summary).encode_detail();
     assert_eq!(hex::encode(&written), include_str!("fixtures/summary-detail-v1.txt").trim());
     assert_eq!(SharedSummary::default().with_detail(&written).encode_detail(), written);
+}
+
+#[test]
+fn a_quota_above_32_bits_is_shared_whole_and_leaves_the_board_readable() {
+    const LIMIT: u64 = 1_000_000_000_000_000;
+    let file = br#"{"policies": [{"name": "q", "tier": "*", "limit": 1e15, "window": "month"}]}"#;
+    let config = levee::Config::parse(file).unwrap();
+    let account = Account { id: AccountId::of(b"acme"), tier: TierId::of(b"pro") };
+    let status = levee::LimitStatus {
+        policy: 0,
+        action: levee::config::Action::Refuse,
+        limit: LIMIT,
+        window: levee::Window::Month,
+        remaining: LIMIT / 10,
+        reset: Millis::DAY,
+        wait: None,
+        delay: Millis::ZERO,
+        blocked_for: None,
+    };
+    let mut summary = TrafficSummary::default();
+    summary.add_quota(&config, account, &status, NOW);
+    let written = SharedSummary::from(summary);
+    let listed = |shared: SharedSummary| {
+        let overview = shared.into_summary().overview(0, &|_| None, NOW);
+        [overview.near_quota[0].limit, overview.near_quota[0].remaining]
+    };
+    let board = || SharedSummary::decode(&written.encode()).unwrap();
+    assert_eq!(listed(board()), [u64::from(u32::MAX); 2]);
+    assert_eq!(listed(board().with_detail(&written.encode_detail())), [LIMIT, LIMIT / 10]);
 }

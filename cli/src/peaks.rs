@@ -93,7 +93,7 @@ pub fn measure(config: &Config, traffic: &mut Traffic) -> Result<Vec<Vec<Peak>>>
             } else {
                 Algorithm::SlidingCounter
             };
-            Some(Rule { algorithm, limit: Units::MAX, burst: 0, ..rule })
+            Some(Rule { algorithm, limit: algorithm.max_units(), burst: 0, ..rule })
         })
         .collect();
     let mut clients: Vec<HashMap<Vec<u8>, Peak>> = rules.iter().map(|_| HashMap::new()).collect();
@@ -135,7 +135,7 @@ pub fn measure(config: &Config, traffic: &mut Traffic) -> Result<Vec<Vec<Peak>>>
             };
             let meter = Meter::read(rule, peak.usage, now).charge(matched.cost);
             (peak.usage, peak.units) =
-                (meter.usage(), peak.units.max(Units::MAX - meter.remaining()));
+                (meter.usage(), peak.units.max(meter.used().min(rule.limit)));
         }
         Ok(())
     })?;

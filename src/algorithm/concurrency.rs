@@ -38,15 +38,11 @@ fn period(rule: &Rule, time: Timestamp) -> (u64, u64) {
 /// before.
 fn generation(amount: u64, age: u64) -> Generation {
     let bits = amount >> (u64::from(BITS) * age);
-    Generation {
-        permits: bits as Units & MAX_PERMITS,
-        step: bits >> PERMIT_BITS & ((1 << STEP_BITS) - 1),
-    }
+    Generation { permits: bits & MAX_PERMITS, step: bits >> PERMIT_BITS & ((1 << STEP_BITS) - 1) }
 }
 
 fn with_generation(amount: u64, age: u64, Generation { permits, step }: Generation) -> u64 {
-    let bits =
-        if permits == 0 { 0 } else { step << PERMIT_BITS | u64::from(permits.min(MAX_PERMITS)) };
+    let bits = if permits == 0 { 0 } else { step << PERMIT_BITS | permits.min(MAX_PERMITS) };
     let shift = u64::from(BITS) * age;
     amount & !(((1 << BITS) - 1) << shift) | bits << shift
 }
@@ -63,7 +59,7 @@ impl Arithmetic for Concurrency {
     }
 
     fn used(_: &Rule, usage: Usage) -> u64 {
-        (0..GENERATIONS).map(|age| u64::from(generation(usage.amount, age).permits)).sum()
+        (0..GENERATIONS).map(|age| generation(usage.amount, age).permits).sum()
     }
 
     fn until_used_is(_: &Rule, _: Usage, _: Units) -> Millis {

@@ -24,10 +24,10 @@ impl Arithmetic for FixedWindow {
     }
 
     fn charged(rule: &Rule, usage: Usage, units: Units, spent_at: Timestamp) -> u64 {
-        usage.amount.saturating_add(if_same_window(rule, usage, spent_at, units.into()))
+        usage.amount.saturating_add(if_same_window(rule, usage, spent_at, units))
     }
 
     fn refunded(rule: &Rule, usage: Usage, units: Units, spent_at: Timestamp) -> u64 {
-        usage.amount.saturating_sub(if_same_window(rule, usage, spent_at, units.into()))
+        usage.amount.saturating_sub(if_same_window(rule, usage, spent_at, units))
     }
 }

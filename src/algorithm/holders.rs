@@ -3,7 +3,7 @@
 use alloc::collections::{BTreeMap, BTreeSet};
 
 use super::concurrency::RETRY;
-use super::{Rule, Units, saturate};
+use super::{Rule, Units, narrow};
 use crate::{Millis, Timestamp};
 
 /// The requests that hold a concurrency counter's permits. Each holder has a number, so a call that
@@ -12,13 +12,13 @@ use crate::{Millis, Timestamp};
 #[derive(Clone, Debug, Default)]
 pub struct Holders {
     /// Maps each holder to its permits, and to when it last took or renewed them.
-    by_number: BTreeMap<u64, (Units, Timestamp)>,
+    by_number: BTreeMap<u64, (u32, Timestamp)>,
     by_time: BTreeSet<(Timestamp, u64)>,
     total: u64,
 }
 
 impl Holders {
-    pub fn entries(&self) -> impl Iterator<Item = (u64, Units, Timestamp)> {
+    pub fn entries(&self) -> impl Iterator<Item = (u64, u32, Timestamp)> {
         self.by_number.iter().map(|(holder, (permits, at))| (*holder, *permits, *at))
     }
 
@@ -27,7 +27,8 @@ impl Holders {
         while let Some(&(at, holder)) = self.by_time.last()
             && at.is_before_clock_step(now)
         {
-            self.set(holder, self.by_number.get(&holder).map_or(0, |(permits, _)| *permits), now);
+            let permits = self.by_number.get(&holder).map_or(0, |(permits, _)| *permits);
+            self.set(holder, permits.into(), now);
         }
         while let Some(&(at, holder)) = self.by_time.first()
             && at + rule.window.length() <= now
@@ -42,6 +43,7 @@ impl Holders {
             self.by_time.remove(&(at, holder));
             self.total -= u64::from(permits);
         }
+        let permits = narrow(permits);
         if permits > 0 {
             self.by_number.insert(holder, (permits, now));
             self.by_time.insert((now, holder));
@@ -50,7 +52,7 @@ impl Holders {
     }
 
     pub fn remaining(&self, rule: &Rule) -> Units {
-        rule.limit.saturating_sub(saturate(self.total))
+        rule.limit.saturating_sub(self.total)
     }
 
     /// Returns how long until `cost` fits, or `None` if it fits now, like

@@ -26,7 +26,26 @@ pub use penalty::{Offences, Penalty};
 pub use window::Window;
 
 /// The number type of limits and costs. A request costs one unit unless its policy sets a cost.
-pub type Units = u32;
+pub type Units = u64;
+
+/// The largest limit of a fixed window. A floating-point number holds it exactly, so it survives JSON.
+pub const MAX_UNITS: Units = 1_000_000_000_000_000;
+/// The most that the other algorithms count, because they store more than a plain sum.
+pub const MAX_NARROW_UNITS: Units = u32::MAX as Units;
+
+/// Returns `units` for a field of 32 bits, or the most that it holds.
+pub fn narrow(units: Units) -> u32 {
+    u32::try_from(units).unwrap_or(u32::MAX)
+}
+
+/// Returns `units * numerator / denominator`, rounded down, for a fraction of at most 1. It uses 128 bits
+/// only where it must, because WebAssembly has no instruction for such a division.
+pub fn fraction_of(units: Units, numerator: u64, denominator: u64) -> Units {
+    if let (Ok(units), Ok(numerator)) = (u32::try_from(units), u32::try_from(numerator)) {
+        return u64::from(units) * u64::from(numerator) / denominator;
+    }
+    (u128::from(units) * u128::from(numerator) / u128::from(denominator)) as Units
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Algorithm {
@@ -54,6 +73,11 @@ impl Algorithm {
 
     pub fn is_bucket(self) -> bool {
         matches!(self, Algorithm::TokenBucket | Algorithm::LeakyBucket)
+    }
+
+    /// Returns the most that a rule's limit and burst can be together.
+    pub fn max_units(self) -> Units {
+        if self == Algorithm::FixedWindow { MAX_UNITS } else { MAX_NARROW_UNITS }
     }
 
     pub fn name(self) -> &'static str {
@@ -106,7 +130,7 @@ impl Rule {
     /// Returns how long the last request in a full queue waits.
     pub fn longest_wait(&self) -> Millis {
         let waiting = if self.queues() { self.burst } else { 0 };
-        Millis(self.window.length().times(waiting.into()).0.div_ceil(self.limit.max(1).into()))
+        Millis(self.window.length().times(waiting).0.div_ceil(self.limit.max(1)))
     }
 
     /// Returns the age at which a permit is due for renewal. A quarter of the `ttl` leaves time for a
@@ -118,7 +142,7 @@ impl Rule {
     /// Returns the longest that a full counter can take to empty.
     pub fn memory(&self) -> Millis {
         let windows = self.capacity().div_ceil(self.limit.max(1));
-        self.window.length().times(u64::from(windows) + 1)
+        self.window.length().times(windows + 1)
     }
 }
 
@@ -144,7 +168,7 @@ impl Usage {
     ) -> Option<Usage> {
         let lifetime = (expiry - self.at).0;
         let was_faster =
-            rule.algorithm.is_bucket() && self.amount > lifetime.saturating_mul(rule.limit.into());
+            rule.algorithm.is_bucket() && self.amount > lifetime.saturating_mul(rule.limit);
         was_faster.then(|| Usage {
             at: now,
             amount: (self.amount / lifetime.max(1)).saturating_mul((expiry - now).0.min(lifetime)),
@@ -205,7 +229,7 @@ impl Meter {
     }
 
     pub fn remaining(&self) -> Units {
-        self.rule.capacity().saturating_sub(saturate(self.used()))
+        self.rule.capacity().saturating_sub(self.used())
     }
 
     /// Returns exactly how long until `cost` fits, or `None` if it fits now. A cost that can never fit
@@ -271,12 +295,8 @@ impl Meter {
     }
 
     fn until_used_is(&self, units: Units) -> Option<Millis> {
-        (self.used() > u64::from(units)).then(|| {
+        (self.used() > units).then(|| {
             (self.usage.at - self.now) + arithmetic!(self.rule, until_used_is(self.usage, units))
         })
     }
-}
-
-pub(crate) fn saturate(units: u64) -> Units {
-    Units::try_from(units).unwrap_or(Units::MAX)
 }

@@ -1,6 +1,6 @@
 //! The sliding window counter, which estimates the last window's usage from two fixed windows.
 
-use super::{Arithmetic, Rule, Units, Usage};
+use super::{Arithmetic, Rule, Units, Usage, narrow};
 use crate::{Millis, Timestamp};
 
 /// Counts the current window in full, and the previous window in proportion to its overlap with the
@@ -10,13 +10,13 @@ pub struct SlidingCounter;
 
 #[derive(Clone, Copy)]
 struct Counts {
-    previous: Units,
-    current: Units,
+    previous: u32,
+    current: u32,
 }
 
 impl Counts {
     fn of(usage: Usage) -> Counts {
-        Counts { previous: (usage.amount >> 32) as Units, current: usage.amount as Units }
+        Counts { previous: (usage.amount >> 32) as u32, current: usage.amount as u32 }
     }
 
     fn amount(self) -> u64 {
@@ -25,7 +25,7 @@ impl Counts {
 }
 
 /// Applies `change` to the count of the window that contains `spent_at`.
-fn changed(rule: &Rule, usage: Usage, spent_at: Timestamp, change: impl Fn(Units) -> Units) -> u64 {
+fn changed(rule: &Rule, usage: Usage, spent_at: Timestamp, change: impl Fn(u32) -> u32) -> u64 {
     let mut counts = Counts::of(usage);
     let start = rule.window.around(usage.at).start;
     if spent_at >= start {
@@ -38,13 +38,13 @@ fn changed(rule: &Rule, usage: Usage, spent_at: Timestamp, change: impl Fn(Units
 
 /// Returns the longest overlap, in milliseconds, at which a past window of `count` units counts as at
 /// most `units`.
-fn overlap_weighing(units: Units, count: Units, length: Millis) -> u64 {
+fn overlap_weighing(units: u32, count: u32, length: Millis) -> u64 {
     times_over(units, length.0, count.max(1).into()).0
 }
 
 /// Returns `count * factor / divisor`, and whether there is a remainder. It uses 128 bits only for a
 /// large factor, because WebAssembly has no instruction for such a division.
-fn times_over(count: Units, factor: u64, divisor: u64) -> (u64, bool) {
+fn times_over(count: u32, factor: u64, divisor: u64) -> (u64, bool) {
     if factor <= u32::MAX.into() {
         let product = u64::from(count) * factor;
         return (product / divisor, !product.is_multiple_of(divisor));
@@ -78,6 +78,7 @@ impl Arithmetic for SlidingCounter {
     fn until_used_is(rule: &Rule, usage: Usage, units: Units) -> Millis {
         let Counts { previous, current } = Counts::of(usage);
         let (end, length) = (rule.window.around(usage.at).end, rule.window.length());
+        let units = narrow(units);
         let when = match units.checked_sub(current) {
             Some(spare) => end - Millis(overlap_weighing(spare, previous, length)),
             None => end + length - Millis(overlap_weighing(units, current, length)),
@@ -86,10 +87,10 @@ impl Arithmetic for SlidingCounter {
     }
 
     fn charged(rule: &Rule, usage: Usage, units: Units, spent_at: Timestamp) -> u64 {
-        changed(rule, usage, spent_at, |count| count.saturating_add(units))
+        changed(rule, usage, spent_at, |count| count.saturating_add(narrow(units)))
     }
 
     fn refunded(rule: &Rule, usage: Usage, units: Units, spent_at: Timestamp) -> u64 {
-        changed(rule, usage, spent_at, |count| count.saturating_sub(units))
+        changed(rule, usage, spent_at, |count| count.saturating_sub(narrow(units)))
     }
 }

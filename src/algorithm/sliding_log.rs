@@ -2,7 +2,7 @@
 
 use alloc::collections::VecDeque;
 
-use super::{Rule, Units, saturate};
+use super::{Rule, Units, narrow};
 use crate::{Millis, Timestamp};
 
 /// A record of every charge in the last window. It has no fixed size, so only the central limiter keeps
@@ -10,12 +10,12 @@ use crate::{Millis, Timestamp};
 #[derive(Clone, Debug, Default)]
 pub struct SlidingLog {
     /// The entries are in order of time. Charges in the same millisecond share an entry.
-    entries: VecDeque<(Timestamp, Units)>,
+    entries: VecDeque<(Timestamp, u32)>,
     total: u64,
 }
 
 impl SlidingLog {
-    pub fn entries(&self) -> impl Iterator<Item = (Timestamp, Units)> {
+    pub fn entries(&self) -> impl Iterator<Item = (Timestamp, u32)> {
         self.entries.iter().copied()
     }
 
@@ -41,7 +41,7 @@ impl SlidingLog {
         let existing =
             self.entries.get(index).filter(|(time, _)| *time == at).map(|(_, units)| *units);
         let before = existing.unwrap_or(0);
-        let after = saturate(u64::from(before).saturating_add_signed(units));
+        let after = narrow(u64::from(before).saturating_add_signed(units));
         self.total = self.total - u64::from(before) + u64::from(after);
         if existing.is_some() {
             self.entries.remove(index);
@@ -52,7 +52,7 @@ impl SlidingLog {
     }
 
     pub fn remaining(&self, rule: &Rule) -> Units {
-        rule.limit.saturating_sub(saturate(self.total))
+        rule.limit.saturating_sub(self.total)
     }
 
     /// Returns how long until `cost` fits, or `None` if it fits now, like
@@ -61,8 +61,7 @@ impl SlidingLog {
         let Some(room) = rule.limit.checked_sub(cost).filter(|_| rule.limit > 0) else {
             return Some(rule.window.length());
         };
-        let mut excess =
-            self.total.checked_sub(room.into()).filter(|&excess| excess > 0 && cost > 0)?;
+        let mut excess = self.total.checked_sub(room).filter(|&excess| excess > 0 && cost > 0)?;
         let (last_to_leave, _) = self.entries().find(|(_, units)| {
             excess = excess.saturating_sub((*units).into());
             excess == 0

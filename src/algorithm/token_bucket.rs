@@ -1,6 +1,6 @@
 //! The token bucket, which refills at a steady rate. Queues use the same arithmetic.
 
-use super::{Arithmetic, Rule, Units, Usage};
+use super::{Arithmetic, MAX_NARROW_UNITS, Rule, Units, Usage};
 use crate::{Millis, Timestamp};
 
 /// The stored amount is the number of missing tokens, times the window's length in milliseconds. At that
@@ -8,11 +8,11 @@ use crate::{Millis, Timestamp};
 pub struct TokenBucket;
 
 fn scaled(rule: &Rule, units: Units) -> u64 {
-    u64::from(units).saturating_mul(rule.window.length().0)
+    units.min(MAX_NARROW_UNITS).saturating_mul(rule.window.length().0)
 }
 
 fn refill(rule: &Rule, elapsed: Millis) -> u64 {
-    elapsed.0.saturating_mul(rule.limit.into())
+    elapsed.0.saturating_mul(rule.limit)
 }
 
 impl Arithmetic for TokenBucket {
@@ -26,7 +26,7 @@ impl Arithmetic for TokenBucket {
 
     fn until_used_is(rule: &Rule, usage: Usage, units: Units) -> Millis {
         let excess = usage.amount.saturating_sub(scaled(rule, units));
-        Millis(excess.div_ceil(rule.limit.max(1).into()))
+        Millis(excess.div_ceil(rule.limit.max(1)))
     }
 
     fn charged(rule: &Rule, usage: Usage, units: Units, spent_at: Timestamp) -> u64 {

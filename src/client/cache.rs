@@ -244,7 +244,6 @@ fn mirror(
     local.overwrite(counter, told, now, |stored, current| {
         let may_be_newer = stored.at >= newer_from && current.used() >= told.used();
         let lag = told.used().checked_sub(current.used());
-        may_be_newer
-            || (may_lag && lag.is_some_and(|lag| lag < u64::from(told.remaining() / MIRROR_PARTS)))
+        may_be_newer || (may_lag && lag.is_some_and(|lag| lag < told.remaining() / MIRROR_PARTS))
     });
 }

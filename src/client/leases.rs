@@ -138,7 +138,7 @@ impl Leases {
         }
         demand.wished_at = Some(now);
         // Twice the rate, so that a steady client's lease ends by time, and renewals can share a call.
-        (rate.saturating_mul(2).saturating_mul(cost), holding)
+        ((2 * Units::from(rate)).saturating_mul(cost), holding)
     }
 
     pub fn holding(&self, key: &CounterKey) -> Units {

@@ -1,5 +1,6 @@
 //! Turns items into the body of a call, and its reply back into a result for each item.
 
+use alloc::borrow::Cow;
 use alloc::rc::Rc;
 
 use super::CallError;
@@ -89,6 +90,11 @@ impl Protocol {
         }
         self.downgraded_at.take_if(|at| !at.is_within(DOWNGRADE_LASTS, now));
         let form = Form { has_file: self.sends_file, has_additions: self.downgraded_at.is_none() };
+        let mut items = Cow::Borrowed(items);
+        if !form.has_additions {
+            items.to_mut().iter_mut().for_each(Item::narrow);
+        }
+        let items = &*items;
         let call = wire::Call {
             digest: self.config.digest,
             file: form.has_file.then(|| self.file.clone()),

@@ -55,7 +55,7 @@ pub fn connections(file: &Object, client_ip: Option<&ClientIp>) -> Option<Connec
     }
     let fields = node.object(CONNECTIONS_FIELDS)?;
     let concurrent = fields.optional("concurrent", None, |node| {
-        node.integer(1..=crate::algorithm::MAX_PERMITS).map(|limit| Some(rule::permits(limit)))
+        node.wide_integer(1..=crate::algorithm::MAX_PERMITS).map(|limit| Some(rule::permits(limit)))
     });
     let rate = match fields.get("limit").or(fields.get("window")) {
         Some(_) => rule::read(&fields).map(Limit::rule)?,

@@ -127,7 +127,7 @@ fn llm(node: Node, cost: &Object, rule: Option<Rule>) -> Option<LlmCost> {
         ("output_tokens", Measure::OutputTokens),
         ("money", Measure::Money),
     ])?;
-    let limit = rule.filter(|_| measure != Measure::Money).map(|rule| u64::from(rule.limit));
+    let limit = rule.filter(|_| measure != Measure::Money).map(|rule| rule.limit);
     let usual = limit.map_or(DEFAULT_OUTPUT, |limit| limit.min(DEFAULT_OUTPUT));
     let default_output =
         cost.optional("default", usual, |node| node.integer(0..=u32::MAX).map(u64::from));

@@ -212,8 +212,14 @@ impl<'a> Node<'a> {
     /// Reads a whole number. It also accepts `20.0` and `4e9`, because control planes rewrite whole
     /// numbers that way.
     pub fn integer(self, range: RangeInclusive<u32>) -> Option<u32> {
+        let (start, end) = range.into_inner();
+        self.wide_integer(start.into()..=end.into()).map(|whole| whole as u32)
+    }
+
+    /// As [`integer`](Node::integer), for a range that ends below 2^53.
+    pub fn wide_integer(self, range: RangeInclusive<u64>) -> Option<u64> {
         let number = self.number()?;
-        let whole = Some(number as u32).filter(|whole| f64::from(*whole) == number);
+        let whole = Some(number as u64).filter(|whole| *whole as f64 == number);
         whole.filter(|whole| range.contains(whole)).or_else(|| {
             self.fault(format_args!(
                 "must be a whole number from {} to {}",

@@ -5,6 +5,7 @@ use super::body_cost;
 use super::fault::{quoted, suggestion};
 use super::json::{Node, Object};
 use super::key::header_name;
+use crate::algorithm::MAX_UNITS;
 use crate::config::Cost;
 use crate::prelude::*;
 use crate::request::route::Pattern;
@@ -89,7 +90,7 @@ pub fn cost(
     rule: Option<Rule>,
 ) -> Option<Cost> {
     let units = |node: Node| match (
-        node.integer(0..=Units::MAX)?,
+        node.wide_integer(0..=rule.map_or(MAX_UNITS, |rule| rule.algorithm.max_units()))?,
         rule.map_or(0, |rule| rule.capacity().max(rule.limit)),
     ) {
         (cost, capacity) if capacity > 0 && cost > capacity => node.fault(format_args!(

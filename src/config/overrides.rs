@@ -22,7 +22,12 @@ impl Override {
     /// `rule` is what the account would have without this override. `None` is unlimited.
     pub fn applied_to(self, rule: Option<Rule>, policy: &Policy) -> Option<Rule> {
         match self {
-            Override::Units(limit) => Some(Rule { limit, ..policy.shape()? }),
+            Override::Units(limit) => {
+                let shape = policy.shape()?;
+                // A live override can outlast the algorithm that it was checked against.
+                let most = shape.algorithm.max_units() - shape.burst;
+                Some(Rule { limit: limit.min(most), ..shape })
+            }
             Override::Percent(percent) => {
                 let scaled = |units: Units| {
                     let exact = (u128::from(units) * u128::from(percent)).div_ceil(100);

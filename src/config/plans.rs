@@ -139,8 +139,8 @@ fn allowance(rule: &Rule, cost: Units) -> [u64; 3] {
         if rule.holds_permits() && rule.limit > 0 && span > Millis::ZERO {
             return u64::MAX;
         }
-        let renewed = (span.0 / rule.window.length().0).saturating_mul(rule.limit.into());
-        renewed.saturating_add(rule.capacity().into()) / u64::from(cost.max(1))
+        let renewed = (span.0 / rule.window.length().0).saturating_mul(rule.limit);
+        renewed.saturating_add(rule.capacity()) / cost.max(1)
     })
 }
 

@@ -4,7 +4,7 @@ use core::num::NonZeroU64;
 
 use super::json::{Node, Object};
 use super::{Limit, duration};
-use crate::algorithm::MAX_PERMITS;
+use crate::algorithm::{MAX_NARROW_UNITS, MAX_PERMITS, MAX_UNITS};
 use crate::prelude::*;
 use crate::{Algorithm, Millis, Rule, Units, Window};
 
@@ -48,7 +48,7 @@ pub fn read(policy: &Object) -> Option<Limit> {
         policy.useless("ttl", "only the algorithm \"concurrency\" has one");
         policy.require("window").and_then(duration::window)
     };
-    let burst = policy.optional("burst", 0, |node| node.integer(0..=Units::MAX));
+    let burst = policy.optional("burst", 0, |node| node.wide_integer(0..=MAX_NARROW_UNITS));
     let algorithm = match written? {
         Some(algorithm) => algorithm,
         None if policy.get("burst").is_some() => Algorithm::TokenBucket,
@@ -101,15 +101,19 @@ fn ttl(node: Node) -> Option<Window> {
 /// Returns an error message if the rule's numbers are too large for its algorithm.
 pub fn excess(rule: &Rule) -> Option<String> {
     Some(match rule.algorithm {
-        _ if rule.limit.checked_add(rule.burst).is_none() => {
-            format!("and burst together can be at most {}", Units::MAX)
-        }
+        Algorithm::FixedWindow if rule.limit > MAX_UNITS => format!("can be at most {MAX_UNITS}"),
         Algorithm::SlidingLog if rule.limit > MAX_LOG_LIMIT => {
             format!("of a \"sliding_log\" can be at most {MAX_LOG_LIMIT}; use \"sliding_counter\"")
         }
         Algorithm::Concurrency if rule.limit > MAX_PERMITS => {
             format!("of \"concurrency\" can be at most {MAX_PERMITS}")
         }
+        algorithm if rule.limit.saturating_add(rule.burst) > algorithm.max_units() => format!(
+            "{} can be at most {} with \"{}\"; \"algorithm\": \"fixed_window\" takes up to {MAX_UNITS}",
+            if rule.burst > 0 { "and burst together" } else { "of this policy" },
+            algorithm.max_units(),
+            algorithm.name()
+        ),
         _ if rule.longest_wait() > MAX_WAIT => format!(
             "would have the last of the burst wait {}, and a queue holds a request for at most {MAX_WAIT}",
             rule.longest_wait()
@@ -123,6 +127,6 @@ pub fn limit(node: Node) -> Option<Option<Units>> {
     match node.as_text() {
         Some(text) if text.trim().eq_ignore_ascii_case("unlimited") => Some(None),
         Some(_) => node.fault("must be a number without quotes, or \"unlimited\""),
-        None => node.integer(0..=Units::MAX).map(Some),
+        None => node.wide_integer(0..=MAX_UNITS).map(Some),
     }
 }

@@ -2,7 +2,7 @@
 
 use super::hold::Holds;
 use super::llm_call::LlmCall;
-use crate::algorithm::{Units, saturate};
+use crate::algorithm::Units;
 use crate::config::{Config, Policy, ResponseStatus};
 use crate::grpc_status;
 use crate::prelude::*;
@@ -79,7 +79,7 @@ impl<'c> Findings<'c> {
             return Some(if is_counted { usual } else { 0 });
         }
         if let Some((cost, (call, prices))) = policy.cost.llm().zip(self.llm_call) {
-            return Some(call.final_cost(cost, prices).map_or(usual, saturate));
+            return Some(call.final_cost(cost, prices).unwrap_or(usual));
         }
         let header = policy.cost.response_header.as_deref();
         match self.costs.iter().find(|(name, _)| header == Some(*name)) {
@@ -106,5 +106,5 @@ fn parse_cost(value: &[u8]) -> Option<Units> {
     let number: f64 =
         text.parse().ok().filter(|_| text.ends_with(|last: char| !last.is_alphabetic()))?;
     let whole = number as Units;
-    (number >= 0.0).then(|| whole.saturating_add((f64::from(whole) < number).into()))
+    (number >= 0.0).then(|| whole.saturating_add(((whole as f64) < number).into()))
 }

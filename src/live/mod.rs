@@ -9,12 +9,12 @@ mod policies;
 pub(crate) use feed::Feed;
 pub use policies::added_policies;
 
+use crate::Policy;
 use crate::config::{self, Config, Override};
 pub use crate::local::clients_in;
 use crate::prelude::*;
 use crate::request::key::Part;
 use crate::wire::live::{Effect, NewLimit};
-use crate::{Policy, Units};
 
 /// The most addresses, or IPv6 networks, whose counters one unblock clears under a policy. Counters are
 /// stored under hashes, so each address has to be tried.
@@ -54,9 +54,6 @@ fn check_override(file: &Config, name: &str, limit: NewLimit) -> Result<(), Stri
         let hint = config::suggestion(name, &names);
         return Err(format!("{} is no policy's name; {hint}", config::quoted(name)));
     }
-    if matches!(limit, NewLimit::Units(units) if Units::try_from(units).is_err()) {
-        return Err(format!("a limit can be at most {}", Units::MAX));
-    }
     match named.iter().find_map(|policy| to_override(limit).problem(policy)) {
         Some(problem) => Err(format!("the override {problem}")),
         None => Ok(()),
@@ -65,7 +62,7 @@ fn check_override(file: &Config, name: &str, limit: NewLimit) -> Result<(), Stri
 
 fn to_override(limit: NewLimit) -> Override {
     match limit {
-        NewLimit::Units(units) => Override::Units(Units::try_from(units).unwrap_or(Units::MAX)),
+        NewLimit::Units(units) => Override::Units(units),
         NewLimit::Percent(percent) => Override::Percent(percent),
         NewLimit::Unlimited => Override::Unlimited,
     }

@@ -9,7 +9,7 @@ use crate::config::duration::MAX_WINDOW;
 use crate::config::{Condition, Limit, Share};
 use crate::prelude::*;
 use crate::wire::live::{Effect, Rate, Target};
-use crate::{Algorithm, Config, Policy, Rule, Units, Window};
+use crate::{Algorithm, Config, Policy, Rule, Window};
 
 /// The rules that share a policy.
 enum Group<'a> {
@@ -81,10 +81,12 @@ fn policy(file: &Config, rate: Option<Rate>, group: Group) -> Result<Policy, Str
 }
 
 fn rule(rate: Rate) -> Result<Rule, String> {
-    let limit = Units::try_from(rate.limit)
-        .map_err(|_| format!("a throttle's limit can be at most {}", Units::MAX))?;
+    let (algorithm, limit) = (Algorithm::SlidingCounter, rate.limit);
+    if limit > algorithm.max_units() {
+        return Err(format!("a throttle's limit can be at most {}", algorithm.max_units()));
+    }
     let window = Window::every(rate.window)
         .filter(|_| rate.window <= MAX_WINDOW)
         .ok_or_else(|| format!("a throttle's window must be from 1ms to {MAX_WINDOW}"))?;
-    Ok(Rule { algorithm: Algorithm::SlidingCounter, limit, burst: 0, window })
+    Ok(Rule { algorithm, limit, burst: 0, window })
 }

@@ -2,6 +2,7 @@
 
 use crate::account::{Identity, KeyHash};
 use crate::algorithm::{Meter, Usage};
+use crate::algorithm::{Units, fraction_of};
 use crate::config::Action;
 use crate::prelude::*;
 use crate::time::{Millis, Timestamp};
@@ -119,10 +120,14 @@ impl Rank {
     pub const BLOCKED: Rank = Rank(0x8002);
 
     /// By the share of its capacity that a counter has used, and among full ones by their units.
-    pub fn of_share(used: u64, capacity: u32) -> Rank {
-        let capacity = u64::from(capacity.max(1));
+    pub fn of_share(used: u64, capacity: Units) -> Rank {
+        let capacity = capacity.max(1);
         let full = u64::from(Rank::FULL);
-        Rank((if used < capacity { used * full / capacity } else { full + used.min(full) }) as u16)
+        if used < capacity {
+            Rank(fraction_of(full, used, capacity) as u16)
+        } else {
+            Rank((full + used.min(full)) as u16)
+        }
     }
 
     /// A policy in shadow must not push out the counters of one that is enforced.

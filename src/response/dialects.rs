@@ -38,7 +38,7 @@ pub fn limited(plain: Reply, refusal: &LimitStatus, decision: &Decision, config:
                     ("rate_limited", format!("Rate limit reached. Try again in {seconds} s."))
                 }
             };
-            reply.body = GraphQlRefusal::body_of(code, &message, cost.map(u64::from));
+            reply.body = GraphQlRefusal::body_of(code, &message, cost);
             reply.headers.extend(cost.map(|cost| (COST_HEADER, cost.to_string())));
         }
         (Dialect::Llm(api), impossible) => {

@@ -21,6 +21,9 @@ pub const COST_HEADER: &str = "x-ratelimit-cost";
 /// Some SDKs sleep through any `Retry-After`, even one of weeks, unless they are told not to retry.
 const LONGEST_AUTOMATIC_RETRY: Millis = Millis::MINUTE;
 
+/// The IETF draft's headers are structured fields, whose parsers reject an integer of 16 digits.
+const MAX_STRUCTURED_INTEGER: u64 = 999_999_999_999_999;
+
 /// A response that the proxy gives in place of the origin's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reply {
@@ -191,11 +194,9 @@ fn describe<'s>(
                 continue;
             }
         };
-        for (name, value) in names.into_iter().zip([
-            nearest.limit.into(),
-            nearest.remaining.into(),
-            reset.whole_seconds(),
-        ]) {
+        for (name, value) in
+            names.into_iter().zip([nearest.limit, nearest.remaining, reset.whole_seconds()])
+        {
             set(name, itoa::Buffer::new().format::<u64>(value));
         }
     }
@@ -215,7 +216,10 @@ fn list(
     };
     set(
         "ratelimit",
-        &joined(&|s| format!("r={};t={}", s.remaining, until_more(s, config).whole_seconds())),
+        &joined(&|s| {
+            let remaining = s.remaining.min(MAX_STRUCTURED_INTEGER);
+            format!("r={remaining};t={}", until_more(s, config).whole_seconds())
+        }),
     );
     set("ratelimit-policy", &joined(&|s| quota_policy(s, config, now)));
 }
@@ -229,9 +233,7 @@ fn until_more(status: &LimitStatus, config: &Config) -> Millis {
         .and_then(|policy| policy.shape())
         .is_some_and(|rule| rule.algorithm.is_bucket());
     match is_bucket && status.remaining == 0 && status.wait.is_none() {
-        true => {
-            status.reset.min(Millis(status.window.length().0.div_ceil(status.limit.max(1).into())))
-        }
+        true => status.reset.min(Millis(status.window.length().0.div_ceil(status.limit.max(1)))),
         false => status.reset,
     }
 }
@@ -242,9 +244,10 @@ fn quota_policy(status: &LimitStatus, config: &Config, now: Timestamp) -> String
     }
     let window = status.window.around(now);
     let length = window.end - window.start;
+    let limit = status.limit.min(MAX_STRUCTURED_INTEGER);
     // The draft's window is optional and in whole seconds, and rounding it would misstate the rate.
     match length.0.is_multiple_of(Millis::SECOND.0) {
-        true => format!("q={};w={}", status.limit, length.whole_seconds()),
-        false => format!("q={}", status.limit),
+        true => format!("q={limit};w={}", length.whole_seconds()),
+        false => format!("q={limit}"),
     }
 }

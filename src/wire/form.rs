@@ -16,7 +16,8 @@ use crate::{LimitStatus, Millis, Timestamp, Window};
 
 // The core has aliases with these names. The wire repeats them, so that a change to one of the
 // core's fails to compile and does not alter the bytes.
-pub type Units = u32;
+/// It had 32 bits in 0.1.0. Postcard gives a number the same bytes in either width.
+pub type Units = u64;
 pub type Subject = [u8; 16];
 pub type KeyHash = [u8; 32];
 

@@ -17,6 +17,8 @@
 //!   takes the default. A type inside a message, such as [`Hit`], cannot gain a field. Give the
 //!   message a last list that names items by position, as `notes` in [`CallResponse`] does.
 //!
+//! A number of units that does not fit 32 bits is an addition too.
+//!
 //! A message that uses no addition therefore has the bytes that it had in 0.1.0.
 //!
 //! A reader rejects the whole message if it meets an unknown variant outside an optional field, or
@@ -39,7 +41,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use self::form::{HasForm, KeyHash, Subject, Units};
 use crate::account::{Account, Identity};
-use crate::algorithm::Offences;
+use crate::algorithm::{MAX_NARROW_UNITS, Offences};
 use crate::config::AccountCheck;
 pub use crate::config::GRACE;
 use crate::prelude::*;
@@ -100,6 +102,11 @@ impl Call {
     pub fn reads_notes(&self) -> bool {
         self.grace > Millis::ZERO
     }
+
+    /// Whether the proxy reads numbers of units that do not fit 32 bits.
+    pub fn reads_wide_units(&self) -> bool {
+        self.reads_notes()
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -115,6 +122,15 @@ pub struct Item {
 impl Item {
     pub fn frees_permits(&self) -> bool {
         self.purpose == Purpose::Permits && self.hits.iter().all(|hit| hit.cost == 0)
+    }
+
+    /// Cuts its numbers down to the 32 bits that a limiter of 0.1.0 reads.
+    pub fn narrow(&mut self) {
+        for hit in &mut self.hits {
+            hit.cost = hit.cost.min(MAX_NARROW_UNITS);
+            hit.want = hit.want.min(MAX_NARROW_UNITS);
+            hit.holding = hit.holding.map(|units| units.min(MAX_NARROW_UNITS));
+        }
     }
 }
 
@@ -284,6 +300,14 @@ pub struct ItemResult {
 }
 
 impl ItemResult {
+    /// Cuts its numbers down to the 32 bits that a proxy of 0.1.0 reads. A lease always fits them.
+    pub fn narrow(&mut self) {
+        for CounterResult { status, .. } in &mut self.counters {
+            status.limit = status.limit.min(MAX_NARROW_UNITS);
+            status.remaining = status.remaining.min(MAX_NARROW_UNITS);
+        }
+    }
+
     /// Pairs each hit with its result, if it was counted. Hits of one policy have theirs in order.
     pub fn counters_of<'a>(
         &'a self,

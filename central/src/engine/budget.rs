@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use levee::algorithm::fraction_of;
 use levee::{Millis, Timestamp, Units};
 use serde::{Deserialize, Serialize};
 
@@ -50,8 +51,8 @@ impl Rank {
         if remaining == 0 {
             return Rank::SPENT;
         }
-        let used = u64::from(capacity.saturating_sub(remaining));
-        Rank((used * u64::from(Rank::SPENT.0) / u64::from(capacity.max(remaining))) as u16)
+        let used = capacity.saturating_sub(remaining);
+        Rank(fraction_of(Rank::SPENT.0.into(), used, capacity.max(remaining)) as u16)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Reads and changes one counter in the store, whether its algorithm keeps a meter, a log or
 //! permits.
 
+use levee::algorithm::narrow;
 use levee::{Algorithm, Meter, Millis, Rule, SlidingLog, Timestamp, Units, Usage};
 
 use super::budget::{Pool, Rank, Ranking};
@@ -87,7 +88,8 @@ impl Counter {
         if self.rule.algorithm == Algorithm::SlidingLog {
             // Aged first, so that a step back of the clock does not move this change too.
             store.aged_log(self.key, &self.rule, self.is_durable(), now);
-            let units = if is_refund { -i64::from(units) } else { i64::from(units) };
+            let units = i64::from(narrow(units));
+            let units = if is_refund { -units } else { units };
             let expiry = now + self.rule.window.length();
             store.change_log(self.key, at.unwrap_or(now), units, expiry, self.is_durable());
             return CounterState { wait: None, ..self.read(store, 0, now) };

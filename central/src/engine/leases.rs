@@ -4,6 +4,7 @@
 //! This file tracks what each worker holds, and so how much more of a counter may be leased.
 
 use hashbrown::HashMap;
+use levee::algorithm::{MAX_NARROW_UNITS, narrow};
 use levee::wire::Hit;
 use levee::{Algorithm, Millis, Timestamp, Units};
 use serde::{Deserialize, Serialize};
@@ -27,7 +28,8 @@ const GRACE: Millis = Millis::SECOND;
 #[derive(Serialize, Deserialize)]
 pub struct LeaseHolder {
     worker: u64,
-    units: Units,
+    /// Replicas of 0.1.0 read this from Redis, so it has 32 bits.
+    units: u32,
     #[serde(with = "stored_time")]
     ends: Timestamp,
 }
@@ -52,7 +54,7 @@ impl Leases {
             && let Some(holder) =
                 self.0.get_mut(&key).into_iter().flatten().find(|holder| holder.worker == worker)
         {
-            holder.units = units;
+            holder.units = narrow(units);
         }
     }
 
@@ -77,9 +79,10 @@ impl Leases {
                 holders.push(LeaseHolder { worker, units: 0, ends: now });
                 holders.len() - 1
             });
-        let (workers, budget) = (holders.len() as Units, rule.capacity() / BUDGET_PARTS);
+        let workers = holders.len() as Units;
+        let budget = (rule.capacity() / BUDGET_PARTS).min(MAX_NARROW_UNITS);
         let unleased =
-            holders.iter().fold(budget, |left, holder| left.saturating_sub(holder.units));
+            holders.iter().fold(budget, |left, holder| left.saturating_sub(holder.units.into()));
         let units = hit.want.min(unleased).min(budget / workers).min(remaining / (2 * workers));
         let requests = units / hit.cost.max(1);
         let lasts = match rule.algorithm {
@@ -90,7 +93,7 @@ impl Leases {
         holder.ends = holder.ends.max(now);
         (requests >= 2 && lasts >= SHORTEST).then(|| {
             let units = requests * hit.cost.max(1);
-            (holder.units, holder.ends) = (holder.units.saturating_add(units), now + lasts);
+            (holder.units, holder.ends) = (holder.units.saturating_add(narrow(units)), now + lasts);
             (units, lasts)
         })
     }
@@ -100,7 +103,7 @@ impl Leases {
         let holders =
             self.0.get(&key)?.iter().filter(|holder| holder.units > 0 && holder.is_current(now));
         let held: u64 = holders.clone().map(|holder| u64::from(holder.units)).sum();
-        let last = holders.map(|holder| holder.ends).max().filter(|_| held >= lacking.into())?;
+        let last = holders.map(|holder| holder.ends).max().filter(|_| held >= lacking)?;
         Some((last - now) + RETURN_TAKES)
     }
 

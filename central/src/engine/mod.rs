@@ -281,7 +281,8 @@ impl Engine {
                     target.lease = (target.allows_leases && target.blocked_for().is_none())
                         .then(|| self.leases.grant(&counter, &hit, remaining, worker, now))
                         .flatten();
-                    Change::Charge(cost + target.lease.map_or(0, |(units, _)| units), None)
+                    let leased = target.lease.map_or(0, |(units, _)| units);
+                    Change::Charge(cost.saturating_add(leased), None)
                 }
                 Purpose::Charge(age) => Change::Charge(hit.cost, Some(now - age)),
                 Purpose::Refund(receipt) if receipt.epoch == epoch => {

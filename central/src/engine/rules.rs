@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use levee::account::{Access, Account, Identity};
-use levee::algorithm::Penalty;
+use levee::algorithm::{Penalty, fraction_of};
 use levee::config::{Action, Share};
 use levee::request::key::Part;
 use levee::wire::{CounterResult, Failure, Hit, Item, ItemResult, Purpose};
@@ -176,7 +176,7 @@ impl Rules {
             (Purpose::Permits, 0)
         } else {
             let leased = counter_result.lease.map_or(0, |(units, _)| units);
-            (Purpose::Refund(receipt), policy.up_front(hit.cost) + leased)
+            (Purpose::Refund(receipt), policy.up_front(hit.cost).saturating_add(leased))
         };
         Some(Item {
             purpose,
@@ -192,9 +192,7 @@ impl Rules {
         if self.share == Share::ALL {
             return rule;
         }
-        let part = |units: Units| {
-            (u64::from(units) * u64::from(self.share.0) / u64::from(Share::ALL.0)) as Units
-        };
+        let part = |units| fraction_of(units, self.share.0.into(), Share::ALL.0.into());
         let dearest = policy.cost.all().map(|cost| policy.needed(cost)).fold(1, Units::max);
         let limit = part(rule.limit).max(dearest.min(rule.limit));
         Rule {

@@ -208,9 +208,12 @@ impl<B: Backend + ?Sized> Limiter<B> {
         call: &Call,
         rules: &Rules,
         resolutions: &[Resolution],
-        results: Vec<Result<ItemResult, Failure>>,
+        mut results: Vec<Result<ItemResult, Failure>>,
         now: Timestamp,
     ) -> Vec<u8> {
+        if !call.reads_wide_units() {
+            results.iter_mut().flatten().for_each(ItemResult::narrow);
+        }
         let mut notes = Vec::new();
         for (index, (item, resolution)) in call.items.iter().zip(resolutions).enumerate() {
             if results[index].is_err() && call.reads_notes() {

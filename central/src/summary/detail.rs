@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use ipnet::IpNet;
 use levee::account::AccountId;
 use levee::wire::live::{RulesQuestion, Target};
-use levee::{Millis, Timestamp};
+use levee::{Millis, Timestamp, Units};
 
 use super::breakdown::Breakdown;
 use super::intake::shortened;
@@ -22,6 +22,16 @@ pub struct Detail {
     pub(super) polls: Latest<u64, Poll>,
     pub(super) unblocks: Latest<Unblocked, ()>,
     pub(super) listening: Option<Listening>,
+    /// By account and policy, like the quotas that they complete.
+    pub(super) wide_quotas: Latest<(AccountId, String), WideQuota>,
+}
+
+/// The numbers of a quota that is too large for the 32 bits in which the other half stores them.
+#[derive(Clone, Copy)]
+pub struct WideQuota {
+    pub limit: Units,
+    pub remaining: Units,
+    pub ends: Timestamp,
 }
 
 #[derive(Clone)]
@@ -49,7 +59,7 @@ pub struct Listening {
 impl Detail {
     /// Whether it has more than signs of life, which can wait for a heartbeat.
     pub fn has_news(&self) -> bool {
-        !self.breakdown.is_empty() || !self.unblocks.is_empty()
+        !self.breakdown.is_empty() || !self.unblocks.is_empty() || !self.wide_quotas.is_empty()
     }
 
     /// A limiter that no proxy calls has nothing to share here.
@@ -113,6 +123,7 @@ impl Detail {
         self.breakdown.merge(other.breakdown);
         keep_latest(&mut self.polls, other.polls);
         keep_latest(&mut self.unblocks, other.unblocks);
+        keep_latest(&mut self.wide_quotas, other.wide_quotas);
         if let Some(listening) = other.listening {
             self.add_listening(listening);
         }
@@ -126,5 +137,7 @@ impl Detail {
         cut(&mut self.polls, MAX_MEMBERS, |_, (at, _)| Reverse(*at));
         self.unblocks.retain(|_, (at, ())| is_recent(*at, HISTORY, now));
         cut(&mut self.unblocks, MAX_LISTED, |_, (at, ())| Reverse(*at));
+        self.wide_quotas.retain(|_, (_, quota)| quota.ends > now);
+        cut(&mut self.wide_quotas, MAX_LISTED, |_, (at, _)| Reverse(*at));
     }
 }

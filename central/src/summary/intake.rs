@@ -1,6 +1,7 @@
 //! Adds to the traffic summary: proxies' reports, and what the limiter sees itself.
 
 use levee::account::Account;
+use levee::algorithm::MAX_NARROW_UNITS;
 use levee::config::Action;
 use levee::request::key::Part;
 use levee::telemetry::{PolicyStat, Stat};
@@ -9,6 +10,7 @@ use levee::wire::report::{
 };
 use levee::{Config, LimitStatus, Millis, Timestamp};
 
+use super::detail::WideQuota;
 use super::*;
 
 /// An account is near its quota with a fifth of it left, or less.
@@ -203,7 +205,13 @@ impl TrafficSummary {
                 ends: now + status.reset,
                 is_near: TrafficSummary::is_near_quota(status),
             };
-            self.quotas.insert((account.id, policy.name.clone()), (now, quota));
+            let key = (account.id, policy.name.clone());
+            if quota.is_near && quota.limit > MAX_NARROW_UNITS {
+                let Quota { limit, remaining, ends, .. } = quota;
+                let wide = WideQuota { limit, remaining, ends };
+                self.detail.wide_quotas.insert(key.clone(), (now, wide));
+            }
+            self.quotas.insert(key, (now, quota));
             if self.quotas.len() > 4 * MAX_LISTED {
                 self.trim(now);
             }

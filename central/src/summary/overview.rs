@@ -312,7 +312,7 @@ impl TrafficSummary {
         let mut rows: Vec<QuotaRow> =
             self.quotas.iter().filter(|(_, (_, quota))| quota.is_near).map(row).collect();
         rows.sort_by_key(|row| {
-            (1_000 * u64::from(row.remaining) / u64::from(row.limit.max(1)), Reverse(row.limit))
+            (row.remaining.saturating_mul(1_000) / row.limit.max(1), Reverse(row.limit))
         });
         rows
     }

@@ -93,16 +93,16 @@ pub fn affected(peaks: &[Peak], threshold: Units) -> Result<String> {
 
 /// Counts the clients whose peak is above `units`. `peaks` must have the highest first.
 fn above(peaks: &[Peak], units: u64) -> usize {
-    peaks.partition_point(|peak| u64::from(peak.units) > units)
+    peaks.partition_point(|peak| peak.units > units)
 }
 
 /// Returns the edges of the bars, evenly spaced on a logarithmic scale, with one just past the
 /// threshold.
 fn edges(peaks: &[Peak], threshold: Units) -> Vec<u64> {
-    let end = 2 * u64::from(peaks.first().map_or(0, |peak| peak.units).max(threshold)) + 2;
+    let end = 2 * peaks.first().map_or(0, |peak| peak.units).max(threshold) + 2;
     let mut edges: Vec<u64> =
         std::iter::successors(Some(1), |&edge| (edge < end).then(|| edge + edge / 5 + 1)).collect();
-    edges.push(u64::from(threshold) + 1);
+    edges.push(threshold + 1);
     edges.sort_unstable();
     edges.dedup();
     edges
@@ -119,7 +119,7 @@ fn against_threshold(
     const FLOOR: f64 = 0.5;
     let end = bars.last().map_or(2, |(_, end, _)| *end) as f64;
     let top = 3.0 * bars.iter().map(|(.., clients)| *clients).max().unwrap_or(0).max(4) as f64;
-    let line = f64::from(threshold) + 1.0;
+    let line = threshold as f64 + 1.0;
     svg(480, |builder| {
         let mut chart =
             builder.build_cartesian_2d((1.0..end).log_scale(), (FLOOR..top).log_scale())?;
@@ -137,7 +137,7 @@ fn against_threshold(
             .draw()?;
         chart.draw_series(bars.iter().filter(|(.., clients)| *clients > 0).map(
             |&(start, end, clients)| {
-                let colour = if start > threshold.into() { REFUSED } else { ADMITTED };
+                let colour = if start > threshold { REFUSED } else { ADMITTED };
                 Rectangle::new(
                     [(start as f64, FLOOR), (end as f64, clients as f64)],
                     colour.filled(),

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use levee::request::key::Part;
-use levee::{Config, Policy, Units};
+use levee::{Config, Policy, Rule, Units};
 use serde_json::{Value, json};
 
 use super::routes::is_login;
@@ -121,7 +121,7 @@ impl Tuner<'_> {
         let flood = tuned.iter().find(|entry| entry["name"] == FLOOD);
         match flood.and_then(|entry| entry["limit"].as_u64()) {
             Some(limit) if self.author == Author::Tune && policy.name == NETWORK => (
-                (limit as Units).saturating_mul(BUSY_ADDRESSES_IN_A_NETWORK),
+                limit.saturating_mul(BUSY_ADDRESSES_IN_A_NETWORK),
                 format!(
                     "{BUSY_ADDRESSES_IN_A_NETWORK} times that of {FLOOD}, since neighbours share it"
                 ),
@@ -139,9 +139,10 @@ impl Tuner<'_> {
         if policy.key.parts == [Part::Global] {
             return None;
         }
-        let window = policy.rule()?.window;
+        let Rule { window, algorithm, .. } = policy.rule()?;
         let peak = threshold::peak_to_spare(ordinary, self.touch)?;
-        let (limit, basis) = match threshold::limit(peak, self.headroom) {
+        let (limit, basis) = match threshold::limit(peak, self.headroom).min(algorithm.max_units())
+        {
             limit if limit < floor => (floor, floor_basis),
             limit => (limit, format!("{} times a peak of {peak}, rounded up", self.headroom)),
         };

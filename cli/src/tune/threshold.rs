@@ -26,13 +26,13 @@ const ROUND_NUMBERS: [f64; 11] = [1.0, 1.2, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0, 6.0, 8
 /// part of the distribution, which attackers cannot move. The gap holds while attackers are under half
 /// of all clients, and the fence while they are under a quarter.
 pub fn outliers(peaks: &[Peak], policy: &Policy) -> usize {
-    let units = |index: usize| peaks.get(index).map_or(1.0, |peak| f64::from(peak.units.max(1)));
+    let units = |index: usize| peaks.get(index).map_or(1.0, |peak| peak.units.max(1) as f64);
     let seconds = policy.shape().map_or(10.0, |rule| rule.window.length().0 as f64 / 1e3);
     let is_form = !policy.routes.is_empty()
         && !policy.methods.is_empty()
         && !policy.methods.iter().any(|method| method == "GET");
     let plausible =
-        PLAUSIBLE_IN_TEN_SECONDS * (seconds / 10.0).sqrt() * f64::from(policy.cost.cheapest());
+        PLAUSIBLE_IN_TEN_SECONDS * (seconds / 10.0).sqrt() * policy.cost.cheapest() as f64;
     let is_login = is_form && policy.routes.iter().all(|route| is_login(&route.text));
     // If a form that is not a login has few callers, they may well be the site's own scripts, which post
     // often.
@@ -40,7 +40,7 @@ pub fn outliers(peaks: &[Peak], policy: &Policy) -> usize {
     let plausible = plausible * if is_sent_by_hand { PLAUSIBLE_SHARE_ON_A_ROUTE } else { 1.0 };
     // A login has few clients, so password guessers can easily be the majority.
     if is_login && (peaks.len() < FEW_CLIENTS || units(peaks.len() / 2) > plausible) {
-        return peaks.partition_point(|peak| f64::from(peak.units) > plausible);
+        return peaks.partition_point(|peak| peak.units as f64 > plausible);
     }
     let half = peaks.len() / 2;
     let above_gap = (1..=half)
@@ -52,7 +52,7 @@ pub fn outliers(peaks: &[Peak], policy: &Policy) -> usize {
     let fence = (median * (upper_quartile / median).powi(QUARTILE_SPREADS))
         .max(GAP * upper_quartile)
         .max(plausible);
-    above_gap.max(peaks.partition_point(|peak| f64::from(peak.units) > fence))
+    above_gap.max(peaks.partition_point(|peak| peak.units as f64 > fence))
 }
 
 /// Returns the highest peak among these clients, after setting aside the busiest `share` of them.
@@ -63,7 +63,7 @@ pub fn peak_to_spare(ordinary: &[&Peak], share: f64) -> Option<Units> {
 
 /// Returns a round limit of at least `headroom` times `peak`.
 pub fn limit(peak: Units, headroom: f64) -> Units {
-    let wanted = f64::from(peak) * headroom;
+    let wanted = peak as f64 * headroom;
     let magnitude = 10f64.powf(wanted.log10().floor());
     ROUND_NUMBERS
         .into_iter()

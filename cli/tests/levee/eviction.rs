@@ -23,7 +23,7 @@ const QUOTA: usize = 2;
 const JOINED: usize = 3;
 
 /// A request with this value of the header. Under a tier's policy it comes from an account.
-fn request(policy: usize, id: u32, cost: u32) -> Item {
+fn request(policy: usize, id: u32, cost: u64) -> Item {
     let account = Account { id: AccountId::of(b"acme"), tier: TierId::of(b"pro") };
     let credential = if policy >= QUOTA { Credential::Account(account) } else { Credential::None };
     let parts = (policy != QUOTA).then(|| AccountId::of(&id.to_le_bytes()).0);
@@ -65,7 +65,7 @@ impl Replica {
         results.into_iter().map(|result| result.unwrap().counters[0].status).collect()
     }
 
-    fn remaining(&self, policy: usize, id: u32) -> u32 {
+    fn remaining(&self, policy: usize, id: u32) -> u64 {
         self.send(vec![request(policy, id, 0)])[0].remaining
     }
 

@@ -75,7 +75,7 @@ pub fn ask(
 }
 
 /// The key's limit and what is left of it, after one request.
-pub fn status(address: SocketAddr, key: &str) -> (u32, u32) {
+pub fn status(address: SocketAddr, key: &str) -> (u64, u64) {
     let status = ask(address, &[key], |_| {}).remove(0).unwrap().counters[0].status;
     (status.limit, status.remaining)
 }

@@ -69,7 +69,7 @@ fn swaps_that_replicas_lose_to_each_other_refuse_nobody_and_charge_each_request_
         assert!(statuses.all(|status| status.wait.is_none() && status.remaining >= 7_900));
         let carried_out =
             results.iter().filter(|result| !matches!(result, Err(Failure::NotApplied)));
-        let expected = 8_000 - carried_out.count() as u32;
+        let expected = 8_000 - carried_out.count() as u64;
         wait_until("each is charged once", || replicas.remaining(account, "large") == expected);
     }
 }

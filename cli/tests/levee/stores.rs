@@ -19,7 +19,9 @@ pub const POLICIES: &str = r#"{"policies": [
     {"name": "queue", "tier": "*", "limit": 60, "window": "1h", "burst": 4, "algorithm": "leaky_bucket"},
     {"name": "large", "tier": "*", "limit": 8000, "window": "366d"},
     {"name": "strike", "tier": "*", "limit": 1, "window": "200ms", "algorithm": "sliding_log", "penalty": ["2s", "1h"]},
-    {"name": "brief", "tier": "*", "limit": 1, "ttl": "2s", "algorithm": "concurrency"}]}"#;
+    {"name": "brief", "tier": "*", "limit": 1, "ttl": "2s", "algorithm": "concurrency"},
+    {"name": "vast", "tier": "*", "limit": 1000000000000000, "window": "366d"}]}"#;
+const VAST: u64 = 1_000_000_000_000_000;
 
 pub struct Replicas {
     pub limiters: Vec<Limiter>,
@@ -52,7 +54,7 @@ pub fn request(account: &str, policies: &[&str]) -> Item {
     }
 }
 
-fn changed(item: &Item, purpose: Purpose, cost: u32) -> Item {
+fn changed(item: &Item, purpose: Purpose, cost: u64) -> Item {
     Item { purpose, hits: vec![Hit { cost, ..item.hits[0] }], ..*item }
 }
 
@@ -88,8 +90,17 @@ impl Replicas {
         self.call(1, vec![item.clone()]).remove(0).unwrap().counters[0]
     }
 
+    /// As [`rule`](Replicas::rule), but from a proxy that is newer than 0.1.0.
+    fn rule_in_full(&self, item: &Item) -> CounterResult {
+        let mut results = crate::serve::ask(self.limiters[0].address, &[], |call| {
+            call.digest = Config::parse(POLICIES.as_bytes()).unwrap().digest;
+            (call.file, call.grace, call.items) = (None, levee::wire::GRACE, vec![item.clone()]);
+        });
+        results.remove(0).unwrap().counters[0]
+    }
+
     #[track_caller]
-    pub fn remaining(&self, account: &str, policy: &str) -> u32 {
+    pub fn remaining(&self, account: &str, policy: &str) -> u64 {
         self.rule(&changed(&request(account, &[policy]), Purpose::Decide, 0)).status.remaining
     }
 
@@ -112,6 +123,8 @@ impl Replicas {
         self.a_refused_request_spends_nothing();
         self.refunds_and_late_charges_reach_their_counter();
         self.leases_together_hold_an_eighth();
+        self.the_largest_limit_is_exact();
+        self.huge_charges_never_wrap();
         self.a_queue_gives_each_turn_once();
         self.blocks_grow_and_hold_on_every_replica();
         self.slots_are_freed_once_or_by_their_ttl();
@@ -161,6 +174,39 @@ impl Replicas {
         };
         assert_eq!([1, 2, 3].map(leased), [1_000, 0, 0]);
         assert_eq!(self.remaining("busy", "large"), 8_000 - 1_003);
+    }
+
+    fn the_largest_limit_is_exact(&self) {
+        let spend = |cost| changed(&request("rich", &["vast"]), Purpose::Decide, cost);
+        // A proxy of 0.1.0 is told the most that it can read.
+        let told = self.rule(&spend(1)).status;
+        assert_eq!([told.limit, told.remaining], [u64::from(u32::MAX); 2]);
+        let status = self.rule_in_full(&spend(VAST - 3)).status;
+        assert_eq!((status.limit, status.remaining, status.refuses()), (VAST, 2, false));
+        assert_eq!([3, 2].map(|cost| self.rule(&spend(cost)).status.refuses()), [true, false]);
+
+        // Replicas of 0.1.0 read leases from the store, in 32 bits.
+        let mut busy = request("rich and busy", &["vast"]);
+        (busy.hits[0].want, busy.hits[0].holding) = (u64::MAX, Some(0));
+        let result = self.rule_in_full(&busy);
+        assert_eq!(result.lease.unwrap().0, u64::from(u32::MAX));
+        assert_eq!(result.status.remaining, VAST - 1 - u64::from(u32::MAX));
+    }
+
+    fn huge_charges_never_wrap(&self) {
+        for policy in ["fixed", "sliding", "bucket", "log", "vast"] {
+            for cost in [1 << 32, 1 << 63, u64::MAX]
+                .into_iter()
+                .filter(|cost| policy != "vast" || *cost > VAST)
+            {
+                let item = request(&format!("owes {cost}"), &[policy]);
+                assert!(self.rule(&changed(&item, Purpose::Decide, cost)).status.refuses());
+                for _ in 0..2 {
+                    self.rule(&changed(&item, Purpose::Charge(Millis::ZERO), cost));
+                    assert!(self.rule(&item).status.refuses(), "{policy} after {cost}");
+                }
+            }
+        }
     }
 
     fn a_queue_gives_each_turn_once(&self) {

@@ -259,6 +259,26 @@ fn the_arithmetic_holds_at_the_stated_extremes() {
 }
 
 #[test]
+fn a_fixed_window_counts_to_the_largest_limit_in_both_scopes() {
+    const LIMIT: u64 = 1_000_000_000_000_000;
+    for scope in ["proxy", "central"] {
+        let fields = format!(
+            r#""name": "p", "window": "month", "advertise": true, "scope": "{scope}", "limit": {LIMIT},
+            "cost": {{"routes": {{"/most": {}}}}}"#,
+            LIMIT - 2
+        );
+        let styles = r#""response": {"headers": ["x-ratelimit", "draft-11"]},"#;
+        let mut proxy = Setup::new(file(styles, &fields)).start().unwrap();
+        let first = proxy.send(Request::get("/"));
+        assert_eq!(first.number("x-ratelimit-limit"), Some(LIMIT), "{scope}");
+        assert_eq!(first.number("x-ratelimit-remaining"), Some(LIMIT - 1), "{scope}");
+        assert!(first.header("ratelimit-policy").unwrap().contains("q=999999999999999;"));
+        assert_eq!(proxy.admitted(2, &Request::get("/most")), 1, "{scope}");
+        assert_eq!(proxy.admitted(3, &Request::get("/")), 1, "{scope}");
+    }
+}
+
+#[test]
 fn slow_good_logins_return_no_tokens_that_have_refilled_since() {
     let guard =
         r#""algorithm": "token_bucket", "limit": 5, "window": "1m", "count": {"status": 401}"#;

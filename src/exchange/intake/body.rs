@@ -1,7 +1,7 @@
 //! Decides the policies that need a request's body, once those that need only its headers have admitted it.
 
 use super::Intake;
-use crate::algorithm::{Units, saturate};
+use crate::algorithm::Units;
 use crate::config::{BodyCost, Config, Policy, Share};
 use crate::decision::{Dialect, Outcome};
 use crate::exchange::held_bodies::{Demand, HeldBody};
@@ -114,12 +114,12 @@ impl Intake {
                 Some(BodyCost::Llm(llm)) => {
                     let Some(call) = context.llm_calls.get(&inquiry.stream()) else { continue };
                     let reservation = call.reservation(llm, &config.prices);
-                    matched.optional = saturate(reservation.guessed);
+                    matched.optional = reservation.guessed;
                     Ok(reservation.units)
                 }
             };
             match priced {
-                Ok(units) => matched.cost = saturate(units),
+                Ok(units) => matched.cost = units,
                 Err(outcome) if is_enforced(policy) => return Err(outcome),
                 Err(_) => {}
             }
@@ -168,7 +168,7 @@ fn price_items(
     content: Result<Content, Unreadable>,
 ) -> Result<u64, Outcome> {
     // An empty batch still makes work for the origin.
-    Ok(count_items(field, &content?)?.max(1).saturating_mul(each.into()))
+    Ok(count_items(field, &content?)?.max(1).saturating_mul(each))
 }
 
 fn price_graphql(cost: &GraphQlCost, content: Result<Content, Unreadable>) -> Result<u64, Outcome> {

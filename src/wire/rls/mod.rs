@@ -12,6 +12,7 @@ use self::messages::{
     RateLimitResponse,
 };
 use crate::account::Subject;
+use crate::algorithm::narrow;
 use crate::config::Action;
 use crate::prelude::*;
 use crate::request::key::hex;
@@ -70,7 +71,7 @@ fn call(domain: &str, entries: &[(&str, &str)], hits: Units) -> Vec<u8> {
     let request = RateLimitRequest {
         domain: domain.into(),
         descriptors: vec![descriptor],
-        hits_addend: hits,
+        hits_addend: narrow(hits),
     };
     frame(&request.encode_to_vec())
 }
@@ -101,13 +102,13 @@ impl Status {
     }
 
     fn from_descriptor(status: &DescriptorStatus, is_refused: bool) -> Status {
-        let limit = status.current_limit.as_ref().map(|limit| limit.requests_per_unit);
+        let limit = status.current_limit.as_ref().map(|limit| limit.requests_per_unit.into());
         let is_over = is_refused || status.code == OVER_LIMIT;
         Status {
             is_over,
             is_refused,
             limit,
-            remaining: limit.is_some().then_some(status.limit_remaining),
+            remaining: limit.is_some().then_some(status.limit_remaining.into()),
             reset: status.duration_until_reset.as_ref().map(rounded_up),
             is_unmatched: limit.is_none() && status.limit_remaining == 0 && !is_over,
         }
@@ -131,7 +132,7 @@ impl Status {
             limit: leading_number("x-ratelimit-limit"),
             remaining: leading_number("x-ratelimit-remaining"),
             reset: leading_number("x-ratelimit-reset")
-                .map(|seconds| Millis::SECOND.times(u64::from(seconds) + 1)),
+                .map(|seconds| Millis::SECOND.times(seconds.saturating_add(1))),
             is_unmatched: false,
         }
     }

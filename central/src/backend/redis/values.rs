@@ -26,6 +26,8 @@ const SWAP: &str = include_str!("swap.lua");
 static SWAP_HASH: LazyLock<String> = LazyLock::new(|| Script::new(SWAP).get_hash().into());
 /// A counter that has just emptied keeps its epoch this much longer, for refunds on their way.
 const LINGER: Millis = Millis::SECOND;
+/// A huge charge can leave a bucket in debt for longer than Redis can count, and it would refuse the write.
+const LONGEST_LIFETIME: Millis = Millis::DAY.times(100 * 365);
 
 #[derive(Serialize, Deserialize)]
 pub struct StoredCounter {
@@ -190,7 +192,7 @@ impl Topology {
             command
                 .arg(old.0.get(..HEAD_BYTES).unwrap_or_default())
                 .arg(&new.0)
-                .arg((*lifetime + LINGER).0);
+                .arg((*lifetime + LINGER).min(LONGEST_LIFETIME).0);
             (*name, command)
         });
         let swapped = |reply: Reply| match reply.map(redis::from_redis_value) {

@@ -254,9 +254,9 @@ impl Store {
             }
             Record::Holders { key, entries, expiry } => {
                 let mut holders = Holders::default();
-                entries
-                    .into_iter()
-                    .for_each(|(holder, permits, at)| holders.set(holder, permits, Timestamp(at)));
+                entries.into_iter().for_each(|(holder, permits, at)| {
+                    holders.set(holder, permits.into(), Timestamp(at))
+                });
                 self.shard(key).holders.insert(key, (holders, expiry));
             }
             Record::Ranking { key, ranking } => {

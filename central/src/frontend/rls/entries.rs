@@ -29,7 +29,7 @@ const PREFLIGHT_HEADERS: [&str; 4] =
 /// One request, as one or more descriptors describe it.
 pub struct Described<'a> {
     pub entries: Vec<&'a Entry>,
-    pub hits: u32,
+    pub hits: levee::Units,
     /// Whether a descriptor gave the hits itself, and not the call.
     pub has_own_hits: bool,
     pub config: &'a Config,

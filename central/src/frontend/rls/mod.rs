@@ -16,7 +16,7 @@ use levee::config::{AccountCheck, Share, quoted};
 use levee::wire::rls::messages::{Descriptor, RateLimitRequest};
 use levee::wire::rls::{CLIENT, POLICY, PROBE, TIER};
 use levee::wire::{Credential, Hit, Item, MAX_ITEMS, Principal, Purpose};
-use levee::{Config, Outcome, Timestamp, Units};
+use levee::{Config, Outcome, Timestamp};
 
 use crate::Limiter;
 use crate::backend::Backend;
@@ -136,9 +136,7 @@ impl<B: Backend + ?Sized> Limiter<B> {
                 "a descriptor's own limit is ignored, as the policy file has the limits",
             );
         }
-        let hits = descriptor
-            .hits_addend
-            .map_or(call.hits_addend.max(1), |hits| hits.try_into().unwrap_or(Units::MAX));
+        let hits = descriptor.hits_addend.unwrap_or(call.hits_addend.max(1).into());
         let agrees = |request: &Described| {
             let mut pairs = request
                 .entries

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use levee::account::Access;
+use levee::algorithm::narrow;
 use levee::config::{Action, OnFailure, Share};
 use levee::response::{Reply, advertise};
 use levee::wire::{CounterResult, Failure, Hit, Item, ItemResult, Purpose};
@@ -148,7 +149,7 @@ fn status(decision: &Decision, is_direct: bool, config: &Config) -> DescriptorSt
         current_limit: nearest.map(|status| {
             let (unit, unit_multiplier) = in_units(status.window);
             RateLimit {
-                requests_per_unit: status.limit,
+                requests_per_unit: narrow(status.limit),
                 unit,
                 name: config.policies[status.policy].name.clone(),
                 unit_multiplier,
@@ -156,7 +157,7 @@ fn status(decision: &Decision, is_direct: bool, config: &Config) -> DescriptorSt
         }),
         // Without a limit this tells the filter that none is missing.
         limit_remaining: nearest
-            .map_or(if is_over { 0 } else { u32::MAX }, |status| status.remaining),
+            .map_or(if is_over { 0 } else { u32::MAX }, |status| narrow(status.remaining)),
         // Envoy drops a fraction of a second, and a client must not come back early.
         duration_until_reset: nearest.map(|status| Duration {
             seconds: status.reset.whole_seconds().cast_signed(),

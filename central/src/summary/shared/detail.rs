@@ -9,10 +9,11 @@ use levee::wire::report::{Dimension, MAX_NAME_BYTES, Selection};
 
 use super::detail_format as format;
 use crate::summary::breakdown::{Breakdown, List, Slot};
-use crate::summary::detail::{Detail, Listening, Poll, Unblocked};
+use crate::summary::detail::{Detail, Listening, Poll, Unblocked, WideQuota};
 
 pub fn encode(detail: &Detail) -> Vec<u8> {
-    let Detail { breakdown: Breakdown { minutes, steps }, polls, unblocks, listening } = detail;
+    let Detail { breakdown: Breakdown { minutes, steps }, polls, unblocks, listening, wide_quotas } =
+        detail;
     let lists = minutes.values().chain(steps.values()).flat_map(|slot| slot.lists.values());
     let names: BTreeSet<&String> = lists.flat_map(|list| list.rows.keys()).collect();
     let positions: BTreeMap<&String, usize> = names.iter().copied().zip(0..).collect();
@@ -48,11 +49,24 @@ pub fn encode(detail: &Detail) -> Vec<u8> {
         unblocks: unblocks.collect(),
         listening: listening.map(|Listening { since, until }| (since.0, until.0)),
     };
-    postcard::to_extend(&stored, Vec::new()).expect("a summary can always be encoded")
+    let mut wide_quotas =
+        wide_quotas.iter().map(|((account, policy), (at, quota))| format::WideQuota {
+            account: account.0,
+            policy: policy.clone(),
+            seen_at: at.0,
+            limit: quota.limit,
+            remaining: quota.remaining,
+            ends: quota.ends.0,
+        });
+    postcard::to_extend(&stored, Vec::new())
+        .and_then(|bytes| {
+            wide_quotas.try_fold(bytes, |bytes, quota| postcard::to_extend(&quota, bytes))
+        })
+        .expect("a summary can always be encoded")
 }
 
 pub fn decode(bytes: &[u8]) -> Option<Detail> {
-    let stored: format::Version1 = postcard::from_bytes(bytes).ok()?;
+    let (stored, mut rest) = postcard::take_from_bytes::<format::Version1>(bytes).ok()?;
     let mut detail = Detail {
         breakdown: Breakdown {
             minutes: read_slots(stored.minutes, &stored.names)?,
@@ -73,6 +87,13 @@ pub fn decode(bytes: &[u8]) -> Option<Detail> {
             format::Unblocked::Account(account) => Unblocked::Account(AccountId(account)),
         };
         detail.unblocks.insert(unblocked, (Timestamp(at), ()));
+    }
+    while !rest.is_empty() {
+        let (stored, after) = postcard::take_from_bytes(rest).ok()?;
+        let format::WideQuota { account, policy, seen_at, limit, remaining, ends } = stored;
+        let quota = WideQuota { limit, remaining, ends: Timestamp(ends) };
+        detail.wide_quotas.insert((AccountId(account), policy), (Timestamp(seen_at), quota));
+        rest = after;
     }
     Some(detail)
 }

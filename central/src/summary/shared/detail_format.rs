@@ -2,6 +2,8 @@
 //!
 //! Replicas of different releases read each other's bytes, so **these types never change**. Another
 //! format needs another key in Redis, whose name has the version. Times are Unix milliseconds.
+//!
+//! A value is a [`Version1`], followed by any number of [`WideQuota`]s.
 
 use std::net::IpAddr;
 
@@ -61,4 +63,15 @@ pub enum Unblocked {
     /// An address, and the length of its prefix.
     Network(IpAddr, u8),
     Account(AccountId),
+}
+
+/// The true numbers of the quota that the first half has with the same account, policy and time.
+#[derive(Serialize, Deserialize)]
+pub struct WideQuota {
+    pub account: AccountId,
+    pub policy: String,
+    pub seen_at: u64,
+    pub limit: u64,
+    pub remaining: u64,
+    pub ends: u64,
 }

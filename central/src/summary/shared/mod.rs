@@ -6,6 +6,7 @@ mod format;
 
 use levee::Timestamp;
 use levee::account::AccountId;
+use levee::algorithm::narrow;
 use levee::telemetry::PolicyStat;
 use levee::wire::report::Kind;
 
@@ -27,7 +28,7 @@ const STORED_COLUMNS: [PolicyStat; 7] = [
 pub enum Half {
     /// What 0.1.0 shares too.
     Board,
-    /// Networks, user agents and paths, idle proxies, and unblocks.
+    /// Networks, user agents and paths, idle proxies, unblocks, and quotas above 32 bits.
     Detail,
 }
 
@@ -54,6 +55,13 @@ impl SharedSummary {
     /// Reads the other half. Bytes that are no such thing count as an empty one.
     pub fn with_detail(mut self, bytes: &[u8]) -> SharedSummary {
         self.summary.detail = detail::decode(bytes).unwrap_or_default();
+        for (key, (seen_at, wide)) in &self.summary.detail.wide_quotas {
+            if let Some((at, quota)) = self.summary.quotas.get_mut(key)
+                && at == seen_at
+            {
+                (quota.limit, quota.remaining) = (wide.limit, wide.remaining);
+            }
+        }
         self
     }
 
@@ -129,8 +137,8 @@ fn to_stored(summary: &TrafficSummary) -> format::Version1 {
         policy: policy.clone(),
         seen_at: at.0,
         tier: quota.tier.clone(),
-        limit: quota.limit,
-        remaining: quota.remaining,
+        limit: narrow(quota.limit),
+        remaining: narrow(quota.remaining),
         ends: quota.ends.0,
         is_near: quota.is_near,
     });
@@ -186,6 +194,7 @@ fn from_stored(stored: format::Version1) -> TrafficSummary {
     for quota in stored.quotas {
         let format::Quota { account, policy, seen_at, tier, limit, remaining, ends, is_near } =
             quota;
+        let (limit, remaining) = (limit.into(), remaining.into());
         let quota = Quota { tier, limit, remaining, ends: Timestamp(ends), is_near };
         summary.quotas.insert((AccountId(account), policy), (Timestamp(seen_at), quota));
     }
