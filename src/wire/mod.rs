@@ -35,8 +35,12 @@ pub mod live;
 pub mod report;
 pub mod rls;
 
+use core::fmt;
+use core::marker::PhantomData;
 use core::net::IpAddr;
 
+use serde::de::value::SeqAccessDeserializer;
+use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use self::form::{HasForm, KeyHash, Subject, Units};
@@ -75,7 +79,7 @@ pub struct Call<Items = Vec<Item>> {
     )]
     pub grace: Millis,
     /// For each hit whose [`Hit::optional`] is not 0: its item's position, its own there, and that number.
-    #[serde(skip_serializing_if = "is_default", deserialize_with = "or_default")]
+    #[serde(skip_serializing_if = "is_default", deserialize_with = "list_or_empty")]
     pub optional_units: Vec<(usize, usize, Units)>,
 }
 
@@ -385,4 +389,29 @@ fn form_or_default<'de, D: Deserializer<'de>, T: HasForm + Default>(
     input: D,
 ) -> Result<T, D::Error> {
     Ok(form::deserialize(input).unwrap_or_default())
+}
+
+/// As [`or_default`], for a list that changes what a call means. Once it has begun it has to be whole.
+fn list_or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    input: D,
+) -> Result<Vec<T>, D::Error> {
+    struct List<T>(PhantomData<T>);
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
+        /// `None` if the list is malformed.
+        type Value = Option<Vec<T>>;
+
+        fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+            f.write_str("a list")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self::Value, A::Error> {
+            Ok(Vec::deserialize(SeqAccessDeserializer::new(items)).ok())
+        }
+    }
+
+    match input.deserialize_seq(List(PhantomData)) {
+        Ok(list) => list.ok_or_else(|| D::Error::custom("a list is cut short")),
+        Err(_) => Ok(Vec::new()),
+    }
 }
