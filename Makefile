@@ -37,6 +37,7 @@ lint:
 		--target-dir target/lint-wasm32 $(WASM_CRATES) -- --deny warnings
 	"$$(scripts/install-shellcheck)" .ci/run scripts/*
 	scripts/luacheck --quiet --std lua51 --read-globals redis KEYS ARGV -- central/src/backend/redis/swap.lua
+	"$$(scripts/install-python-tools)/bin/ruff" check --no-cache cli/tests/sdks
 	$(WITH_NODE) biome ci --error-on-warnings
 	$(WITH_NODE) tsc --project central/src/frontend/admin
 	$(WITH_NODE) tsc --noEmit --project filters/workers

@@ -1,4 +1,4 @@
-//! `make demo`: a flood, plan limits and a burst, in real Envoy. Takes the path of the `levee` binary.
+//! `make demo`: a flood, plan limits, a burst and a budget of tokens, in real Envoy. Takes the path of the `levee` binary.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -11,6 +11,7 @@ use nix::sys::signal::Signal;
 
 const POLICY_FILE: &str = "envoy-example/levee.json";
 const PLANS_FILE: &str = "envoy-example/plans.json";
+const LLM_FILE: &str = "envoy-example/llm.json";
 const FLOOD: usize = 5_000;
 const PAGES: usize = 20;
 
@@ -32,6 +33,8 @@ fn main() {
     plans(&levee);
     println!("3. A burst without keys is refused while a customer is served\n");
     burst(&levee);
+    println!("4. A budget of tokens holds for a language model's streams\n");
+    streams(&levee);
     println!("`make demo LIVE=1` stays up under traffic, and shows the dashboard.");
 }
 
@@ -122,6 +125,30 @@ fn burst(levee: &Path) {
     println!(
         "\nEvery request was answered, and all {PRO_REQUESTS} with the pro key were served.\n"
     );
+}
+
+fn streams(levee: &Path) {
+    let origin = Origin::model();
+    let (_envoy, proxy) =
+        start(levee, &format!("run --config {LLM_FILE} --upstream {}", origin.address));
+    println!("{LLM_FILE} allows each API key 3,000 tokens a day. The origin stands in for a model,");
+    println!("and streams 1,000 tokens for each call. The client asks for no usage.\n");
+
+    let call = r#"{"model": "gpt-4o", "stream": true, "messages": [{"role": "user", "content": "Hi"}]}"#;
+    let call = Request::post("/v1/chat/completions", call).header("authorization", "Bearer demo-key");
+    let mut responses = Vec::new();
+    println!("  call   status   tokens streamed   tokens left");
+    for number in 1..=4 {
+        let response = send(proxy, &call);
+        let streamed = response.body.matches(r#""content""#).count();
+        let listing = Request::get("/v1/models").header("authorization", "Bearer demo-key");
+        let left = send(proxy, &listing).number("x-ratelimit-remaining").unwrap_or(0);
+        println!("  {number:>4}{:>9}{streamed:>18}{left:>14}", response.status);
+        responses.push(response);
+    }
+    let refusal = responses.iter().find(|response| response.status == 429);
+    let refusal = refusal.expect("the budget should run out");
+    println!("\nThe SDK is told that its budget is spent, and not to retry:\n\n  {}\n", refusal.body);
 }
 
 fn flood(levee: &Path) {

@@ -2,9 +2,12 @@
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, SystemTime};
 
 use levee::account::AccountId;
+use levee::wire::live::{Effect, RULES_PATH};
 use levee::wire::report::{REPORT_PATH, Report, Reset, USAGE_PATH};
 use levee::wire::rls;
 use levee::wire::rls::messages::RateLimitRequest;
@@ -12,10 +15,11 @@ use levee::wire::{self, Failure, ItemResult, Purpose};
 use levee::{Config, Timestamp};
 use levee_central::backend::Backend;
 use levee_central::directory::{KeyFile, Resolution};
+use levee_central::live::{Origin, RuleEdit, StoredRule};
 use levee_central::summary::TrafficSummary;
 use levee_central::summary::overview::Overview;
 use levee_central::usage::{UsageQuery, Who};
-use levee_central::{Limiter, Rejection, Store};
+use levee_central::{Limiter, Rejection, Store, StoreError};
 use prost::Message;
 use rand::RngExt;
 use rand_pcg::Pcg64Mcg;
@@ -136,6 +140,14 @@ impl Central {
         limiter.announce(Reset { number, account }, time(now));
     }
 
+    /// Adds a live rule. Panics if the limiter is not running.
+    pub fn add_rule(&self, id: u32, effect: Effect, expiry: SystemTime, now: SystemTime) {
+        let limiter = self.limiter.as_ref().expect("the limiter should be running");
+        let rule = StoredRule { id, expiry: time(expiry), effect, label: None, origin: Origin::default() };
+        let edit = RuleEdit { added: vec![rule], ..RuleEdit::default() };
+        at_once(limiter.edit_rules(time(now), |_| Ok::<_, StoreError>(edit.clone())));
+    }
+
     /// How long the store delays a call. A call that names no counter skips the store, and has no delay.
     pub fn store_takes(&self, call: &Call, random: &mut Pcg64Mcg) -> Duration {
         let names_counter = || {
@@ -171,6 +183,7 @@ impl Central {
                 REPORT_PATH if self.is_older && has_breakdown(&call.body) => {
                     Err(Rejection::Malformed)
                 }
+                RULES_PATH => limiter.answer_rules(&call.body, now),
                 REPORT_PATH => limiter.take_report(&call.body, now),
                 USAGE_PATH => {
                     let (_, query) = limiter.read_question(&call.body)?;
@@ -210,6 +223,14 @@ impl Central {
 
 fn has_breakdown(report: &[u8]) -> bool {
     wire::decode::<Report>(report).is_some_and(|report| report.breakdown.is_some())
+}
+
+/// Runs one of the embedded store's futures, which are ready at once.
+fn at_once<T>(future: impl Future<Output = Result<T, StoreError>>) -> T {
+    match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(result) => result.unwrap_or_else(|error| panic!("{error}")),
+        Poll::Pending => panic!("the embedded store should never wait"),
+    }
 }
 
 fn carry_out(

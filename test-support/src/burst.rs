@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use axum::body::Bytes;
 use axum::http;
 use h2::client::ResponseFuture;
 use levee_host_test::{Request, Response};
@@ -54,6 +55,7 @@ impl Burst {
     /// Sends `request` this many times, on as few connections as Envoy allows.
     pub fn send_http2(&mut self, times: usize, request: &Request) {
         let head = head_of(request);
+        let body: Bytes = request.body.iter().flat_map(|chunk| chunk.bytes.clone()).collect();
         for sent in (0..times).step_by(STREAMS_PER_CONNECTION) {
             let socket = connect(self.server, request.peer);
             socket.set_nonblocking(true).unwrap();
@@ -61,11 +63,14 @@ impl Burst {
                 let socket = tokio::net::TcpStream::from_std(socket).unwrap();
                 let handshake = h2::client::Builder::new()
                     .initial_connection_window_size(CONNECTION_WINDOW)
-                    .handshake::<_, &[u8]>(socket);
+                    .handshake::<_, Bytes>(socket);
                 let (mut client, connection) = handshake.await.unwrap();
                 for _ in 0..STREAMS_PER_CONNECTION.min(times - sent) {
                     client = client.ready().await.unwrap();
-                    let (response, _) = client.send_request(head.clone(), true).unwrap();
+                    let (response, mut upload) = client.send_request(head.clone(), body.is_empty()).unwrap();
+ if !body.is_empty() {
+ upload.send_data(body.clone(), true).unwrap();
+ }
                     self.http2.push(tokio::spawn(read_http2(response)));
                 }
                 // Nothing is written before this, so the connection's requests go out together.

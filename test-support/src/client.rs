@@ -1,11 +1,11 @@
 //! An HTTP/1.1 client that sends the harness's requests as they are, bad bytes included, and from
 //! any loopback address.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::Duration;
 
-use levee_host_test::{Request, Response};
+use levee_host_test::{Chunk, Request, Response};
 use socket2::{Domain, Socket, Type};
 
 use crate::origin;
@@ -68,20 +68,15 @@ impl Connection {
         self.read()
     }
 
-    pub fn write(&mut self, request: &Request) {
-        self.write_with_body(request, &[]);
-    }
-
     /// Sends a POST, and returns the response with its body as bytes.
     pub fn exchange(&mut self, request: &Request, body: &[u8]) -> (Response, Vec<u8>) {
-        self.write_with_body(
-            &request.clone().header("content-length", body.len().to_string()),
-            body,
-        );
+        self.write(&request.clone().body(body));
         self.read_bytes()
     }
 
-    fn write_with_body(&mut self, request: &Request, body: &[u8]) {
+    /// A body with no `content-length` is sent chunked.
+    pub fn write(&mut self, request: &Request) {
+        let is_chunked = !request.body.is_empty() && request.value("content-length").is_none();
         let pseudo = |name| request.value(name).unwrap_or_default();
         let mut bytes = [pseudo(":method"), b" ", pseudo(":path"), b" HTTP/1.1\r\n"].concat();
         let mut header = |name: &str, value: &[u8]| {
@@ -103,8 +98,35 @@ impl Connection {
         for (name, value) in &request.origin_headers {
             header(&format!("{}{name}", origin::ECHO), value);
         }
-        bytes.extend([b"\r\n", body].concat());
-        self.0.get_mut().write_all(&bytes).unwrap();
+        if is_chunked {
+            header("transfer-encoding", b"chunked");
+        }
+        bytes.extend(b"\r\n");
+        if request.body.is_empty() {
+            return self.0.get_mut().write_all(&bytes).unwrap();
+        }
+        // A server may respond and close the connection before it has all of the body.
+        let _ = self.write_body(bytes, &request.body, is_chunked);
+    }
+
+    /// `bytes` has the request's head, which goes in one write with a body that follows at once.
+    fn write_body(&mut self, mut bytes: Vec<u8>, body: &[Chunk], is_chunked: bool) -> io::Result<()> {
+        for chunk in body {
+            if !chunk.after.is_zero() {
+                self.0.get_mut().write_all(&std::mem::take(&mut bytes))?;
+                std::thread::sleep(chunk.after);
+            }
+            if is_chunked {
+                let size = format!("{:x}\r\n", chunk.bytes.len());
+                bytes.extend([size.as_bytes(), &chunk.bytes, b"\r\n"].concat());
+            } else {
+                bytes.extend(&chunk.bytes);
+            }
+        }
+        if is_chunked {
+            bytes.extend(b"0\r\n\r\n");
+        }
+        self.0.get_mut().write_all(&bytes)
     }
 
     pub fn read(&mut self) -> Response {

@@ -4,6 +4,7 @@
 mod burst;
 mod client;
 pub mod live;
+mod model;
 mod origin;
 mod process;
 mod relay;
@@ -11,6 +12,7 @@ mod valkey;
 
 pub use burst::{Burst, allow_open_files};
 pub use client::{Connection, admitted, connect, is_closed_at_accept, send};
+pub use model::INPUT_TOKENS;
 pub use origin::Origin;
 pub use process::{
     Envoy, Process, TOKEN, envoy_program, free_address, installed, stat, wait_until,

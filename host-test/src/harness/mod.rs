@@ -8,6 +8,7 @@ use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use events::{Event, Thread};
+use levee::wire::live::Effect;
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 use rustc_hash::FxHashMap;
@@ -181,6 +182,12 @@ impl Harness {
     /// Gives the limiter a new keys file.
     pub fn reload_keys(&mut self, keys: impl AsRef<[u8]>) -> Result<(), Rejected> {
         self.central.set_keys(keys.as_ref())
+    }
+
+    /// Adds a live rule, as `levee block` and its kin do, and with none of their guards. Proxies follow it
+    /// only with [`Setup::live_rules`].
+    pub fn add_rule(&mut self, effect: Effect, lasts: Duration) {
+        self.central.add_rule(self.random.random(), effect, self.now() + lasts, self.now());
     }
 
     /// Resets an account's usage, as `levee reset` does.
