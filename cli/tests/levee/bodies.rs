@@ -141,13 +141,14 @@ fn trailers_do_not_carry_a_body_past_its_policy() {
     let policy = in_both_scopes(r#""key": "body:user", "limit": 1"#, "");
     let (origin, bytes) = echoing_origin();
     let runtime = tokio::runtime::Runtime::new().unwrap();
-    with_and_without_setting(&policy, &origin, Duration::ZERO, |site, _| {
-        let before = bytes.load(Ordering::Relaxed);
+    with_and_without_setting(&policy, &origin, Duration::ZERO, |site, holds_headers| {
         for route in ROUTES {
+            let before = bytes.load(Ordering::Relaxed);
             let post = |body| runtime.block_on(post_with_trailers(site.address, route, body));
             assert_eq!([login("ann", 0), login("ann", 0), login("bob", 30_000)].map(post), [200, 429, 400]);
+            let received = bytes.load(Ordering::Relaxed) - before;
+            assert_eq!(received, login("ann", 0).len(), "{route} {holds_headers}");
         }
-        assert_eq!(bytes.load(Ordering::Relaxed) - before, 2 * login("ann", 0).len());
     });
 }
 
