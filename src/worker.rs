@@ -202,7 +202,8 @@ impl<S: CounterStore> Worker<S> {
             }
             (Event::RequestTrailers, Some(exchange)) => {
                 context.bodies.end_at_trailers(id);
-                self.move_on(id, exchange, stream)
+                self.actions.push_back(Action::Wake(id));
+                (Step::Wait, Some(exchange))
             }
             (Event::Woken, Some(exchange)) => self.move_on(id, exchange, stream),
             (Event::Woken, None) => (Step::Wait, None),

@@ -395,7 +395,7 @@ fn with_tokens_a_plan_cannot_be_counted_by_api_keys_that_nobody_checks() {
 fn only_a_near_miss_gets_a_suggestion() {
     let with_key =
         |key: &str| format!(r#"{{"policies": [{{"limit": 1, "window": "1s", "key": "{key}"}}]}}"#);
-    for far in ["body:username", "form:name", "recipient", "user"] {
+    for far in ["form:name", "recipient", "user"] {
         assert_one_fault(with_key(far), "expected one of");
     }
     assert_one_fault(with_key("qeury:user"), r#"did you mean "query:NAME"?"#);

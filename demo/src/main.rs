@@ -131,11 +131,15 @@ fn streams(levee: &Path) {
     let origin = Origin::model();
     let (_envoy, proxy) =
         start(levee, &format!("run --config {LLM_FILE} --upstream {}", origin.address));
-    println!("{LLM_FILE} allows each API key 3,000 tokens a day. The origin stands in for a model,");
+    println!(
+        "{LLM_FILE} allows each API key 3,000 tokens a day. The origin stands in for a model,"
+    );
     println!("and streams 1,000 tokens for each call. The client asks for no usage.\n");
 
-    let call = r#"{"model": "gpt-4o", "stream": true, "messages": [{"role": "user", "content": "Hi"}]}"#;
-    let call = Request::post("/v1/chat/completions", call).header("authorization", "Bearer demo-key");
+    let call =
+        r#"{"model": "gpt-4o", "stream": true, "messages": [{"role": "user", "content": "Hi"}]}"#;
+    let call =
+        Request::post("/v1/chat/completions", call).header("authorization", "Bearer demo-key");
     let mut responses = Vec::new();
     println!("  call   status   tokens streamed   tokens left");
     for number in 1..=4 {
@@ -148,7 +152,10 @@ fn streams(levee: &Path) {
     }
     let refusal = responses.iter().find(|response| response.status == 429);
     let refusal = refusal.expect("the budget should run out");
-    println!("\nThe SDK is told that its budget is spent, and not to retry:\n\n  {}\n", refusal.body);
+    println!(
+        "\nThe SDK is told that its budget is spent, and not to retry:\n\n  {}\n",
+        refusal.body
+    );
 }
 
 fn flood(levee: &Path) {

@@ -143,7 +143,8 @@ impl Central {
     /// Adds a live rule. Panics if the limiter is not running.
     pub fn add_rule(&self, id: u32, effect: Effect, expiry: SystemTime, now: SystemTime) {
         let limiter = self.limiter.as_ref().expect("the limiter should be running");
-        let rule = StoredRule { id, expiry: time(expiry), effect, label: None, origin: Origin::default() };
+        let rule =
+            StoredRule { id, expiry: time(expiry), effect, label: None, origin: Origin::default() };
         let edit = RuleEdit { added: vec![rule], ..RuleEdit::default() };
         at_once(limiter.edit_rules(time(now), |_| Ok::<_, StoreError>(edit.clone())));
     }

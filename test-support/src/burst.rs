@@ -67,10 +67,11 @@ impl Burst {
                 let (mut client, connection) = handshake.await.unwrap();
                 for _ in 0..STREAMS_PER_CONNECTION.min(times - sent) {
                     client = client.ready().await.unwrap();
-                    let (response, mut upload) = client.send_request(head.clone(), body.is_empty()).unwrap();
- if !body.is_empty() {
- upload.send_data(body.clone(), true).unwrap();
- }
+                    let (response, mut upload) =
+                        client.send_request(head.clone(), body.is_empty()).unwrap();
+                    if !body.is_empty() {
+                        upload.send_data(body.clone(), true).unwrap();
+                    }
                     self.http2.push(tokio::spawn(read_http2(response)));
                 }
                 // Nothing is written before this, so the connection's requests go out together.

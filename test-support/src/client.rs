@@ -110,7 +110,12 @@ impl Connection {
     }
 
     /// `bytes` has the request's head, which goes in one write with a body that follows at once.
-    fn write_body(&mut self, mut bytes: Vec<u8>, body: &[Chunk], is_chunked: bool) -> io::Result<()> {
+    fn write_body(
+        &mut self,
+        mut bytes: Vec<u8>,
+        body: &[Chunk],
+        is_chunked: bool,
+    ) -> io::Result<()> {
         for chunk in body {
             if !chunk.after.is_zero() {
                 self.0.get_mut().write_all(&std::mem::take(&mut bytes))?;

@@ -117,5 +117,7 @@ fn anthropic_events(words: u64) -> Vec<String> {
         json!({"type": "message_stop"}),
     ];
     let events = opening.into_iter().chain(vec![word; words as usize]).chain(closing);
-    events.map(|event| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap())).collect()
+    events
+        .map(|event| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap()))
+        .collect()
 }

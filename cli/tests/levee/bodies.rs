@@ -69,18 +69,22 @@ fn login(user: &str, padding: usize) -> String {
 /// A body in eight pieces, with no `content-length`.
 fn in_pieces(route: &str, body: &str) -> Request {
     let pieces = body.as_bytes().chunks(body.len().div_ceil(8));
-    pieces.fold(Request::new("POST", route), |request, piece| request.chunk(Duration::from_millis(3), piece))
+    pieces.fold(Request::new("POST", route), |request, piece| {
+        request.chunk(Duration::from_millis(3), piece)
+    })
 }
 
 #[test]
 fn guesses_at_one_account_and_a_huge_batch_never_reach_the_origin() {
-    let batch = r#", {"route": "/batch", "cost": {"items": "body"}, "limit": 1000, "window": "1m"}"#;
+    let batch =
+        r#", {"route": "/batch", "cost": {"items": "body"}, "limit": 1000, "window": "1m"}"#;
     let policy = in_both_scopes(r#""key": "body:user", "limit": 5"#, batch);
     let (origin, bytes) = echoing_origin();
     with_and_without_setting(&policy, &origin, Duration::ZERO, |site, holds_headers| {
         let (bytes_before, requests_before) = (bytes.load(Ordering::Relaxed), origin.received());
         for route in ROUTES {
-            let guess = |host| Request::post(route, login("ann", 0)).from(&format!("127.0.5.{host}"));
+            let guess =
+                |host| Request::post(route, login("ann", 0)).from(&format!("127.0.5.{host}"));
             assert_eq!((1..=40).filter(|host| site.send(&guess(*host)).status == 200).count(), 5);
         }
         let huge = Request::post("/batch", serde_json::json!(vec![0; 5_000]).to_string());
@@ -118,7 +122,8 @@ fn a_body_that_comes_late_is_still_read() {
     let policy = in_both_scopes(r#""key": "body:user", "limit": 1"#, "");
     let (origin, _) = echoing_origin();
     with_and_without_setting(&policy, &origin, Duration::ZERO, |site, _| {
-        let late = Request::new("POST", "/proxy").chunk(Duration::from_millis(300), login("ann", 0));
+        let late =
+            Request::new("POST", "/proxy").chunk(Duration::from_millis(300), login("ann", 0));
         assert_eq!([(); 2].map(|()| site.send(&late).status), [200, 429]);
     });
 }
@@ -145,7 +150,10 @@ fn trailers_do_not_carry_a_body_past_its_policy() {
         for route in ROUTES {
             let before = bytes.load(Ordering::Relaxed);
             let post = |body| runtime.block_on(post_with_trailers(site.address, route, body));
-            assert_eq!([login("ann", 0), login("ann", 0), login("bob", 30_000)].map(post), [200, 429, 400]);
+            assert_eq!(
+                [login("ann", 0), login("ann", 0), login("bob", 30_000)].map(post),
+                [200, 429, 400]
+            );
             let received = bytes.load(Ordering::Relaxed) - before;
             assert_eq!(received, login("ann", 0).len(), "{route} {holds_headers}");
         }
@@ -161,7 +169,8 @@ fn a_burst_of_bodies_is_answered_and_counted_exactly() {
             let mut burst = Burst::to(site.address);
             // Where the headers go ahead, each request takes a connection to the origin.
             burst.send_http2(900, &Request::post(route, login("ann", 0)));
-            let statuses: Vec<u16> = burst.responses().iter().map(|response| response.status).collect();
+            let statuses: Vec<u16> =
+                burst.responses().iter().map(|response| response.status).collect();
             let count = |status| statuses.iter().filter(|each| **each == status).count();
             assert_eq!((count(200), count(429)), (100, 800), "{route}");
         }

@@ -81,14 +81,22 @@ fn the_makers_sdks_read_answers_and_tell_a_spent_budget_from_a_request_that_is_t
     for (maker, spent, too_large) in errors {
         let policy = budgets("366d").replace(r#""scope":"central""#, r#""scope":"proxy""#);
         let policy = policy.replace(r#""central":{"timeout":"10s"},"#, "");
-        let site = Site::exported_with(&format!("--upstream {}", origin.address), &policy, 1, |yaml, _| yaml);
+        let site = Site::exported_with(
+            &format!("--upstream {}", origin.address),
+            &policy,
+            1,
+            |yaml, _| yaml,
+        );
         let expected = [
             json!({"words": 990}),
             json!({"words": 990}),
             json!({"error": "RateLimitError", "kind": spent}),
             json!({"error": "BadRequestError", "kind": too_large}),
         ];
-        assert_eq!(call_with_sdk(maker, &format!("http://{}/proxy", site.address), 2, &calls), expected);
+        assert_eq!(
+            call_with_sdk(maker, &format!("http://{}/proxy", site.address), 2, &calls),
+            expected
+        );
         wait_for_remaining(&site, "proxy", 1_000);
         // Neither SDK has tried a refused call again.
         site.wait_for_counter("levee.policy.proxy.refused", 2);
@@ -101,9 +109,15 @@ fn the_makers_sdks_wait_and_try_again_when_told_to_slow_down() {
     let policy = r#"{"policies": [{"name": "pace", "cost": {"llm": "tokens"}, "algorithm": "token_bucket",
         "limit": 1100, "window": "3s"}]}"#;
     for maker in ["openai", "anthropic"] {
-        let site = Site::exported_with(&format!("--upstream {}", origin.address), policy, 1, |yaml, _| yaml);
-        let results = call_with_sdk(maker, &format!("http://{}", site.address), 2, &["whole:990"; 2]);
+        let site =
+            Site::exported_with(&format!("--upstream {}", origin.address), policy, 1, |yaml, _| {
+                yaml
+            });
+        let results =
+            call_with_sdk(maker, &format!("http://{}", site.address), 2, &["whole:990"; 2]);
         assert_eq!(results, [json!({"words": 990}), json!({"words": 990})]);
-        wait_until("a call was refused", || site.envoy.stat("wasmcustom.levee.policy.pace.refused") > Some(0));
+        wait_until("a call was refused", || {
+            site.envoy.stat("wasmcustom.levee.policy.pace.refused") > Some(0)
+        });
     }
 }

@@ -100,8 +100,12 @@ impl Root {
         let mut step = self.handle(id, event, stream, || *now);
         self.carry_out_actions(|| *now);
         // A call can fail at once. Other requests that waited for it are left to a callback of the
-        // root, because answering them from here would stall this one.
-        if self.to_wake.pop_back_if(|woken| *woken == id).is_some() && step == Step::Wait {
+        // root, because answering them from here would stall this one. Trailers are left to it too:
+        // if they go on from their own callback, Envoy can drop the body that was held before them.
+        if event != Event::RequestTrailers
+            && self.to_wake.pop_back_if(|woken| *woken == id).is_some()
+            && step == Step::Wait
+        {
             step = self.handle(id, Event::Woken, stream, || *now);
             self.carry_out_actions(|| *now);
         }

@@ -76,7 +76,10 @@ fn a_throttle_counts_each_address_and_keeps_its_count_as_other_rules_come() {
 #[test]
 fn shadow_mode_turns_throttles_off_and_leaves_blocks_on() {
     let mut fleet = fleet(file(r#""central": {}, "mode": "shadow","#, HOURLY));
-    add(&mut fleet, Effect::Throttle(network("192.0.2.0/24"), Rate { limit: 1, window: Millis::HOUR }));
+    add(
+        &mut fleet,
+        Effect::Throttle(network("192.0.2.0/24"), Rate { limit: 1, window: Millis::HOUR }),
+    );
     add(&mut fleet, Effect::Block(scraper()));
     assert_eq!(fleet.admitted(9, &Request::get("/")), 9);
     assert_eq!(fleet.send(Request::get("/").header("user-agent", "scrapy")).status, 403);
