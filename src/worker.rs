@@ -61,13 +61,25 @@ pub enum Action {
     Metric(Metric, u64),
 }
 
+/// What a worker wants of a stream at present. It is for a host that pays for each body that it shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Interest {
+    /// The request cannot be decided without more of its body.
+    pub awaits_body: bool,
+    /// The bodies of the request and the response are read as they pass, and may be edited.
+    pub watches_bodies: bool,
+    /// Something is held until the response's body has ended.
+    pub holds_permit: bool,
+}
+
 /// What a worker needs to know of its host.
 pub struct Setup {
     /// A random number, which tells this worker from all others.
     pub random: u64,
     /// The proxy's name on the dashboard. With `None` the worker sends no reports.
     pub reports_as: Option<String>,
-    /// Whether a worker that reports also fetches live rules, for which it needs ticks even when idle.
+    /// Whether a worker that reports also fetches live rules, for which a proxy that is not transient
+    /// needs ticks even when idle.
     pub fetches_rules: bool,
     /// Whether the host starts and ends proxies as it sees fit, as a serverless one does.
     pub is_transient: bool,
@@ -128,7 +140,7 @@ impl<S: CounterStore> Worker<S> {
                 client: CentralClient::new(&config, file, setup.random),
                 side_calls: SideCalls::default(),
                 queue: Queue::default(),
-                bodies: HeldBodies::default(),
+                bodies: HeldBodies::new(setup.is_transient),
                 llm_calls: HashMap::default(),
                 telemetry,
                 ready_requests: 0,
@@ -148,6 +160,15 @@ impl<S: CounterStore> Worker<S> {
     /// Whether further events of this stream matter. Sending others does no harm.
     pub fn follows(&self, id: StreamId) -> bool {
         self.exchanges.contains_key(&id)
+    }
+
+    pub fn interest(&self, id: StreamId) -> Interest {
+        let Some(exchange) = self.exchanges.get(&id) else { return Interest::default() };
+        Interest {
+            awaits_body: exchange.is_reading_body(),
+            watches_bodies: self.context.has_llm_call(id),
+            holds_permit: exchange.holds_permit(),
+        }
     }
 
     /// Whether the worker is going to read this request's body, and needs its headers again for that.
@@ -298,12 +319,13 @@ impl<S: CounterStore> Worker<S> {
             queue.next_timeout(*now),
             bodies.next_timeout(),
             renewal,
-            self.feed.as_ref().map(|feed| feed.next_timeout(*now)),
+            self.feed.as_ref().and_then(|feed| feed.next_timeout(*now)),
         ];
         Some(*now + waits.into_iter().flatten().min()?)
     }
 
     fn start_request(&mut self, id: StreamId, stream: &impl Stream) -> Exchange {
+        self.note_traffic();
         let config = Rc::clone(&self.context.config);
         let caller = Caller::new(stream, &config);
         if config.usage_path.as_ref().is_some_and(|path| path.as_bytes() == request::path(stream)) {
@@ -378,6 +400,15 @@ impl<S: CounterStore> Worker<S> {
             }
         }
         self.resets = resets;
+    }
+
+    /// A transient proxy has no tick while it is idle, so a rule may have ended unnoticed.
+    fn note_traffic(&mut self) {
+        let Some(feed) = &mut self.feed else { return };
+        feed.note_traffic();
+        if feed.has_ended_rule(self.context.now) {
+            self.refresh_rules();
+        }
     }
 
     fn follow_rules(&mut self) {

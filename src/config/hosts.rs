@@ -22,6 +22,10 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
         "way to hold the headers while it reads the body, so the tag would come too late. In Envoy, set \
          allow_on_headers_stop_iteration to true, and the VM's variable LEVEE_HOLDS_HEADERS to 1",
     );
+    const DISCONNECTS: (&str, &str) = (
+        "disconnects",
+        "way to learn that a client has left. In Workers, set the compatibility flag enable_request_signal",
+    );
     const TRAILERS: (&str, &str) =
         ("trailers", "way to read trailers, which \"grpc_status\" needs");
 
@@ -44,6 +48,8 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
         entries.filter_map(|entry| entry.object(POLICY_FIELDS)).zip(&config.policies)
     {
         reject(&fields, "algorithm", policy.queues(), QUEUES);
+        reject(&fields, "algorithm", policy.queues() || policy.holds_permits(), DISCONNECTS);
+        reject(&fields, "cost", policy.cost.llm().is_some(), DISCONNECTS);
         let is_in_header = |part: &Part| match part {
             Part::ApiKey => config.api_key.iter().any(|source| source.header().is_some()),
             part => matches!(part, Part::Header(_) | Part::Cookie(_)),

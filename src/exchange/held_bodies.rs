@@ -12,6 +12,9 @@ use crate::time::{Millis, Timestamp};
 
 /// The bytes of all held bodies on one worker.
 const BUDGET: usize = 64 << 20;
+/// The same on a serverless host, which has about 128 MB for everything. A buffer that grows can take
+/// twice its length, and the largest `max_body` has to fit.
+const SERVERLESS_BUDGET: usize = 20 << 20;
 /// What a request costs beside its body, in its headers and its place in the worker.
 const OVERHEAD: usize = 4 << 10;
 /// How long a client has to send its body. A megabyte takes that long at 140 kbit/s.
@@ -93,8 +96,8 @@ impl Entry {
     }
 }
 
-#[derive(Default)]
 pub(crate) struct HeldBodies {
+    budget: usize,
     entries: HashMap<StreamId, Entry, BuildHasherDefault<FxHasher>>,
     /// The sum of the entries' weights.
     weight: usize,
@@ -104,6 +107,16 @@ pub(crate) struct HeldBodies {
 }
 
 impl HeldBodies {
+    pub fn new(is_serverless: bool) -> HeldBodies {
+        HeldBodies {
+            budget: if is_serverless { SERVERLESS_BUDGET } else { BUDGET },
+            entries: HashMap::default(),
+            weight: 0,
+            swept_at: Timestamp::default(),
+            given_up: Vec::new(),
+        }
+    }
+
     /// Starts to hold a body. `length` is its size if the request's headers tell that.
     pub fn open(&mut self, id: StreamId, demand: Demand, length: Option<u64>, now: Timestamp) {
         let is_refused =
@@ -205,14 +218,14 @@ impl HeldBodies {
     /// out each other, and not a request that is sent at an ordinary pace. Freeing an eighth of the
     /// budget at once keeps the sorting rare.
     fn make_room(&mut self, now: Timestamp) {
-        if self.weight <= BUDGET {
+        if self.weight <= self.budget {
             return;
         }
         let burden = |entry: &Entry| entry.weight() as u64 * ((now - entry.since).0 + 1);
         let mut ranked: Vec<_> =
             self.entries.iter().map(|(id, entry)| (burden(entry), id.0)).collect();
         ranked.sort_unstable();
-        while self.weight > BUDGET - BUDGET / 8
+        while self.weight > self.budget - self.budget / 8
             && let Some((_, id)) = ranked.pop()
         {
             self.give_up(StreamId(id), Unreadable::NoRoom);

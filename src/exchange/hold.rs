@@ -71,6 +71,10 @@ impl Holds {
         self.0.is_empty()
     }
 
+    pub fn has_permits(&self) -> bool {
+        self.0.iter().any(|hold| matches!(hold, Hold::LocalPermit(_) | Hold::CentralPermit(..)))
+    }
+
     pub fn has_charges(&self) -> bool {
         self.0.iter().any(|hold| matches!(hold, Hold::Charge(_)))
     }

@@ -101,7 +101,15 @@ impl Exchange {
 
     /// Whether the host has something to do for it, after news that came outside its own events.
     pub fn needs_waking(&self) -> bool {
-        self.is_ready() || matches!(self.phase, Phase::ReadingBody(_))
+        self.is_ready() || self.is_reading_body()
+    }
+
+    pub fn is_reading_body(&self) -> bool {
+        matches!(self.phase, Phase::ReadingBody(_))
+    }
+
+    pub fn holds_permit(&self) -> bool {
+        self.holds.has_permits()
     }
 
     /// Whether the request has gone on to the origin.

@@ -2,6 +2,9 @@
 //!
 //! One worker of a proxy asks the limiter, and leaves the rules in the memory that all workers share.
 //! So they outlast a reload and a limiter that is away, and a proxy's calls do not grow with its workers.
+//!
+//! A transient proxy runs only on its requests' time, and makes calls at their expense. So it looks for
+//! rules only after a request, and needs no tick while it is idle.
 
 use alloc::rc::Rc;
 
@@ -49,6 +52,8 @@ pub(crate) struct Feed {
     /// The positions in `received` of the unblocks that this worker has yet to look at.
     unblocks: Vec<usize>,
     checked_at: Option<Timestamp>,
+    /// Whether a client has sent anything since `checked_at`.
+    has_had_traffic: bool,
 }
 
 impl Feed {
@@ -63,17 +68,30 @@ impl Feed {
             next_end: None,
             unblocks: Vec::new(),
             checked_at: None,
+            has_had_traffic: false,
         }
     }
 
-    pub fn next_timeout(&self, now: Timestamp) -> Millis {
+    pub fn next_timeout(&self, now: Timestamp) -> Option<Millis> {
         if self.is_due(now) || !self.unblocks.is_empty() {
-            return Millis::ZERO;
+            return Some(Millis::ZERO);
         }
-        CHECK_INTERVAL - Millis(self.own_time(now) % CHECK_INTERVAL.0)
+        (!self.is_transient).then(|| CHECK_INTERVAL - Millis(self.own_time(now) % CHECK_INTERVAL.0))
+    }
+
+    pub fn note_traffic(&mut self) {
+        self.has_had_traffic = true;
+    }
+
+    /// Whether a rule is still in force that has ended by `now`.
+    pub fn has_ended_rule(&self, now: Timestamp) -> bool {
+        self.next_end.is_some_and(|end| end <= now)
     }
 
     pub fn is_due(&self, now: Timestamp) -> bool {
+        if self.is_transient && !self.has_had_traffic {
+            return false;
+        }
         let interval = |time| self.own_time(time) / CHECK_INTERVAL.0;
         self.checked_at.is_none_or(|checked_at| interval(checked_at) != interval(now))
     }
@@ -84,7 +102,7 @@ impl Feed {
         store: &impl CounterStore,
         now: Timestamp,
     ) -> Option<RulesQuestion> {
-        self.checked_at = Some(now);
+        (self.checked_at, self.has_had_traffic) = (Some(now), false);
         store.is_first(TURN, self.own_time(now) / POLL_INTERVAL.0).then(|| RulesQuestion {
             proxy: self.proxy_id,
             name: self.proxy_name.clone(),
@@ -112,7 +130,7 @@ impl Feed {
             let rules = self.received.set.rules.iter().enumerate();
             let unblocks = rules.filter(|(_, rule)| matches!(rule.effect, Effect::Unblock(_)));
             self.unblocks = unblocks.map(|(position, _)| position).collect();
-        } else if self.next_end.is_none_or(|end| now < end) {
+        } else if !self.has_ended_rule(now) {
             return None;
         }
         let in_force = self.received.set.rules.iter().filter(|rule| {

@@ -134,6 +134,15 @@ extern "C" fn proxy_on_http_call_response(
     with(|plugins| plugins.on_call_end(root, token, headers > 0, body_size));
 }
 
+/// This is Levee's own, for a host that pays for each body that it shows. docs/hosts.md lists the bits.
+#[unsafe(no_mangle)]
+extern "C" fn levee_interest(stream: u32) -> u32 {
+    let interest = with(|plugins| plugins.interest(stream)).unwrap_or_default();
+    u32::from(interest.awaits_body)
+        | u32::from(interest.watches_bodies) << 1
+        | u32::from(interest.holds_permit) << 2
+}
+
 /// Comes once for every context, however it ends.
 #[unsafe(no_mangle)]
 extern "C" fn proxy_on_done(context: u32) -> bool {

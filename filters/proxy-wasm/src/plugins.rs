@@ -1,7 +1,7 @@
 //! Routes the host's callbacks to the root context that each belongs to.
 
 use levee::response::Reply;
-use levee::worker::Event;
+use levee::worker::{Event, Interest};
 use levee::{Config, StreamId};
 
 use crate::redirects::Redirects;
@@ -118,6 +118,11 @@ impl Plugins {
     pub fn on_response(&mut self, id: u32, event: Event, stream: &HostStream) {
         let original = self.redirects.on_response(id);
         self.follow_up(StreamId(original), event, stream);
+    }
+
+    pub fn interest(&self, id: u32) -> Interest {
+        let root = self.roots.iter().find(|root| root.follows(StreamId(id)));
+        root.map(|root| root.interest(StreamId(id))).unwrap_or_default()
     }
 
     /// Returns whether the connection stays open.

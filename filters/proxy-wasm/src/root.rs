@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use levee::local::Table;
 use levee::time::TICK;
-use levee::worker::{Action, Event, Setup, Step};
+use levee::worker::{Action, Event, Interest, Setup, Step};
 use levee::{Config, Millis, Request, StreamId, Timestamp, Worker};
 
 use crate::host::{self, Shared};
@@ -68,7 +68,7 @@ impl Root {
                 },
             ),
             timer: Timer::default(),
-            uploads: Uploads::default(),
+            uploads: Uploads::new(survey::always_holds_headers()),
             to_wake: VecDeque::new(),
             retired_at: None,
         };
@@ -87,6 +87,10 @@ impl Root {
 
     pub fn follows(&self, stream: StreamId) -> bool {
         self.worker.follows(stream)
+    }
+
+    pub fn interest(&self, stream: StreamId) -> Interest {
+        self.worker.interest(stream)
     }
 
     /// Handles an event of the current stream, and returns whether the stream goes on.

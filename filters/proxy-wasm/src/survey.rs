@@ -31,6 +31,12 @@ pub fn lacks() -> Result<String, &'static str> {
     mark(b"levee#probe").then_some(listed).ok_or("shared data")
 }
 
+/// Whether the host itself vouches for that. An operator's word is still put to the test, because Envoy
+/// would otherwise stall every body if its setting were missing.
+pub fn always_holds_headers() -> bool {
+    host::variable("LEVEE_HOLDS_HEADERS").is_some_and(|value| value == "always")
+}
+
 /// Live rules need a tick every half second. A host with a fake clock can decline them, so that skipping
 /// a month costs it nothing.
 pub fn can_fetch_rules(lacks: &str) -> bool {

@@ -43,6 +43,16 @@ pub struct Uploads {
 }
 
 impl Uploads {
+    /// A host that `holds_headers` for certain needs no trial.
+    pub fn new(holds_headers: bool) -> Uploads {
+        let behaviour = if holds_headers {
+            HostBehaviour::ShowsBodyBehindHeaders
+        } else {
+            HostBehaviour::Unknown
+        };
+        Uploads { behaviour, ..Uploads::default() }
+    }
+
     /// Keeps the headers of a request that has just arrived.
     pub fn open(&mut self, id: StreamId, stream: &HostStream) {
         self.open.insert(id.0, (Rc::clone(stream.all_headers()), HeaderState::Paused));

@@ -13,7 +13,9 @@ interface Exports {
   proxy_on_configure(root: number, size: number): number;
   proxy_on_tick(root: number): void;
   proxy_on_request_headers(stream: number, count: number, isEnd: number): number;
+  proxy_on_request_body(stream: number, size: number, isEnd: number): number;
   proxy_on_response_headers(stream: number, count: number, isEnd: number): number;
+  proxy_on_response_body(stream: number, size: number, isEnd: number): number;
   proxy_on_http_call_response(
     root: number,
     token: number,
@@ -22,6 +24,19 @@ interface Exports {
     trailers: number,
   ): void;
   proxy_on_done(context: number): number;
+  levee_interest(stream: number): number;
+}
+
+export type Side = "request" | "response";
+
+/** What the module wants of a request at present. */
+export interface Interest {
+  /** It cannot be decided without more of its body. */
+  awaitsBody: boolean;
+  /** Its body and its response's are read as they pass, and may be edited. */
+  watchesBodies: boolean;
+  /** It holds something until its response's body ends. */
+  holdsPermit: boolean;
 }
 
 /** The module's wish to be ticked. Each wish is a new object, which is how a timer finds that it is stale. */
@@ -74,18 +89,37 @@ export class Guest implements Instance {
     this.streams.set(id, stream);
     const action = this.#enter(id, (exports) => {
       exports.proxy_on_context_create(id, ROOT);
-      return exports.proxy_on_request_headers(id, 0, 0);
+      return exports.proxy_on_request_headers(id, 0, Number(!stream.hasBody));
     });
     if (action === CONTINUE) stream.decide("forward");
     stream.detach();
     return id;
   }
 
-  respond(id: number, response: Response): void {
+  interest(id: number): Interest {
+    const bits = this.#enter(id, (exports) => exports.levee_interest(id)) ?? 0;
+    return { awaitsBody: (bits & 1) !== 0, watchesBodies: (bits & 2) !== 0, holdsPermit: (bits & 4) !== 0 };
+  }
+
+  /** Returns the piece as the module leaves it, or nothing if the stream has been closed. */
+  showChunk(id: number, side: Side, chunk: Uint8Array, isEnd: boolean): Uint8Array | undefined {
+    const stream = this.streams.get(id);
+    if (!stream) return undefined;
+    stream.chunk = chunk;
+    const action = this.#enter(id, (exports) =>
+      exports[`proxy_on_${side}_body`](id, chunk.length, Number(isEnd)),
+    );
+    const left = stream.chunk;
+    stream.chunk = undefined;
+    if (action === CONTINUE) stream.decide("forward");
+    return this.hasTrapped ? undefined : left;
+  }
+
+  respond(id: number, response: Response, isEnd: boolean): void {
     const stream = this.streams.get(id);
     if (!stream) return;
     stream.response = response;
-    this.#enter(id, (exports) => exports.proxy_on_response_headers(id, 0, 0));
+    this.#enter(id, (exports) => exports.proxy_on_response_headers(id, 0, Number(isEnd)));
     stream.response = undefined;
   }
 

@@ -16,10 +16,15 @@ const REQUEST_HEADERS = 0;
 const RESPONSE_HEADERS = 2;
 const CALL_RESPONSE_HEADERS = 6;
 
+const REQUEST_BODY = 0;
+const RESPONSE_BODY = 1;
 const CALL_RESPONSE_BODY = 4;
 const PLUGIN_CONFIGURATION = 7;
 
 const ERROR_LEVEL = 4;
+
+/** The module's only variable. The token is not one, since the host adds that to each call. */
+const VARIABLE = new TextEncoder().encode("LEVEE_HOLDS_HEADERS=always\0");
 
 /** What stays the same from one instance to the next. */
 export interface Setting {
@@ -64,6 +69,11 @@ export function importsFor(instance: Instance, setting: Setting): Imports {
     const response = map === RESPONSE_HEADERS ? stream()?.response : undefined;
     return name === ":status" ? response?.status.toString() : response?.headers.get(name);
   };
+  const buffer = (kind: number) => {
+    if (kind === REQUEST_BODY || kind === RESPONSE_BODY) return stream()?.chunk;
+    if (kind === CALL_RESPONSE_BODY) return instance.answer?.body;
+    return kind === PLUGIN_CONFIGURATION ? setting.policy : undefined;
+  };
 
   return {
     env: {
@@ -79,10 +89,14 @@ export function importsFor(instance: Instance, setting: Setting): Imports {
         instance.setTickPeriod(period >>> 0);
         return OK;
       },
-      proxy_get_buffer_bytes(buffer, start, most, at, lengthAt) {
-        const answer = buffer === CALL_RESPONSE_BODY ? instance.answer?.body : undefined;
-        const bytes = buffer === PLUGIN_CONFIGURATION ? setting.policy : answer;
-        return give(bytes?.subarray(start, start + (most >>> 0)), at, lengthAt);
+      proxy_get_buffer_bytes: (kind, start, most, at, lengthAt) =>
+        give(buffer(kind)?.subarray(start, start + (most >>> 0)), at, lengthAt),
+      // The module only ever replaces the whole of the piece that it is shown.
+      proxy_set_buffer_bytes(_kind, start, replaced, at, length) {
+        const current = stream();
+        if (start !== 0 || current?.chunk?.length !== replaced) return BAD_ARGUMENT;
+        current.chunk = instance.memory.copy(at, length);
+        return OK;
       },
       proxy_get_property(pathAt, pathLength, at, lengthAt) {
         const path = instance.memory.key(pathAt, pathLength);
@@ -117,6 +131,7 @@ export function importsFor(instance: Instance, setting: Setting): Imports {
       },
       proxy_set_effective_context(context) {
         instance.context = context;
+        stream()?.onNews?.();
         return stream() ? OK : BAD_ARGUMENT;
       },
       proxy_continue_stream() {
@@ -134,8 +149,6 @@ export function importsFor(instance: Instance, setting: Setting): Imports {
         instance.memory.setU32(tokenAt, token);
         return OK;
       },
-      // The module edits only bodies, and this host shows it none.
-      proxy_set_buffer_bytes: () => UNIMPLEMENTED,
       // An isolate has nowhere to keep metrics, has no connections, and never replaces its root context.
       proxy_define_metric: () => UNIMPLEMENTED,
       proxy_increment_metric: () => UNIMPLEMENTED,
@@ -148,13 +161,16 @@ export function importsFor(instance: Instance, setting: Setting): Imports {
         setting.fillRandom(instance.memory.view(at, length));
         return OK;
       },
-      // The module would only look for the token there, and the host adds that to each call.
       environ_sizes_get(countAt, lengthAt) {
-        instance.memory.setU32(countAt, 0);
-        instance.memory.setU32(lengthAt, 0);
+        instance.memory.setU32(countAt, 1);
+        instance.memory.setU32(lengthAt, VARIABLE.length);
         return OK;
       },
-      environ_get: () => OK,
+      environ_get(startsAt, at) {
+        instance.memory.setU32(startsAt, at);
+        instance.memory.view(at, VARIABLE.length).set(VARIABLE);
+        return OK;
+      },
     },
   };
 }

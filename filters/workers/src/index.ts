@@ -36,7 +36,6 @@ export function withLevee<Env = unknown>(options: Options<Env>, handler: Handler
       return exchange(driver, {
         request,
         invocation: new Invocation(env as LeveeEnv, context),
-        holdsSlots: plugin.holdsSlots,
         forward: (request) => handler.fetch(request, env, context),
         onExcess: (excess) => options.onExcess?.(excess, request, env, context),
       });

@@ -18,6 +18,7 @@ export class Invocation {
   /** Whether its own request waits or holds a slot, and so needs the work done however long that takes. */
   isHeld = false;
   readonly #context: ExecutionContext;
+  #maxCalls = MAX_CALLS;
   #lingered = 0;
   #wake: (() => void) | undefined;
 
@@ -31,12 +32,19 @@ export class Invocation {
   }
 
   get mayCall(): boolean {
-    return this.isHeld || (this.calls < MAX_CALLS && this.#lingered <= MAX_LINGER);
+    return this.isHeld || (this.calls < this.#maxCalls && this.#lingered <= MAX_LINGER);
   }
 
   /** Ends before `mayCall` does, since a tick can start several calls. */
   get mayKeepTime(): boolean {
-    return this.isHeld || (this.calls < MAX_CALLS - FAIR_CALLS && this.#lingered < MAX_LINGER - FAIR_LINGER);
+    return (
+      this.isHeld || (this.calls < this.#maxCalls - FAIR_CALLS && this.#lingered < MAX_LINGER - FAIR_LINGER)
+    );
+  }
+
+  /** Leaves room to tell the limiter how a long response has ended, whatever was spent while it lasted. */
+  allowSettlement(): void {
+    this.#maxCalls = Math.max(MAX_CALLS, this.calls + 2 * FAIR_CALLS);
   }
 
   /** Lets work finish even if the request is answered or cancelled first. */

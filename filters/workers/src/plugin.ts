@@ -3,21 +3,21 @@ import type { Setting } from "./imports.js";
 import { SharedData } from "./shared-data.js";
 
 /** What no Worker has: a view of connections, verified JWTs, names in certificates, gRPC, trailers, and idle time. */
-const LACKS = "connections,claims,certificates,grpc,trailers,uptime,bodies";
+const LACKS = "connections,claims,certificates,grpc,trailers,uptime";
 
 /** A policy file that the module has accepted, with the counters that its instances share. */
 export class Plugin {
-  /** Whether a request can hold something until its body ends. */
-  readonly holdsSlots: boolean;
   readonly #setting: Setting;
 
   /** Throws unless the file can be enforced here. */
   constructor(policy: string | object, name: string) {
     const text = typeof policy === "string" ? policy : (JSON.stringify(policy) ?? "");
+    const flags = compatibilityFlags();
+    const lacks = flags.enable_request_signal === true ? LACKS : `${LACKS},disconnects`;
     this.#setting = {
       policy: new TextEncoder().encode(text),
       properties: new Map([
-        ["levee\0host_lacks", LACKS],
+        ["levee\0host_lacks", lacks],
         ["xds\0node\0id", name],
         ["plugin_name", "levee"],
       ]),
@@ -27,14 +27,6 @@ export class Plugin {
     };
     const faults = this.#rehearse();
     if (faults) throw new Error(faults);
-    const [algorithms, flags] = [namedAlgorithms(text), compatibilityFlags()];
-    this.holdsSlots = algorithms.has("concurrency");
-    // Only with it does a Worker learn that its client has left.
-    if ((this.holdsSlots || algorithms.has("leaky_bucket")) && flags.enable_request_signal !== true) {
-      throw new Error(
-        'levee: leaky_bucket and concurrency need the compatibility flag "enable_request_signal"',
-      );
-    }
     // Without it, a request that another one wakes would go on under that one's I/O.
     if (flags.handle_cross_request_promise_resolution !== true) {
       throw new Error("levee: the Worker needs a compatibility date of 2024-10-14 or later");
@@ -66,22 +58,4 @@ export class Plugin {
 
 function compatibilityFlags(): Cloudflare["compatibilityFlags"] {
   return (globalThis as { Cloudflare?: Cloudflare }).Cloudflare?.compatibilityFlags ?? {};
-}
-
-/** The ABI cannot say which requests the module follows, so this is all that the host reads of the file. */
-function namedAlgorithms(text: string): Set<string> {
-  const names = new Set<string>();
-  JSON.parse(plainJson(text).trimStart(), (field, value) => {
-    if (field === "algorithm") names.add(String(value).trim().toLowerCase().replace(/[- ]/g, "_"));
-    return value;
-  });
-  return names;
-}
-
-/** Drops comments and trailing commas. Strings are matched too, so that what they hold is left alone. */
-function plainJson(text: string): string {
-  const keepString = (match: string) => (match.startsWith('"') ? match : " ");
-  return text
-    .replace(/"[^"\\]*(?:\\.[^"\\]*)*"|\/\/[^\n]*|\/\*[\s\S]*?\*\//g, keepString)
-    .replace(/"[^"\\]*(?:\\.[^"\\]*)*"|,(?=\s*[\]}])/g, keepString);
 }

@@ -18,20 +18,24 @@ export type Edit = [name: string, value: string | null];
 
 /** One request as the module sees it. */
 export class Stream {
+  readonly hasBody: boolean;
   readonly requestEdits: Edit[] = [];
   readonly responseEdits: Edit[] = [];
   verdict: "pending" | "forward" | Reply = "pending";
   excess: Excess | undefined;
   /** Set only while the module looks at it. */
   response: Response | undefined;
-  /** Tells the request that it has a verdict. */
-  onVerdict: (() => void) | undefined;
+  /** The piece of a body that the module is looking at, and may replace. */
+  chunk: Uint8Array | undefined;
+  /** Tells a request that waits that it has a verdict, or that the module may want its body. */
+  onNews: (() => void) | undefined;
   #request: Request | undefined;
   #address: string | undefined;
   #headers: Pairs | undefined;
 
   constructor(request: Request) {
     this.#request = request;
+    this.hasBody = request.body !== null;
   }
 
   get address(): string | undefined {
@@ -55,6 +59,6 @@ export class Stream {
   decide(verdict: "forward" | Reply): void {
     if (this.verdict !== "pending") return;
     this.verdict = verdict;
-    this.onVerdict?.();
+    this.onNews?.();
   }
 }

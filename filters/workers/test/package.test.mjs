@@ -67,7 +67,7 @@ test("the manual's CORS example lets a browser read a refusal", async (t) => {
 test("serve.mjs marks what the origin answered, and ends workerd on SIGTERM", async (t) => {
   const origin = await startServer(t, (call, answer) => answer.end(`${call.headers.host} ${call.url}`));
   const file = join(scratch(), "levee.json");
-  writeFileSync(file, JSON.stringify({ policies: [hourly(1, { name: "once" })] }));
+  writeFileSync(file, `// A comment.\n${JSON.stringify({ policies: [hourly(1, { name: "once" })] })}`);
   const serve = spawn(process.execPath, [join(PACKAGE, "test/serve.mjs"), file, "0", origin]);
   t.after(() => serve.kill());
   const exited = once(serve, "exit");

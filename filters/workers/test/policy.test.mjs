@@ -5,6 +5,7 @@ import { hourly, startSite } from "./rig/site.mjs";
 
 const QUEUE = { policies: [{ algorithm: "leaky_bucket", limit: 1, window: "1s", burst: 1 }] };
 const SLOTS = { policies: { algorithm: " Concurrency", limit: 1 } };
+const TOKENS = { policies: [hourly(9_000, { cost: { llm: "tokens" } })] };
 const DEAF = { flags: ["disable_request_signal"] };
 const RLS = { central: { protocol: "rls" }, policies: [{ limit: 1, window: "1m", scope: "central" }] };
 
@@ -16,8 +17,9 @@ const REJECTED = [
   ["a certificate", { policies: [hourly(1, { key: "client_cert" })] }, /rejected.*cert/],
   ["a gRPC status", { policies: [hourly(1, { count: { grpc_status: 16 } })] }, /rejected.*grpc_status/],
   ["the RLS protocol", RLS, /rejected.*central.*gRPC/],
-  ["a queue that cannot see clients leave", QUEUE, /enable_request_signal/, DEAF],
-  ["slots that cannot see clients leave", SLOTS, /enable_request_signal/, DEAF],
+  ["a queue that cannot see clients leave", QUEUE, /algorithm.*enable_request_signal/, DEAF],
+  ["slots that cannot see clients leave", SLOTS, /algorithm.*enable_request_signal/, DEAF],
+  ["a budget that cannot see clients leave", TOKENS, /cost.*enable_request_signal/, DEAF],
   ["an old compatibility date", { policies: [hourly(1)] }, /2024-10-14 or later/, { date: "2024-10-13" }],
 ];
 

@@ -16,6 +16,7 @@ try {
   const worker = await startWorkerd({
     script: join(PACKAGE, "test/workers/proxy.mjs"),
     policy: readFileSync(file, "utf8"),
+    policyAs: "text",
     address: `127.0.0.1:${port}`,
     texts: { LEVEE_TOKEN: process.env.LEVEE_TOKEN },
     services: { ORIGIN: origin, LEVEE_LIMITER: limiter },

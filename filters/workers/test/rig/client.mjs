@@ -1,7 +1,10 @@
 import { request } from "node:http";
 import { setTimeout as sleep } from "node:timers/promises";
 
-/** @typedef {import("node:http").RequestOptions} Options */
+/**
+ * With `isOpen`, the test sends the rest of the body itself.
+ * @typedef {import("node:http").RequestOptions & { body?: string | Buffer, isOpen?: boolean }} Options
+ */
 /** @typedef {import("node:http").IncomingMessage} Incoming */
 
 /** It only turns a hang into a failure. */
@@ -13,18 +16,24 @@ const PATIENCE = 30_000;
  * @param {string} path
  * @param {Options} [options]
  */
-export function begin(port, path, options = {}) {
+export function begin(port, path, { body, isOpen, ...options } = {}) {
   const sent = request({ host: "127.0.0.1", port, path, agent: false, ...options });
   sent.setTimeout(PATIENCE, () => sent.destroy(new Error(`no answer to ${path}`)));
   /** @type {Promise<Incoming>} */
-  const head = new Promise((resolve, reject) => sent.on("response", resolve).on("error", reject).end());
+  const head = new Promise((resolve, reject) => sent.on("response", resolve).on("error", reject));
+  if (isOpen) sent.write(body ?? "");
+  else sent.end(body);
+  /** @type {Buffer[]} */
+  const chunks = [];
   const answer = head.then(async (response) => {
-    const bytes = Buffer.concat(await response.toArray());
+    for await (const chunk of response) chunks.push(chunk);
+    const bytes = Buffer.concat(chunks);
     return { status: response.statusCode, headers: response.headers, bytes, body: bytes.toString() };
   });
   // A cancelled request fails, and nobody waits for it.
   answer.catch(() => {});
-  return { head, answer, cancel: () => void sent.socket?.resetAndDestroy() };
+  const received = () => Buffer.concat(chunks).toString();
+  return { sent, head, answer, received, cancel: () => void sent.socket?.resetAndDestroy() };
 }
 
 /** @type {(port: number, path: string, options?: Options) => ReturnType<typeof begin>["answer"]} */

@@ -1,10 +1,11 @@
 // What a Worker under test calls: the real limiter, and servers that a test steers.
 
-import { spawn } from "node:child_process";
+import { execFile, spawn } from "node:child_process";
 import { once } from "node:events";
 import { writeFileSync } from "node:fs";
 import { createServer, request } from "node:http";
 import { join } from "node:path";
+import { promisify } from "node:util";
 import { built } from "../../scripts/build.mjs";
 import { until } from "./client.mjs";
 import { scratch } from "./workerd.mjs";
@@ -12,6 +13,8 @@ import { scratch } from "./workerd.mjs";
 /** @typedef {{ after(act: () => unknown): void }} Scope Something that cleans up, such as a test. */
 
 export const TOKEN = "a-token-for-these-tests-alone-0123456789";
+
+const ADMIN_TOKEN = "an-admin-token-for-these-tests-0123456789";
 
 const KEYS = [
   { key: "k-free", account: "ann", tier: "free" },
@@ -28,8 +31,11 @@ export async function startLimiter(scope, policy) {
   writeFileSync(join(cwd, "levee.json"), JSON.stringify(policy));
   writeFileSync(join(cwd, "keys.json"), JSON.stringify({ keys: KEYS }));
   const options = "serve --config levee.json --keys keys.json --store memory --listen 127.0.0.1:0";
-  const env = { ...process.env, LEVEE_TOKEN: TOKEN };
-  const child = spawn(built("LEVEE", "levee"), options.split(" "), { cwd, env });
+  const env = { ...process.env, LEVEE_TOKEN: TOKEN, LEVEE_ADMIN_TOKEN: ADMIN_TOKEN };
+  const child = spawn(built("LEVEE", "levee"), [...options.split(" "), "--admin", "127.0.0.1:0"], {
+    cwd,
+    env,
+  });
   const exited = once(child, "close");
   const stop = () => child.kill("SIGKILL") && exited;
   scope.after(stop);
@@ -40,7 +46,13 @@ export async function startLimiter(scope, policy) {
   const address = () => /listening on http:\/\/([\d.]+:\d+)/.exec(log)?.[1] ?? "";
   await until("the limiter listens", () => address() || child.exitCode !== null);
   if (!address()) throw new Error(`the limiter did not start\n${log}`);
-  return { address: address(), pid: Number(child.pid), stop };
+  const admin = () => /the dashboard is at http:\/\/([\d.]+:\d+)/.exec(log)?.[1] ?? "";
+  /** Runs a command of `levee` against this limiter. */
+  const command = async (/** @type {string} */ words) => {
+    await until("the admin port listens", admin);
+    await promisify(execFile)(built("LEVEE", "levee"), [...words.split(" "), "--admin", admin()], { env });
+  };
+  return { address: address(), command, pid: Number(child.pid), stop };
 }
 
 /**

@@ -50,3 +50,17 @@ export async function startCentralSite(scope, fields, changes) {
   });
   return { ...site, policy, limiter, sluice };
 }
+
+export const SCOPES = ["proxy", "central"];
+
+/**
+ * A site whose policies all have one scope, with a limiter if that needs one.
+ * @param {Scope} scope
+ * @param {string} policyScope
+ * @param {{ policies: object[], [field: string]: unknown }} fields Of the policy file.
+ * @param {Changes} [changes]
+ */
+export function startScopedSite(scope, policyScope, fields, changes) {
+  const policies = fields.policies.map((policy) => ({ ...policy, scope: policyScope }));
+  return (policyScope === "central" ? startCentralSite : startSite)(scope, { ...fields, policies }, changes);
+}

@@ -16,6 +16,8 @@ export const seen = {
   background: 0,
   /** The most calls to the limiter that one request has made. */
   mostCalls: 0,
+  /** How many chunks of a body the module has been shown. */
+  chunks: 0,
 };
 
 const clock = Date.now;
@@ -36,6 +38,11 @@ WebAssembly.Instance = class extends Instance {
       if (!isTrapSet) return now(at);
       isTrapSet = false;
       return allocate?.(-1);
+    };
+    const read = imports.env.proxy_get_buffer_bytes;
+    imports.env.proxy_get_buffer_bytes = (/** @type {number} */ kind, /** @type {number[]} */ ...rest) => {
+      if (kind <= 1) seen.chunks += 1;
+      return read(kind, ...rest);
     };
     super(module, imports);
     allocate = /** @type {any} */ (this.exports).malloc;
