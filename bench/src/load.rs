@@ -69,7 +69,8 @@ async fn exchange(connection: &mut TcpStream, bytes: &mut Vec<u8>) -> u16 {
             let length = answer.headers.iter().find(|header| header.name == "content-length");
             let length: usize =
                 length.map_or(0, |length| str::from_utf8(length.value).unwrap().parse().unwrap());
-            if bytes.len() >= head + length {
+            let is_chunked = answer.headers.iter().any(|header| header.name == "transfer-encoding");
+            if bytes.len() >= head + length && (!is_chunked || bytes.ends_with(b"\r\n0\r\n\r\n")) {
                 return answer.code.unwrap();
             }
         }

@@ -2,6 +2,7 @@
 
 mod abuse;
 mod admin;
+mod bodies;
 mod calls;
 mod conditions;
 mod edge;
@@ -49,6 +50,7 @@ struct Arguments {
 enum Suite {
     Edge,
     Conditions,
+    Bodies,
     Contention,
     Memory,
     Abuse,
@@ -81,6 +83,7 @@ fn main() {
         match suite {
             Suite::Edge => edge::run(rounds),
             Suite::Conditions => conditions::run(rounds),
+            Suite::Bodies => bodies::run(rounds),
             Suite::Contention => edge::contend(rounds),
             Suite::Admin => admin::run(),
             Suite::Memory => memory::run(),

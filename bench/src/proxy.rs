@@ -16,7 +16,7 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// `None` is a bare listener. `clusters` are those that the filters call.
+    /// `None` is a bare listener, and an array is several filters. `clusters` are those that the filters call.
     pub fn start(filters: &[Option<Value>], clusters: Vec<Value>) -> Proxy {
         Proxy::start_with(filters, clusters, 1, |_, _| {})
     }
@@ -60,7 +60,7 @@ pub fn wasm(name: &str, module: &str, configuration: &Value) -> Option<Value> {
     let environment = json!({"host_env_keys": ["LEVEE_TOKEN"]});
     let vm = json!({"vm_id": name, "environment_variables": environment, "runtime": "envoy.wasm.runtime.v8", "code": {"local": {"filename": module}}});
     let configuration = json!({"@type": "type.googleapis.com/google.protobuf.StringValue", "value": configuration.to_string()});
-    let plugin = json!({"name": name, "failure_policy": "FAIL_RELOAD", "vm_config": vm, "configuration": configuration});
+    let plugin = json!({"name": name, "failure_policy": "FAIL_RELOAD", "allow_on_headers_stop_iteration": true, "vm_config": vm, "configuration": configuration});
     filter("wasm.v3.Wasm", json!({ "config": plugin }))
 }
 
@@ -77,11 +77,16 @@ pub fn cluster(name: &str, server: SocketAddr) -> Value {
 
 fn listener(address: SocketAddr, under_test: &Option<Value>) -> Value {
     let router = filter("router.v3.Router", json!({}));
+    let mut filters = match under_test {
+        Some(Value::Array(several)) => several.clone(),
+        one => one.iter().cloned().collect(),
+    };
+    filters.extend(router);
     let routes = json!([{"match": {"prefix": "/"}, "route": {"cluster": "origin"}}]);
     let manager = json!({
         "@type": "type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager",
         "stat_prefix": "bench",
-        "http_filters": under_test.iter().chain(&router).collect::<Vec<_>>(),
+        "http_filters": filters,
         "route_config": {"virtual_hosts": [{"name": "all", "domains": ["*"], "routes": routes}]},
     });
     json!({"address": socket(address), "connection_balance_config": {"exact_balance": {}}, "filter_chains": [{"filters": [{"name": "http", "typed_config": manager}]}]})

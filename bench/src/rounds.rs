@@ -24,6 +24,8 @@ pub struct Variant {
 /// In microseconds a request.
 #[derive(Clone, Copy)]
 pub struct Figures {
+    /// CPU time in Envoy.
+    pub total: f64,
     /// CPU time in Envoy, over that of the first variant.
     pub added: f64,
     pub in_server: f64,
@@ -93,7 +95,7 @@ pub fn compare<const N: usize>(
             "  {:<44}{total:>9.1}{added:>+9.1}{in_server:>11.1}{latency:>9.0}{tail:>9.0}",
             variants[i].name
         );
-        Figures { added, in_server, latency }
+        Figures { total, added, in_server, latency }
     })
 }
 

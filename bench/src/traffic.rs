@@ -32,31 +32,52 @@ pub struct Traffic {
     keys: u32,
     /// What every answer must be, so that a filter which did nothing shows.
     pub status: u16,
-    is_mixed: bool,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Even,
+    Mixed,
+    /// A target and a JSON body.
+    Post(&'static str, &'static str),
 }
 
 impl Traffic {
     /// One small request, from each client and key in turn.
     pub fn even(clients: u32, keys: u32, status: u16) -> Traffic {
-        Traffic { clients, keys, status, is_mixed: false }
+        Traffic { clients, keys, status, kind: Kind::Even }
     }
 
     /// A browser's requests for many pages. A third of the clients have IPv6, and a few clients and keys send most.
     pub fn mixed(clients: u32, keys: u32) -> Traffic {
-        Traffic { clients, keys, status: 200, is_mixed: true }
+        Traffic { clients, keys, status: 200, kind: Kind::Mixed }
+    }
+
+    /// The same JSON body from each client in turn.
+    pub fn posts(clients: u32, target: &'static str, body: String) -> Traffic {
+        Traffic { clients, keys: 0, status: 200, kind: Kind::Post(target, body.leak()) }
     }
 
     pub fn write(&self, number: u32, out: &mut Vec<u8>) {
-        let (client, key) = if self.is_mixed {
-            self.start_mixed(number, out)
-        } else {
-            self.start_even(number, out)
+        let (client, key) = match self.kind {
+            Kind::Even => self.start_even(number, out),
+            Kind::Mixed => self.start_mixed(number, out),
+            Kind::Post(target, body) => {
+                write!(out, "POST {target} HTTP/1.1\r\ncontent-type: application/json\r\n")
+                    .unwrap();
+                write!(out, "content-length: {}\r\n", body.len()).unwrap();
+                (Ipv4Addr::from_bits(0x2000_0000 + number % self.clients).into(), 0)
+            }
         };
         write!(out, "host: api.example.com\r\nx-forwarded-for: {client}\r\n").unwrap();
         if self.keys > 0 {
             write!(out, "x-api-key: {}\r\n", api_key(key)).unwrap();
         }
         out.extend(b"\r\n");
+        if let Kind::Post(_, body) = self.kind {
+            out.extend(body.bytes());
+        }
     }
 
     fn start_even(&self, number: u32, out: &mut Vec<u8>) -> (IpAddr, u32) {

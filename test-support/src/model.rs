@@ -2,15 +2,18 @@
 //!
 //! It writes as many words as `max_tokens` allows, or 1,000, and reports one token for each. Like the
 //! real ones, it compresses if it may, and streams usage to OpenAI's clients only if they ask for it.
+//! With the query `paced`, it pauses before each event.
 
 use std::convert::Infallible;
 use std::io::Write;
+use std::time::Duration;
 
 use axum::body::{Body, to_bytes};
 use axum::extract::Request;
 use axum::response::Response;
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use futures_util::StreamExt;
 use serde_json::{Value, json};
 
 use crate::Origin;
@@ -47,7 +50,13 @@ async fn respond(request: Request) -> Response {
         response = response.header("content-encoding", "gzip");
         pieces = compressed(&pieces);
     }
-    let stream = futures_util::stream::iter(pieces.into_iter().map(Ok::<_, Infallible>));
+    let is_paced = head.uri.query() == Some("paced");
+    let stream = futures_util::stream::iter(pieces).then(move |piece| async move {
+        if is_paced {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        Ok::<_, Infallible>(piece)
+    });
     response.body(Body::from_stream(stream)).unwrap()
 }
 

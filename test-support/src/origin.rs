@@ -10,6 +10,7 @@ use axum::extract::Request;
 use axum::handler::Handler;
 use axum::http::{HeaderMap, HeaderName, StatusCode, Uri};
 use axum::middleware::map_request;
+use axum::serve::ListenerExt;
 use tokio::runtime::Runtime;
 
 /// These request headers tell the origin how to respond.
@@ -46,6 +47,7 @@ impl Origin {
             counter.fetch_add(1, Ordering::Relaxed);
             std::future::ready(request)
         }));
+        let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
         runtime.spawn(axum::serve(listener, app).into_future());
         Origin { address, received, _runtime: runtime }
     }

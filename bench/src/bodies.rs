@@ -1,0 +1,95 @@
+//! Policies that read bodies, beside what Envoy's own filters can do with one.
+
+use levee_test_support::Origin;
+use serde_json::{Value, json};
+
+use crate::edge::GENEROUS;
+use crate::proxy::Proxy;
+use crate::rounds::{self, Variant};
+use crate::traffic::Traffic;
+use crate::{judge, plans, proxy};
+
+const ROUTE: &str = "/v1/chat/completions";
+const QUERY: &str =
+    "a#: viewer { repos(first: 5) { nodes { name issues(first: 3) { nodes { title } } } } }";
+
+pub fn run(rounds: usize) {
+    for bytes in [1_000, 10_000] {
+        requests(bytes, rounds);
+    }
+    streams(rounds);
+}
+
+/// One body serves every variant: it has a user name, a batch and a GraphQL query.
+fn requests(bytes: usize, rounds: usize) {
+    println!("\nPolicies that read a JSON body of {bytes} bytes");
+    let fields = (0..bytes / 200).map(|number| QUERY.replace('#', &number.to_string()));
+    let query = format!("{{ {} }}", fields.collect::<Vec<_>>().join(" "));
+    let events =
+        vec![json!({"type": "click", "at": 1_700_000_000, "page": "/products"}); bytes / 100];
+    let body = json!({"events": events, "query": query, "user": "ann@example.com"}).to_string();
+
+    let (always_ok, address) = crate::rls::start();
+    let traffic = Traffic::posts(1_000, ROUTE, body);
+    let variant = |name, filter| Variant { name, filter, traffic, server: None };
+    let levee = |name, field: &str, value: Value| {
+        let policy =
+            json!({"route": ROUTE, "limit": 1_000 * GENEROUS, "window": "1m", field: value});
+        variant(name, proxy::levee(name, json!({"policies": [policy]})))
+    };
+    let variants = [
+        variant("bare proxy", None),
+        Variant {
+            server: Some(always_ok.id()),
+            ..variant("json_to_metadata and ratelimit", peer())
+        },
+        levee("Levee, by address", "key", json!("ip")),
+        levee("Levee, by a field", "key", json!("body:user")),
+        levee("Levee, cost.items", "cost", json!({"items": "body:events"})),
+        levee("Levee, cost.graphql", "cost", json!({"graphql": true})),
+    ];
+    let proxy = rounds::start(&variants, vec![plans::grpc_cluster("rls", address)]);
+    let [_, peer, _, by_field, ..] = rounds::compare(&proxy, &variants, 32, rounds);
+    judge("a key from the body against Envoy's two filters", by_field.added / peer.added, 1.0);
+    assert!(proxy.envoy.stat("cluster.rls.upstream_rq_total") > Some(0), "the peer should count");
+}
+
+/// The origin sends each event by itself, as a model does.
+fn streams(rounds: usize) {
+    println!("\nA language model's streams of 20 events");
+    let model = Origin::model();
+    let call = json!({"model": "gpt-4o", "stream": true, "max_tokens": 18, "messages": [{"role": "user", "content": "Hi"}]});
+    let traffic = Traffic::posts(1_000, "/v1/chat/completions?paced", call.to_string());
+    let variant = |name, filter| Variant { name, filter, traffic, server: None };
+    let policy = |cost| json!({"policies": [{"cost": cost, "limit": GENEROUS, "window": "1m"}]});
+    let variants = [
+        variant("bare proxy", None),
+        variant("Levee, counting requests", proxy::levee("requests", policy(json!(1)))),
+        variant("Levee, counting tokens", proxy::levee("tokens", policy(json!({"llm": "tokens"})))),
+    ];
+    let filters = variants.each_ref().map(|variant| variant.filter.clone());
+    let proxy =
+        Proxy::start_with(&filters, vec![proxy::cluster("model", model.address)], 1, |_, chain| {
+            let host = &mut chain["filters"][0]["typed_config"]["route_config"]["virtual_hosts"][0];
+            host["routes"][0]["route"]["cluster"] = "model".into();
+        });
+    let [_, _, tokens] = rounds::compare(&proxy, &variants, 32, rounds.div_ceil(4));
+    judge(
+        "reading usage against proxying alone",
+        tokens.total / (tokens.total - tokens.added),
+        1.15,
+    );
+    assert_eq!(proxy.envoy.stat("wasmcustom.levee.llm.estimated"), Some(0), "usage should be read");
+}
+
+/// Envoy's own way to count by a field of a JSON body.
+fn peer() -> Option<Value> {
+    let rule = json!({"selectors": [{"key": "user"}], "on_present": {"metadata_namespace": "body", "key": "user"}});
+    let reader = proxy::filter(
+        "json_to_metadata.v3.JsonToMetadata",
+        json!({"request_rules": {"rules": [rule]}}),
+    );
+    let mut limiter = plans::ratelimit("rls")?;
+    limiter["typed_config"]["rate_limits"][0]["actions"] = json!([{"metadata": {"descriptor_key": "user", "metadata_key": {"key": "body", "path": [{"key": "user"}]}}}]);
+    Some(json!([reader, limiter]))
+}
