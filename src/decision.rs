@@ -1,6 +1,7 @@
 //! The rules that turn the states of a request's counters into a decision. The proxy and the
 //! central limiter both decide with [`decide`], so they cannot disagree.
 
+use crate::Amount;
 use crate::account::Account;
 use crate::algorithm::{Rule, Units, Window};
 use crate::config::{Action, Config, Policy};
@@ -190,8 +191,8 @@ impl From<Unreadable> for Outcome {
 /// A refusal for a cost that no wait could make room for.
 pub(crate) struct ImpossibleCost {
     pub policy: usize,
-    pub cost: Units,
-    pub capacity: Units,
+    pub cost: Amount,
+    pub capacity: Amount,
 }
 
 /// The form in which a request's client expects a refusal.
@@ -289,13 +290,13 @@ impl Decision {
     pub(crate) fn impossible_cost(&self, config: &Config) -> Option<ImpossibleCost> {
         self.statuses.iter().filter(|status| status.refuses()).find_map(|status| {
             let (_, cost) = self.body_costs.iter().find(|(policy, _)| *policy == status.policy)?;
-            let shape =
-                config.policies.get(status.policy)?.shape().filter(|rule| !rule.queues())?;
+            let policy = config.policies.get(status.policy)?;
+            let shape = policy.shape().filter(|rule| !rule.queues())?;
             let capacity = Rule { limit: status.limit, ..shape }.capacity();
             (*cost > capacity).then_some(ImpossibleCost {
                 policy: status.policy,
-                cost: *cost,
-                capacity,
+                cost: policy.amount(*cost),
+                capacity: policy.amount(capacity),
             })
         })
     }

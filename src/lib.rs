@@ -16,6 +16,7 @@ extern crate alloc;
 pub mod account;
 mod admission;
 pub mod algorithm;
+mod amount;
 pub mod client;
 pub mod config;
 pub mod decision;
@@ -35,6 +36,7 @@ pub mod wire;
 pub mod worker;
 
 pub use algorithm::{Algorithm, Holders, Meter, Rule, SlidingLog, Units, Usage, Window};
+pub use amount::{Amount, Denomination};
 pub use config::{Config, Policy};
 pub use decision::{Decision, LimitStatus, Outcome};
 pub use matching::item_for_request;

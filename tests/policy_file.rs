@@ -508,3 +508,39 @@ fn until_is_read_as_the_calendar_library_reads_it() {
         assert_one_fault(file(&fields(time)), "is not a date and time with a zone");
     }
 }
+
+#[test]
+fn faults_in_limits_of_money_are_stated_in_the_currency() {
+    let plan = |tier: &str, fields: &str| {
+        format!(r#"{{"name": "p", "tier": "{tier}", "window": "1m", {fields}}}"#)
+    };
+    let priced = |top_level: &str, fields: &str, other: &str| {
+        let own = plan("free", &format!(r#""cost": {{"llm": "money"}}, {fields}"#));
+        let other =
+            if other.is_empty() { String::new() } else { format!(", {}", plan("pro", other)) };
+        format!(
+            r#"{{{top_level} "prices": {{"*": {{"input": 1, "output": 2}}}}, "policies": [{own}{other}]}}"#
+        )
+    };
+    let narrow =
+        r#"4294.967295 with "token_bucket"; "algorithm": "fixed_window" takes up to 1000000000.00"#;
+    for (fields, cause) in [
+        (r#""limit": 1000000000.01"#, "limit can be at most 1000000000.00"),
+        (r#""limit": 1e300"#, "limit can be at most 1000000000.00"),
+        (r#""limit": -0.5"#, "not negative"),
+        (r#""limit": 4000, "burst": 295"#, narrow),
+        (r#""limit": 1, "algorithm": "sliding_log""#, "at most 0.10"),
+    ] {
+        assert_one_fault(priced("", fields, ""), cause);
+    }
+    let overrides = r#""overrides": {"acme": {"p": 5000}},"#;
+    assert_one_fault(priced(overrides, r#""limit": 1, "burst": 0"#, ""), narrow);
+    for (other, unit) in [
+        (r#""limit": 5"#, "requests"),
+        (r#""limit": "unlimited""#, "requests"),
+        (r#""limit": 5, "cost": {"llm": "tokens"}"#, "tokens"),
+    ] {
+        let cause = format!(r#"counts {unit}, and an earlier one named "p" counts money"#);
+        assert_one_fault(priced("", r#""limit": 1"#, other), &cause);
+    }
+}

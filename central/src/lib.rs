@@ -15,6 +15,7 @@ mod cryptography;
 mod deadline;
 pub mod directory;
 mod engine;
+mod figure;
 mod frontend;
 mod limiter;
 pub mod live;
@@ -32,6 +33,7 @@ pub use deadline::Deadline;
 pub use engine::budget::{Budget, Pool};
 pub use engine::rules::Rules;
 pub use engine::store::{Store, StoreError};
+pub use figure::Figure;
 pub use frontend::rls;
 #[cfg(feature = "server")]
 pub use frontend::server;

@@ -7,6 +7,7 @@ use levee::wire::report::{
     Breakdown, ClientSample, Dimension, Kind, Report, Reset, Selection, TopList,
 };
 use levee::{Millis, Timestamp};
+use levee_central::Figure;
 use levee_central::summary::overview::{ClientRow, ProxyState};
 use levee_central::summary::{ReplicaSummary, SharedSummary, TrafficSummary};
 
@@ -45,7 +46,10 @@ fn a_summary_from_0_1_0_is_read_whole() {
     assert_eq!(first(&overview.busiest), "acme 5");
     let (block, quota) = (&overview.blocks[0], &overview.near_quota[0]);
     assert_eq!((&*block.policy, block.blocked_seconds), ("login", 4_164));
-    assert_eq!((&*quota.client, quota.limit, quota.remaining), ("acme", 5, 0));
+    assert_eq!(
+        (&*quota.client, quota.limit, quota.remaining),
+        ("acme", Figure::Count(5), Figure::Count(0))
+    );
     assert_eq!(overview.limiters[0].name, "example 694e");
     assert!(overview.proxies[0].problems[0].contains("tier"));
     let accounts: Vec<_> = summary.resets().map(|reset| reset.account).collect();

@@ -30,7 +30,7 @@ pub fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
     };
     let is_weighted =
         policy.cost.response_header.is_some() || policy.cost.all().any(|cost| cost != 1);
-    sentences.push(allowance(&rule, if is_weighted { "unit" } else { "request" }));
+    sentences.push(allowance(policy, &rule, if is_weighted { "unit" } else { "request" }));
     let place = if policy.is_central() { "across all proxies" } else { "on each proxy alone" };
     sentences.push(format!("Counts {}, {place}.", subject(&policy.key, config)));
     if let Scope::Central { on_failure, is_strict } = policy.scope {
@@ -146,7 +146,7 @@ fn coverage(policy: &Policy) -> String {
     text
 }
 
-fn allowance(rule: &Rule, unit: &str) -> String {
+fn allowance(policy: &Policy, rule: &Rule, unit: &str) -> String {
     let Rule { limit, window, .. } = rule;
     let words = match (rule.algorithm, window) {
         _ if *limit == 0 => return "Refuses them all.".into(),
@@ -168,10 +168,15 @@ fn allowance(rule: &Rule, unit: &str) -> String {
             )
         }
         (Algorithm::TokenBucket, _) => {
-            format!("per {window}, and up to {} at once", rule.capacity())
+            format!("per {window}, and up to {} at once", policy.amount(rule.capacity()))
         }
     };
-    format!("Admits {} {words} ({}).", counted((*limit).into(), unit), rule.algorithm.name())
+    let amount = if policy.counts_money() {
+        format!("calls worth {} in the prices' currency", policy.amount(*limit))
+    } else {
+        counted(*limit, unit)
+    };
+    format!("Admits {amount} {words} ({}).", rule.algorithm.name())
 }
 
 fn subject(key: &Key, config: &Config) -> String {

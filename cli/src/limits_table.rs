@@ -53,22 +53,20 @@ fn row(plan: &str, policy: &Policy) -> String {
         policy.unless.as_ref().map(|_| "with some exceptions".into()),
         policy.until.map(|until| format!("until {}", conditions::moment(until))),
     ];
-    let rule = policy.rule();
-    let window = rule.filter(|rule| !rule.holds_permits()).map(|rule| rule.window.to_string());
     let prices =
         policy.cost.routes.iter().map(|(route, cost)| format!("{} costs {cost}", route.text));
     let statuses =
         policy.count.as_ref().map(|count| counted_statuses(count, |names| names.join(", ")));
-    let limit = [allowance(
-        rule.map(|rule| rule.limit),
-        rule.map_or(0, |rule| rule.burst),
-        window.as_deref(),
-    )]
-    .into_iter()
-    .chain((policy.cost.default != 1).then(|| format!("a request costs {}", policy.cost.default)))
-    .chain(prices)
-    .chain(policy.cost.response_header.as_ref().map(|_| "the cost depends on the answer".into()))
-    .chain(phrase("counts answers with ", statuses.unwrap_or_default()));
+    let limit = [allowance(policy)]
+        .into_iter()
+        .chain(
+            (policy.cost.default != 1).then(|| format!("a request costs {}", policy.cost.default)),
+        )
+        .chain(prices)
+        .chain(
+            policy.cost.response_header.as_ref().map(|_| "the cost depends on the answer".into()),
+        )
+        .chain(phrase("counts answers with ", statuses.unwrap_or_default()));
     let counted = policy.key.parts.iter().map(|part| match part {
         Part::Ip if policy.key.prefixes.ipv4 < 32 => "network".into(),
         Part::Ip => "address".into(),

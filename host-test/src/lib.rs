@@ -33,6 +33,7 @@ mod setup;
 
 pub use harness::{Harness, Ticket};
 pub use host::Host;
+pub use levee_central::Figure;
 pub use levee_central::summary::overview::Overview;
 pub use message::{Chunk, Received, Request, Response};
 pub use network::Outage;

@@ -4,11 +4,11 @@ use alloc::collections::BTreeMap;
 
 use super::json::{Node, Object};
 use super::key;
-use crate::Rule;
 use crate::prelude::*;
 use crate::request::body::llm::{Measure, Price, Prices, millionths};
 use crate::request::body::{FieldName, GraphQlCost};
 use crate::request::key::Part;
+use crate::{Denomination, Rule};
 
 pub const GRAPHQL_FIELDS: &[&str] = &["max", "max_depth", "default_page", "weights"];
 pub const PRICE_FIELDS: &[&str] = &["input", "output", "cached_input", "cache_write"];
@@ -54,6 +54,18 @@ pub fn read(cost: &Object, rule: Option<Rule>) -> Option<Option<BodyCost>> {
         "items" => node.parsed(items).map(Some),
         "graphql" => graphql(node, cost).map(|graphql| Some(BodyCost::GraphQl(graphql))),
         _ => llm(node, cost, rule).map(|llm| Some(BodyCost::Llm(llm))),
+    }
+}
+
+/// The `llm` in a policy's `cost`, which says how to read the policy's numbers.
+pub fn written_measure<'a>(policy: &Object<'a>) -> Option<Node<'a>> {
+    policy.get("cost")?.peek("llm")
+}
+
+pub fn denomination(policy: &Object) -> Denomination {
+    match written_measure(policy).and_then(Node::as_text) {
+        Some(measure) if measure.trim().eq_ignore_ascii_case("money") => Denomination::Money,
+        _ => Denomination::Count,
     }
 }
 
@@ -127,7 +139,8 @@ fn llm(node: Node, cost: &Object, rule: Option<Rule>) -> Option<LlmCost> {
         ("output_tokens", Measure::OutputTokens),
         ("money", Measure::Money),
     ])?;
-    let limit = rule.filter(|_| measure != Measure::Money).map(|rule| rule.limit);
+    let limit =
+        rule.filter(|rule| measure != Measure::Money && rule.limit > 0).map(|rule| rule.limit);
     let usual = limit.map_or(DEFAULT_OUTPUT, |limit| limit.min(DEFAULT_OUTPUT));
     let default_output =
         cost.optional("default", usual, |node| node.integer(0..=u32::MAX).map(u64::from));

@@ -288,6 +288,13 @@ impl<'a> Node<'a> {
         Some(entries.collect())
     }
 
+    /// Returns a field's value, if this is an object that has it. It records no error.
+    pub fn peek(self, name: &str) -> Option<Node<'a>> {
+        let properties = &self.value.as_object()?.properties;
+        let property = properties.iter().find(|property| property.name.as_str() == name)?;
+        Some(Node { value: &property.value, ..self })
+    }
+
     /// Reads an object, and records an error for each field that is not in `known`.
     pub fn object(self, known: &'static [&'static str]) -> Option<Object<'a>> {
         for property in self.properties()? {

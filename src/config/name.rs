@@ -3,14 +3,14 @@
 use hashbrown::HashMap;
 
 use super::fault::quoted;
-use super::json::Object;
+use super::json::{Node, Object};
 use crate::config::{Limit, Tiers};
 use crate::hash::stable_hash;
 use crate::prelude::*;
 use crate::request::key::{Key, Part};
 use crate::request::route::Pattern;
 use crate::sort::sort;
-use crate::{Millis, Rule};
+use crate::{Denomination, Millis, Policy, Rule};
 
 const MAX_BYTES: usize = 64;
 
@@ -33,6 +33,26 @@ impl Names {
             ));
         }
         earlier.push(tiers.clone());
+    }
+}
+
+/// Rejects policies of one name that count different things. They share counters and overrides.
+pub fn reject_mixed_units(list: Node, policies: &[Policy]) {
+    let mut first_units: HashMap<&str, &str> = HashMap::new();
+    for (entry, policy) in list.items().zip(policies).filter(|(_, policy)| policy.shape().is_some())
+    {
+        let unit = match policy.cost.llm() {
+            Some(_) if policy.counts_money() => "money",
+            Some(_) => "tokens",
+            None => "requests",
+        };
+        let first = *first_units.entry(&policy.name).or_insert(unit);
+        if unit != first {
+            entry.called("this policy").reject(format_args!(
+                "counts {unit}, and an earlier one named {} counts {first}; give both the same \"cost\", or each its own \"name\"",
+                quoted(&policy.name)
+            ));
+        }
     }
 }
 
@@ -92,8 +112,18 @@ fn slug(text: &str) -> String {
 }
 
 /// The identity of a policy's counters. One without a `rule` has none.
-pub fn counters_identity(name: &str, key: &Key, rule: Option<Rule>) -> u64 {
-    rule.map_or(0, |rule| identity(name, key, rule.algorithm.name(), &rule.window.to_string()))
+pub fn counters_identity(
+    name: &str,
+    key: &Key,
+    rule: Option<Rule>,
+    denomination: Denomination,
+) -> u64 {
+    let Some(Rule { algorithm, window, .. }) = rule else { return 0 };
+    let kind = match denomination {
+        Denomination::Count => algorithm.name().into(),
+        Denomination::Money => format!("{} of money", algorithm.name()),
+    };
+    identity(name, key, &kind, &window.to_string())
 }
 
 /// Returns the hash under which a policy's usage is stored. It must be the same in every release, or an

@@ -14,7 +14,7 @@ use crate::config::{OnFailure, Scope};
 use crate::prelude::*;
 use crate::request::key::Part;
 use crate::sort::sort;
-use crate::{Config, Millis, Policy};
+use crate::{Config, Denomination, Millis, Policy};
 
 pub const IDENTITY_FIELDS: &[&str] = &["account", "tier"];
 pub const CENTRAL_FIELDS: &[&str] = &["cluster", "timeout", "protocol", "domain"];
@@ -147,10 +147,8 @@ fn overrides(node: Node, policies: Option<&[Policy]>) -> Option<Overrides> {
         let mut own = Vec::new();
         for (name, node) in limits.called("an account's overrides").entries().unwrap_or_default() {
             let node = node.called("the override");
-            let Some(limit) = rule::limit(node) else { continue };
-            let limit = limit.map_or(Override::Unlimited, Override::Units);
             match by_name.get(name) {
-                Some(named) => check_override(node, limit, named),
+                Some(named) => own.extend(own_limit(node, named).map(|limit| (name.into(), limit))),
                 None if policies.is_none() || node.has_too_many_faults() => {}
                 None => {
                     let names: Vec<&str> =
@@ -162,16 +160,19 @@ fn overrides(node: Node, policies: Option<&[Policy]>) -> Option<Overrides> {
                     ));
                 }
             }
-            own.push((name.into(), limit));
         }
         overrides.insert(AccountId::of(account.as_bytes()), own);
     }
     Some(overrides)
 }
 
-fn check_override(node: Node, limit: Override, named: &[&Policy]) {
-    if let Some(problem) = named.iter().find_map(|policy| limit.problem(policy)) {
-        node.reject(problem);
+fn own_limit(node: Node, named: &[&Policy]) -> Option<Override> {
+    let denomination = Denomination::of_namesakes(named.iter().copied());
+    let limit = rule::limit(node, denomination)?;
+    let limit = limit.map_or(Override::Unlimited, |units| Override::Units(units, denomination));
+    match named.iter().find_map(|policy| limit.problem(policy)) {
+        Some(problem) => node.fault(problem),
+        None => Some(limit),
     }
 }
 

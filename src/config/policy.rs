@@ -13,14 +13,14 @@ use crate::request::body::{FieldName, GraphQlCost};
 use crate::request::key::{Key, Part, push_address, push_text};
 use crate::request::route::{Fit, Pattern};
 use crate::request::{self, Request};
-use crate::{Algorithm, Rule, Timestamp, Units};
+use crate::{Algorithm, Amount, Denomination, Rule, Timestamp, Units};
 
 #[derive(Clone, Debug)]
 pub struct Policy {
     pub name: String,
     pub description: Option<String>,
     /// A hash of what makes this policy's counters the same after a reload: its name, key,
-    /// prefixes, algorithm and window.
+    /// prefixes, algorithm and window, and whether it counts money.
     pub identity: u64,
     /// An empty list means all routes. The same goes for `methods` and `hosts`.
     pub routes: Vec<Pattern>,
@@ -216,7 +216,7 @@ impl Policy {
     pub(crate) fn for_each_address(name: String, when: Condition, limit: Limit) -> Policy {
         let key = Key { parts: vec![Part::Ip], ..Key::default() };
         Policy {
-            identity: name::counters_identity(&name, &key, limit.shape()),
+            identity: name::counters_identity(&name, &key, limit.shape(), Denomination::Count),
             name,
             description: None,
             routes: Vec::new(),
@@ -285,6 +285,15 @@ impl Policy {
     /// Whether its units are millionths of the prices' currency.
     pub fn counts_money(&self) -> bool {
         self.cost.llm().is_some_and(|llm| llm.measure == Measure::Money)
+    }
+
+    pub fn denomination(&self) -> Denomination {
+        if self.counts_money() { Denomination::Money } else { Denomination::Count }
+    }
+
+    /// So many of its units, as people read them.
+    pub fn amount(&self, units: Units) -> Amount {
+        self.denomination().amount(units)
     }
 
     /// The first of its fields that reads the body, for an error message.

@@ -3,7 +3,7 @@
 use super::json::{Node, Object};
 use super::matching::{self, MAX_ENTRIES};
 use super::name::{self, Names};
-use super::{abuse, body, condition, count, instant, key, plan_fields, rule, template};
+use super::{abuse, body, body_cost, condition, count, instant, key, plan_fields, rule, template};
 use crate::algorithm::Penalty;
 use crate::config::Tiers;
 use crate::config::{Action, Body, Condition, Limit, MAX_WILDCARDS, Scope, Settlement, Share};
@@ -74,6 +74,7 @@ pub fn policies(list: Node) -> Option<Vec<Policy>> {
         policy(&fields, &mut names).inspect(|policy| body::require_route(&fields, policy))
     })?;
     super::queues::reject_overlaps(list, &policies);
+    name::reject_mixed_units(list, &policies);
     let wildcards: usize =
         policies.iter().flat_map(Policy::conditions).map(Condition::wildcards).sum();
     if wildcards > MAX_WILDCARDS {
@@ -144,7 +145,7 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
             .map(|blocks| Penalty { blocks, identity: name::identity(&name, &key, "penalty", "") }),
         count,
         action: action?,
-        identity: name::counters_identity(&name, &key, shape),
+        identity: name::counters_identity(&name, &key, shape, body_cost::denomination(fields)),
         name,
         routes: routes?,
         except_routes: except_routes?,

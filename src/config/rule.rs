@@ -3,10 +3,10 @@
 use core::num::NonZeroU64;
 
 use super::json::{Node, Object};
-use super::{Limit, duration};
+use super::{Limit, body_cost, duration};
 use crate::algorithm::{MAX_NARROW_UNITS, MAX_PERMITS, MAX_UNITS};
 use crate::prelude::*;
-use crate::{Algorithm, Millis, Rule, Units, Window};
+use crate::{Algorithm, Denomination, Millis, Rule, Units, Window};
 
 /// A bucket stores its tokens times its window in milliseconds, and that product has to fit in 64 bits.
 const MAX_BUCKET_WINDOW: Millis = Millis::DAY.times(31);
@@ -18,13 +18,13 @@ const IDLE_TIMEOUT: Millis = Millis::MINUTE.times(5);
 const DEFAULT_TTL: Window = Window::Every(NonZeroU64::MIN.saturating_add(Millis::MINUTE.0 - 1));
 
 pub fn read(policy: &Object) -> Option<Limit> {
-    let limit = policy.require("limit").and_then(limit);
+    let denomination = body_cost::denomination(policy);
+    let limit = policy.require("limit").and_then(|node| limit(node, denomination));
     let is_unlimited = limit == Some(None);
     if is_unlimited {
         for field in [
             "algorithm",
             "burst",
-            "cost",
             "enforce_percent",
             "on_failure",
             "strict",
@@ -34,6 +34,10 @@ pub fn read(policy: &Object) -> Option<Limit> {
             "action",
         ] {
             policy.useless(field, "the limit is \"unlimited\"");
+        }
+        // An override gives it a limit, which has to count what the policy's namesakes count.
+        if policy.get("window").is_none() || body_cost::written_measure(policy).is_none() {
+            policy.useless("cost", "the limit is \"unlimited\"");
         }
         if policy.get("window").is_none() {
             return Some(Limit::Unlimited(None));
@@ -48,10 +52,12 @@ pub fn read(policy: &Object) -> Option<Limit> {
         policy.useless("ttl", "only the algorithm \"concurrency\" has one");
         policy.require("window").and_then(duration::window)
     };
-    let burst = policy.optional("burst", 0, |node| node.wide_integer(0..=MAX_NARROW_UNITS));
+    let burst = policy.optional("burst", 0, |node| units(node, MAX_NARROW_UNITS, denomination));
     let algorithm = match written? {
         Some(algorithm) => algorithm,
         None if policy.get("burst").is_some() => Algorithm::TokenBucket,
+        // No other algorithm holds more than 4,294 of a currency, and a raise must not change the algorithm.
+        None if denomination == Denomination::Money => Algorithm::FixedWindow,
         None if window?.length() >= Millis::DAY => Algorithm::FixedWindow,
         None => Algorithm::SlidingCounter,
     };
@@ -73,7 +79,7 @@ pub fn read(policy: &Object) -> Option<Limit> {
     if limit == Some(Some(0)) && rule.burst > 0 {
         policy.useless("burst", "a limit of 0 refuses all");
     }
-    if let Some(problem) = excess(&rule) {
+    if let Some(problem) = excess(&rule, denomination) {
         return policy.get("limit")?.fault(problem);
     }
     if rule.longest_wait() > IDLE_TIMEOUT {
@@ -99,19 +105,22 @@ fn ttl(node: Node) -> Option<Window> {
 }
 
 /// Returns an error message if the rule's numbers are too large for its algorithm.
-pub fn excess(rule: &Rule) -> Option<String> {
+pub fn excess(rule: &Rule, denomination: Denomination) -> Option<String> {
+    let [widest, longest_log] = [MAX_UNITS, MAX_LOG_LIMIT].map(|units| denomination.amount(units));
     Some(match rule.algorithm {
-        Algorithm::FixedWindow if rule.limit > MAX_UNITS => format!("can be at most {MAX_UNITS}"),
+        Algorithm::FixedWindow if rule.limit > MAX_UNITS => format!("can be at most {widest}"),
         Algorithm::SlidingLog if rule.limit > MAX_LOG_LIMIT => {
-            format!("of a \"sliding_log\" can be at most {MAX_LOG_LIMIT}; use \"sliding_counter\"")
+            format!(
+                "of a \"sliding_log\" can be at most {longest_log}; use \"sliding_counter\" or \"fixed_window\""
+            )
         }
         Algorithm::Concurrency if rule.limit > MAX_PERMITS => {
             format!("of \"concurrency\" can be at most {MAX_PERMITS}")
         }
         algorithm if rule.limit.saturating_add(rule.burst) > algorithm.max_units() => format!(
-            "{} can be at most {} with \"{}\"; \"algorithm\": \"fixed_window\" takes up to {MAX_UNITS}",
+            "{} can be at most {} with \"{}\"; \"algorithm\": \"fixed_window\" takes up to {widest}",
             if rule.burst > 0 { "and burst together" } else { "of this policy" },
-            algorithm.max_units(),
+            denomination.amount(algorithm.max_units()),
             algorithm.name()
         ),
         _ if rule.longest_wait() > MAX_WAIT => format!(
@@ -123,10 +132,22 @@ pub fn excess(rule: &Rule) -> Option<String> {
 }
 
 /// Reads a limit. `Some(None)` means `"unlimited"`.
-pub fn limit(node: Node) -> Option<Option<Units>> {
+pub fn limit(node: Node, denomination: Denomination) -> Option<Option<Units>> {
     match node.as_text() {
         Some(text) if text.trim().eq_ignore_ascii_case("unlimited") => Some(None),
         Some(_) => node.fault("must be a number without quotes, or \"unlimited\""),
-        None => node.wide_integer(0..=MAX_UNITS).map(Some),
+        None => units(node, MAX_UNITS, denomination).map(Some),
+    }
+}
+
+fn units(node: Node, most: Units, denomination: Denomination) -> Option<Units> {
+    match denomination {
+        Denomination::Count => node.wide_integer(0..=most),
+        Denomination::Money => match body_cost::money(node)? {
+            units if units > most => {
+                node.fault(format_args!("can be at most {}", denomination.amount(most)))
+            }
+            units => Some(units),
+        },
     }
 }

@@ -9,12 +9,12 @@ mod policies;
 pub(crate) use feed::Feed;
 pub use policies::added_policies;
 
-use crate::Policy;
 use crate::config::{self, Config, Override};
 pub use crate::local::clients_in;
 use crate::prelude::*;
 use crate::request::key::Part;
 use crate::wire::live::{Effect, NewLimit};
+use crate::{Denomination, Policy};
 
 /// The most addresses, or IPv6 networks, whose counters one unblock clears under a policy. Counters are
 /// stored under hashes, so each address has to be tried.
@@ -62,7 +62,8 @@ fn check_override(file: &Config, name: &str, limit: NewLimit) -> Result<(), Stri
 
 fn to_override(limit: NewLimit) -> Override {
     match limit {
-        NewLimit::Units(units) => Override::Units(units),
+        NewLimit::Units(units) => Override::Units(units, Denomination::Count),
+        NewLimit::Money(units) => Override::Units(units, Denomination::Money),
         NewLimit::Percent(percent) => Override::Percent(percent),
         NewLimit::Unlimited => Override::Unlimited,
     }

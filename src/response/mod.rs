@@ -5,7 +5,7 @@ mod dialects;
 use crate::config::{Action, Body, HeaderStyle, JSON};
 use crate::grpc_status::{INVALID_ARGUMENT, PERMISSION_DENIED, RESOURCE_EXHAUSTED, UNAVAILABLE};
 use crate::prelude::*;
-use crate::{Config, Decision, LimitStatus, Millis, Outcome, Policy, Timestamp};
+use crate::{Amount, Config, Decision, LimitStatus, Millis, Outcome, Policy, Timestamp, Units};
 
 /// The request header that tells the origin which policies with `action: "tag"` the request has
 /// exceeded.
@@ -115,7 +115,7 @@ impl Reply {
             policy.and_then(|policy| policy.response.as_ref()).unwrap_or(&template.body);
         let body = text
             .replace("{retry_after}", &retry_after)
-            .replace("{limit}", &refusal.limit.to_string())
+            .replace("{limit}", &amount(refusal, refusal.limit, config).to_string())
             .replace("{policy}", policy.map_or("", |policy| &policy.name));
         let mut headers = uncached(content_type);
         let states_wait = template.max_retry_after.is_none_or(|longest| wait <= longest);
@@ -160,10 +160,24 @@ pub fn advertise(
     set: &mut impl FnMut(&'static str, &str),
 ) {
     let shown = statuses.iter().filter(|s| is_advertised(s, config));
-    if let Some(nearest) = shown.clone().min_by_key(|s| (s.remaining, core::cmp::Reverse(s.reset)))
+    if let Some(nearest) =
+        shown.clone().min_by_key(|s| (remaining(s, config), core::cmp::Reverse(s.reset)))
     {
         describe(nearest, shown, config, now, set);
     }
+}
+
+fn amount(status: &LimitStatus, units: Units, config: &Config) -> Amount {
+    config.policies.get(status.policy).map(Policy::denomination).unwrap_or_default().amount(units)
+}
+
+/// The limit as a header gives it. Clients parse every style's numbers as integers.
+fn limit(status: &LimitStatus, config: &Config) -> u64 {
+    amount(status, status.limit, config).whole()
+}
+
+fn remaining(status: &LimitStatus, config: &Config) -> u64 {
+    amount(status, status.remaining, config).whole()
 }
 
 fn is_advertised(status: &LimitStatus, config: &Config) -> bool {
@@ -194,9 +208,11 @@ fn describe<'s>(
                 continue;
             }
         };
-        for (name, value) in
-            names.into_iter().zip([nearest.limit, nearest.remaining, reset.whole_seconds()])
-        {
+        for (name, value) in names.into_iter().zip([
+            limit(nearest, config),
+            remaining(nearest, config),
+            reset.whole_seconds(),
+        ]) {
             set(name, itoa::Buffer::new().format::<u64>(value));
         }
     }
@@ -217,7 +233,7 @@ fn list(
     set(
         "ratelimit",
         &joined(&|s| {
-            let remaining = s.remaining.min(MAX_STRUCTURED_INTEGER);
+            let remaining = remaining(s, config).min(MAX_STRUCTURED_INTEGER);
             format!("r={remaining};t={}", until_more(s, config).whole_seconds())
         }),
     );
@@ -244,7 +260,7 @@ fn quota_policy(status: &LimitStatus, config: &Config, now: Timestamp) -> String
     }
     let window = status.window.around(now);
     let length = window.end - window.start;
-    let limit = status.limit.min(MAX_STRUCTURED_INTEGER);
+    let limit = limit(status, config).min(MAX_STRUCTURED_INTEGER);
     // The draft's window is optional and in whole seconds, and rounding it would misstate the rate.
     match length.0.is_multiple_of(Millis::SECOND.0) {
         true => format!("q={limit};w={}", length.whole_seconds()),

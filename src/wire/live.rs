@@ -92,6 +92,8 @@ pub enum NewLimit {
     /// This many hundredths of the limit and the burst that the account would have without it.
     Percent(u32),
     Unlimited,
+    /// Millionths of the currency, for a policy that counts money.
+    Money(u64),
 }
 
 fn write_network<S: Serializer>(network: &IpNet, output: S) -> Result<S::Ok, S::Error> {

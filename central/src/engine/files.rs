@@ -83,9 +83,10 @@ impl OwnFile {
             .flatten()
             .map(|&index| &self.config.policies[index]);
         // A proxy frees permits and queues requests only where its own file says so, so both files
-        // must agree on that.
+        // must agree on that. Its costs, too, are in the unit of its own file.
         let is_alike = |own: &Policy| {
             (own.holds_permits(), own.queues()) == (policy.holds_permits(), policy.queues())
+                && own.denomination() == policy.denomination()
         };
         namesakes
             .find(|own| own.tiers.cover(tier) && is_alike(own))

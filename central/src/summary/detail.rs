@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use ipnet::IpNet;
 use levee::account::AccountId;
 use levee::wire::live::{RulesQuestion, Target};
-use levee::{Millis, Timestamp, Units};
+use levee::{Denomination, Millis, Timestamp, Units};
 
 use super::breakdown::Breakdown;
 use super::intake::shortened;
@@ -26,11 +26,12 @@ pub struct Detail {
     pub(super) wide_quotas: Latest<(AccountId, String), WideQuota>,
 }
 
-/// The numbers of a quota that is too large for the 32 bits in which the other half stores them.
+/// The numbers of a quota that does not fit the other half, which stores whole numbers of 32 bits.
 #[derive(Clone, Copy)]
 pub struct WideQuota {
     pub limit: Units,
     pub remaining: Units,
+    pub denomination: Denomination,
     pub ends: Timestamp,
 }
 

@@ -202,13 +202,14 @@ impl TrafficSummary {
                 tier,
                 limit: status.limit,
                 remaining: status.remaining,
+                denomination: policy.denomination(),
                 ends: now + status.reset,
                 is_near: TrafficSummary::is_near_quota(status),
             };
             let key = (account.id, policy.name.clone());
-            if quota.is_near && quota.limit > MAX_NARROW_UNITS {
-                let Quota { limit, remaining, ends, .. } = quota;
-                let wide = WideQuota { limit, remaining, ends };
+            if quota.is_near && (quota.limit > MAX_NARROW_UNITS || policy.counts_money()) {
+                let Quota { limit, remaining, denomination, ends, .. } = quota;
+                let wide = WideQuota { limit, remaining, denomination, ends };
                 self.detail.wide_quotas.insert(key.clone(), (now, wide));
             }
             self.quotas.insert(key, (now, quota));

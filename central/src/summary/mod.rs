@@ -25,7 +25,7 @@ use ipnet::IpNet;
 use levee::account::AccountId;
 use levee::telemetry::POLICY_STATS;
 use levee::wire::report::{Kind, Reset};
-use levee::{Millis, Timestamp, Units};
+use levee::{Denomination, Millis, Timestamp, Units};
 pub use matched::Matched;
 pub use replica::ReplicaSummary;
 pub(crate) use sampler::SharedSampler;
@@ -80,6 +80,7 @@ struct Quota {
     tier: String,
     limit: Units,
     remaining: Units,
+    denomination: Denomination,
     ends: Timestamp,
     is_near: bool,
 }

@@ -9,6 +9,7 @@ pub use super::members::{MemberRow, ProxyState};
 use super::shares::Comparison;
 pub use super::shares::{ShareLists, ShareRow};
 use super::*;
+use crate::Figure;
 
 /// The rows of a list of top clients or names that are shown, unless another limit is asked for.
 const SHOWN: usize = 20;
@@ -94,8 +95,10 @@ pub struct QuotaRow {
     pub client: String,
     pub policy: String,
     pub tier: Option<String>,
-    pub limit: Units,
-    pub remaining: Units,
+    pub limit: Figure,
+    pub remaining: Figure,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_money: bool,
     pub reset_seconds: u64,
     pub rule_target: Option<RuleTarget>,
 }
@@ -304,17 +307,17 @@ impl TrafficSummary {
                 rule_target: named.rule_target,
                 policy: policy.clone(),
                 tier: unless_empty(&quota.tier),
-                limit: quota.limit,
-                remaining: quota.remaining,
+                limit: Figure::new(quota.limit, quota.denomination),
+                remaining: Figure::new(quota.remaining, quota.denomination),
+                is_money: quota.denomination == Denomination::Money,
                 reset_seconds: (quota.ends - now).whole_seconds(),
             }
         };
-        let mut rows: Vec<QuotaRow> =
-            self.quotas.iter().filter(|(_, (_, quota))| quota.is_near).map(row).collect();
-        rows.sort_by_key(|row| {
-            (row.remaining.saturating_mul(1_000) / row.limit.max(1), Reverse(row.limit))
+        let mut near: Vec<_> = self.quotas.iter().filter(|(_, (_, quota))| quota.is_near).collect();
+        near.sort_by_key(|(_, (_, quota))| {
+            (quota.remaining.saturating_mul(1_000) / quota.limit.max(1), Reverse(quota.limit))
         });
-        rows
+        near.into_iter().map(row).collect()
     }
 }
 

@@ -9,11 +9,11 @@ use levee::config::{Action, Share};
 use levee::request::key::Part;
 use levee::wire::report::UsageQuestion;
 use levee::wire::{CounterResult, Credential, Failure, Hit, Item, ItemResult, Principal, Purpose};
-use levee::{Policy, Timestamp, Units};
+use levee::{Policy, Timestamp};
 pub use page::allowance;
 use serde::{Deserialize, Serialize};
 
-use crate::Rules;
+use crate::{Figure, Rules};
 
 #[derive(Clone, Copy)]
 pub enum Who {
@@ -47,12 +47,14 @@ pub struct Line {
     pub tiers: Vec<String>,
     pub routes: Vec<String>,
     /// `None` if the policy is unlimited.
-    pub limit: Option<Units>,
-    pub burst: Units,
+    pub limit: Option<Figure>,
+    pub burst: Figure,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_money: bool,
     /// `None` for a concurrency limit, which has no window.
     pub window: Option<String>,
-    pub used: Option<Units>,
-    pub remaining: Option<Units>,
+    pub used: Option<Figure>,
+    pub remaining: Option<Figure>,
     pub reset_seconds: Option<u64>,
     pub resets_at: Option<String>,
     pub blocked_seconds: Option<u64>,
@@ -184,17 +186,19 @@ impl UsageQuery {
             }
             _ => None,
         };
+        let figure = |units| Figure::new(units, policy.denomination());
         Line {
             policy: policy.name.clone(),
             tiers: policy.tiers.names(),
             routes: policy.routes.iter().map(|route| route.text.clone()).collect(),
-            limit: rule.map(|rule| rule.limit),
-            burst: rule.map_or(0, |rule| rule.burst),
+            limit: rule.map(|rule| figure(rule.limit)),
+            burst: figure(rule.map_or(0, |rule| rule.burst)),
+            is_money: policy.counts_money(),
             window: rule.filter(|rule| !rule.holds_permits()).map(|rule| rule.window.to_string()),
             used: rule
                 .zip(status)
-                .map(|(rule, status)| rule.capacity().saturating_sub(status.remaining)),
-            remaining: status.map(|status| status.remaining),
+                .map(|(rule, status)| figure(rule.capacity().saturating_sub(status.remaining))),
+            remaining: status.map(|status| figure(status.remaining)),
             reset_seconds: reset.map(|reset| reset.whole_seconds()),
             resets_at: reset
                 .and_then(|reset| {

@@ -1,9 +1,10 @@
 //! Renders a usage statement as an HTML page, as JSON or as the rows of a table.
 
 use levee::wire::{Failure, ItemResult};
-use levee::{Timestamp, Units};
+use levee::{Policy, Timestamp};
 
 use super::{Statement, UsageQuery, Who};
+use crate::Figure;
 use crate::markup::escaped;
 
 const PAGE: &str = r#"<!doctype html><html lang="en"><meta charset="utf-8"><title>Your usage</title>
@@ -50,7 +51,8 @@ impl Statement {
 
     /// One row for each limit, with a cell for each of [`COLUMNS`](Statement::COLUMNS).
     pub fn rows(&self) -> impl Iterator<Item = [String; 7]> {
-        let figure = |units: Option<Units>| units.map_or("-".into(), |units| units.to_string());
+        let figure =
+            |figure: Option<Figure>| figure.map_or("-".into(), |figure| figure.to_string());
         self.limits.iter().map(move |line| {
             let blocked = line.blocked_seconds.map(|seconds| format!("blocked for {seconds} s"));
             let tier = (self.tier.is_none() && !line.tiers.is_empty())
@@ -58,7 +60,7 @@ impl Statement {
             [
                 line.policy.clone(),
                 if line.routes.is_empty() { "all".into() } else { line.routes.join(" ") },
-                allowance(line.limit, line.burst, line.window.as_deref()),
+                in_words(line.limit, line.burst, line.window.as_deref()),
                 figure(line.used),
                 figure(line.remaining),
                 line.resets_at.as_deref().unwrap_or("-").replace('T', " ").replace('Z', ""),
@@ -82,12 +84,20 @@ impl Statement {
     }
 }
 
-/// A limit in a few words. Without a window it is for requests in flight.
-pub fn allowance(limit: Option<Units>, burst: Units, window: Option<&str>) -> String {
+/// A policy's limit in a few words.
+pub fn allowance(policy: &Policy) -> String {
+    let (rule, figure) = (policy.rule(), |units| Figure::new(units, policy.denomination()));
+    let window = rule.filter(|rule| !rule.holds_permits()).map(|rule| rule.window.to_string());
+    let burst = figure(rule.map_or(0, |rule| rule.burst));
+    in_words(rule.map(|rule| figure(rule.limit)), burst, window.as_deref())
+}
+
+/// Without a window the limit is for requests in flight.
+fn in_words(limit: Option<Figure>, burst: Figure, window: Option<&str>) -> String {
     match (limit, window) {
         (None, _) => "unlimited".into(),
         (Some(limit), None) => format!("{limit} at a time"),
-        (Some(limit), Some(window)) if burst == 0 => format!("{limit} per {window}"),
+        (Some(limit), Some(window)) if burst.is_zero() => format!("{limit} per {window}"),
         (Some(limit), Some(window)) => format!("{limit} per {window}, burst {burst}"),
     }
 }

@@ -74,7 +74,7 @@ pub struct OverrideArguments {
     account: String,
     /// The policy's name
     policy: String,
-    /// A number, a multiple such as 2x, or unlimited
+    /// A number, a multiple such as 2x, or unlimited. Money is in the currency, such as 12.50
     limit: String,
     /// How long the override lasts, up to 90d [default: 1d]
     #[arg(long = "for", value_name = "TIME")]

@@ -129,9 +129,8 @@ impl Report<'_> {
         let mut drawn = 0;
         for (index, (policy, peaks)) in self.config.policies.iter().zip(self.peaks).enumerate() {
             let mut heading = policy.name.clone();
-            if let Some(rule) = policy.rule().filter(|rule| !rule.holds_permits()) {
-                let window = rule.window.to_string();
-                write!(heading, ": {}", allowance(Some(rule.limit), rule.burst, Some(&window)))?;
+            if policy.rule().is_some_and(|rule| !rule.holds_permits()) {
+                write!(heading, ": {}", allowance(policy))?;
             }
             let description = describe_policy(policy, self.config).join(" ");
             write!(page, "<h2>{}</h2><p>{}</p>", escaped(&heading), escaped(&description))?;

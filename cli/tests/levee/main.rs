@@ -27,6 +27,7 @@ mod latency;
 mod limits;
 mod live_rules;
 mod llm;
+mod money;
 mod nginx;
 mod parts;
 mod ports;

@@ -1,6 +1,6 @@
 //! Budgets of tokens for calls to language models.
 
-use levee_host_test::{Harness, Outage, Request, Response, Setup};
+use levee_host_test::{Figure, Harness, Outage, Request, Response, Setup};
 use serde_json::{Value, json};
 
 use crate::{KEYS, SCOPES, at_once, charged, file, millis, policy, seconds};
@@ -213,4 +213,115 @@ fn usage_during_an_outage_reaches_the_limiter_afterwards() {
     assert_eq!(proxy.send(&call).status, 200);
     proxy.set_outage(None);
     assert_eq!(charged(&mut proxy, "pro"), 2_000);
+}
+
+const PRICES: &str = r#""prices": {"gpt-4o*": {"input": 2.5, "cached_input": 1.25, "output": 10},
+    "dear": {"input": 1000, "output": 4000}},"#;
+const USAGE_PATH: &str = r#""usage_path": "/usage","#;
+const SPEND: &str = r#""name": "spend", "tier": "*", "cost": {"llm": "money"}"#;
+
+/// One proxy and a limiter, with [`PRICES`] and these other top-level fields.
+fn priced(top_level: &str, fields: &str) -> Harness {
+    Setup::new(file(&format!("{PRICES}{USAGE_PATH}{top_level}"), fields))
+        .keys(KEYS)
+        .start()
+        .unwrap()
+}
+
+/// A call from the account `acme` that reserves next to nothing, and reports this usage.
+fn call_to(model: &str, [input, cached, output]: [u64; 3]) -> Request {
+    let usage = json!({"prompt_tokens": input, "completion_tokens": output,
+        "prompt_tokens_details": {"cached_tokens": cached}});
+    Request::post("/v1/chat/completions", json!({"model": model, "max_tokens": 1}).to_string())
+        .key("pro")
+        .origin_header("content-type", "application/json")
+        .origin_body(json!({"model": model, "choices": [], "usage": usage}).to_string())
+}
+
+/// The account's line on the usage page.
+fn statement(proxy: &mut Harness) -> Value {
+    proxy.advance(seconds(2));
+    let page = proxy.send(Request::get("/usage").key("pro")).body;
+    serde_json::from_str::<Value>(&page).unwrap()["limits"][0].take()
+}
+
+#[test]
+fn money_is_charged_by_the_price_of_each_kind_of_token() {
+    let mut proxy = priced("", &format!(r#"{SPEND}, "limit": 12.5, "window": "month""#));
+    // 400 tokens at 2.5, 600 at 1.25 and 100 at 10, each for a million.
+    proxy.send(call_to("gpt-4o", [1_000, 600, 100]));
+    let line = statement(&mut proxy);
+    assert_eq!([&line["limit"], &line["used"], &line["remaining"]], [12.5, 0.00275, 12.49725]);
+    assert_eq!(line["is_money"], true);
+
+    // A model with no price costs as much as the dearest.
+    proxy.send(call_to("unheard-of", [1_000, 0, 100]));
+    assert_eq!(statement(&mut proxy)["used"], 1.40275);
+    let page = proxy.send(Request::get("/usage").key("pro").header("accept", "text/html")).body;
+    assert!(["12.50 per month", ">1.40275<"].iter().all(|text| page.contains(text)), "{page}");
+}
+
+#[test]
+fn a_budget_above_32_bits_of_millionths_needs_no_algorithm_and_holds() {
+    let three_thousand = call_to("dear", [3_000_000, 0, 0]);
+    for scope in SCOPES {
+        let fields = format!(
+            r#""name": "spend", "cost": {{"llm": "money"}}, "limit": 9000.25, "window": "10m", {scope},
+            "advertise": true, "response": {{"body": "At most {{limit}}."}}"#
+        );
+        let styles = r#""response": {"headers": ["x-ratelimit", "draft-11"]},"#;
+        let mut proxy = Harness::new(file(&format!("{PRICES}{styles}"), &fields));
+        assert_eq!(proxy.admitted(3, &three_thousand), 3, "{scope}");
+        proxy.advance(seconds(1));
+        let last = proxy.send(&three_thousand);
+        assert_eq!((last.status, last.number("x-ratelimit-limit")), (200, Some(9_001)));
+        assert_eq!(last.header("ratelimit-policy"), Some(r#""spend";q=9001;w=600"#));
+        proxy.advance(seconds(1));
+        let refused = proxy.send(&three_thousand);
+        assert_eq!((refused.status, &*refused.body), (429, "At most 9000.25."));
+        assert_eq!(refused.number("x-ratelimit-remaining"), Some(0));
+    }
+}
+
+#[test]
+fn a_header_says_that_no_money_is_left_only_when_that_is_so() {
+    let mut proxy = priced("", &format!(r#"{SPEND}, "limit": 0.25, "burst": 0.5, "window": "1h""#));
+    let admitted = proxy.send(call_to("gpt-4o", [1, 0, 1]));
+    assert_eq!(
+        ["x-ratelimit-limit", "x-ratelimit-remaining"].map(|name| admitted.number(name)),
+        [Some(1); 2]
+    );
+    assert_eq!(statement(&mut proxy)["burst"], 0.5);
+}
+
+#[test]
+fn an_override_in_money_limits_an_unlimited_plan() {
+    let overrides = r#""overrides": {"acme": {"spend": 5000.5}},"#;
+    let mut proxy =
+        priced(overrides, &format!(r#"{SPEND}, "limit": "unlimited", "window": "month""#));
+    let call = call_to("dear", [4_500_000, 0, 0]);
+    proxy.send(&call);
+    assert_eq!(statement(&mut proxy)["remaining"], 500.5);
+    assert_eq!(proxy.admitted(3, &call), 1);
+    proxy.advance(seconds(5));
+    let listed = &proxy.top().near_quota[0];
+    assert_eq!([listed.limit, listed.remaining], [Figure::Money(5_000.5), Figure::Money(0.0)]);
+}
+
+#[test]
+fn tokens_are_not_read_as_money_when_a_policy_changes_its_unit() {
+    let in_money = format!(r#"{SPEND}, "limit": 5000, "window": "month""#);
+    let in_tokens = file(USAGE_PATH, &in_money.replace("money", "tokens"));
+    let in_money = file(&format!("{PRICES}{USAGE_PATH}"), &in_money);
+    let mut proxy = Setup::new(in_tokens).keys(KEYS).start().unwrap();
+    let call = call_to("gpt-4o", [3_000, 0, 0]);
+    proxy.send(&call);
+    assert_eq!(statement(&mut proxy)["used"], 3_000);
+
+    // Until the proxy has the new file too, its tokens are held to its own limit.
+    proxy.reload_limiter(&in_money).unwrap();
+    assert_eq!(proxy.admitted(3, &call), 1);
+    proxy.reload_proxies(&in_money).unwrap();
+    proxy.send(&call);
+    assert_eq!(statement(&mut proxy)["used"], 0.0075);
 }

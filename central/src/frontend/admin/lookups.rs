@@ -63,10 +63,9 @@ impl Service {
                 .fleet(self.now())
                 .account_behind(&key::account_label(account))
                 .is_some()
-            || before
-                .limits
-                .iter()
-                .any(|line| line.used > Some(0) || line.blocked_seconds.is_some());
+            || before.limits.iter().any(|line| {
+                line.used.is_some_and(|used| !used.is_zero()) || line.blocked_seconds.is_some()
+            });
         if !is_seen {
             return Err((
                 404,
@@ -187,7 +186,7 @@ impl Service {
 fn cleared(before: &Statement) -> String {
     let used: Vec<String> = (before.limits.iter())
         .filter_map(|line| {
-            Some(format!("{} of {}", line.used.filter(|used| *used > 0)?, line.policy))
+            Some(format!("{} of {}", line.used.filter(|used| !used.is_zero())?, line.policy))
         })
         .collect();
     if used.is_empty() {

@@ -12,7 +12,8 @@
  * @property {Client[]} tagged
  * @property {Client[]} busiest
  * @property {{client: string, policy: string, blocked_seconds: number}[]} blocks
- * @property {{client: string, policy: string, limit: number, remaining: number, reset_seconds: number}[]} near_quota
+ * @property {{client: string, policy: string, limit: number, remaining: number, is_money?: boolean,
+ *   reset_seconds: number}[]} near_quota
  * @property {Member[]} proxies
  * @property {Member[]} limiters
  * @property {string[]} problems
@@ -26,7 +27,7 @@
  * @property {string[]} not_reset
  * @property {{policy: string, tiers: string[], routes: string[], limit: number | null, burst: number, window: string | null,
  *   used: number | null, remaining: number | null, reset_seconds: number | null, blocked_seconds: number | null,
- *   note: string | null}[]} limits
+ *   is_money?: boolean, note: string | null}[]} limits
  */
 
 const REFRESH_MS = 2000;
@@ -41,6 +42,15 @@ let timer;
 const part = (id) => /** @type {HTMLInputElement} */ (document.getElementById(id));
 /** @param {number | null} number */
 const figure = (number) => number?.toLocaleString("en") ?? "–";
+
+/**
+ * @param {{is_money?: boolean}} limit
+ * @param {number | null} number
+ */
+function amount(limit, number) {
+  if (!limit.is_money || number === null) return figure(number);
+  return number.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: 6 });
+}
 
 /** @param {number | null} seconds */
 function duration(seconds) {
@@ -149,7 +159,7 @@ function show({ overview, charts }) {
   const quotas = overview.near_quota.map((quota) => [
     link(quota.client),
     quota.policy,
-    `${figure(quota.remaining)} of ${figure(quota.limit)}`,
+    `${amount(quota, quota.remaining)} of ${amount(quota, quota.limit)}`,
     duration(quota.reset_seconds),
   ]);
   showTable(
@@ -226,9 +236,9 @@ async function lookUp(name, isReset = false) {
     line.routes.join(" ") || "all",
     line.limit === null
       ? "unlimited"
-      : `${figure(line.limit)} ${line.window ? `per ${line.window}` : "at a time"}${line.burst ? `, burst ${line.burst}` : ""}`,
-    figure(line.used),
-    figure(line.remaining),
+      : `${amount(line, line.limit)} ${line.window ? `per ${line.window}` : "at a time"}${line.burst ? `, burst ${amount(line, line.burst)}` : ""}`,
+    amount(line, line.used),
+    amount(line, line.remaining),
     duration(line.reset_seconds),
     [line.blocked_seconds && `blocked for ${duration(line.blocked_seconds)}`, line.note]
       .filter(Boolean)

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ipnet::IpNet;
-use levee::Timestamp;
 use levee::account::AccountId;
 use levee::wire::report::{Dimension, MAX_NAME_BYTES, Selection};
+use levee::{Denomination, Timestamp};
 
 use super::detail_format as format;
 use crate::summary::breakdown::{Breakdown, List, Slot};
@@ -56,6 +56,7 @@ pub fn encode(detail: &Detail) -> Vec<u8> {
             seen_at: at.0,
             limit: quota.limit,
             remaining: quota.remaining,
+            is_money: quota.denomination == Denomination::Money,
             ends: quota.ends.0,
         });
     postcard::to_extend(&stored, Vec::new())
@@ -90,8 +91,10 @@ pub fn decode(bytes: &[u8]) -> Option<Detail> {
     }
     while !rest.is_empty() {
         let (stored, after) = postcard::take_from_bytes(rest).ok()?;
-        let format::WideQuota { account, policy, seen_at, limit, remaining, ends } = stored;
-        let quota = WideQuota { limit, remaining, ends: Timestamp(ends) };
+        let format::WideQuota { account, policy, seen_at, limit, remaining, is_money, ends } =
+            stored;
+        let denomination = if is_money { Denomination::Money } else { Denomination::Count };
+        let quota = WideQuota { limit, remaining, denomination, ends: Timestamp(ends) };
         detail.wide_quotas.insert((AccountId(account), policy), (Timestamp(seen_at), quota));
         rest = after;
     }

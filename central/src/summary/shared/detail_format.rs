@@ -73,5 +73,7 @@ pub struct WideQuota {
     pub seen_at: u64,
     pub limit: u64,
     pub remaining: u64,
+    /// Whether the numbers are millionths of a currency.
+    pub is_money: bool,
     pub ends: u64,
 }

@@ -4,11 +4,11 @@ mod detail;
 mod detail_format;
 mod format;
 
-use levee::Timestamp;
 use levee::account::AccountId;
 use levee::algorithm::narrow;
 use levee::telemetry::PolicyStat;
 use levee::wire::report::Kind;
+use levee::{Denomination, Timestamp};
 
 use super::{Client, Counts, Member, Quota, Requests, TopClients, TrafficSummary};
 
@@ -28,7 +28,7 @@ const STORED_COLUMNS: [PolicyStat; 7] = [
 pub enum Half {
     /// What 0.1.0 shares too.
     Board,
-    /// Networks, user agents and paths, idle proxies, unblocks, and quotas above 32 bits.
+    /// Networks, user agents and paths, idle proxies, unblocks, and quotas in money or above 32 bits.
     Detail,
 }
 
@@ -60,6 +60,7 @@ impl SharedSummary {
                 && at == seen_at
             {
                 (quota.limit, quota.remaining) = (wide.limit, wide.remaining);
+                quota.denomination = wide.denomination;
             }
         }
         self
@@ -137,8 +138,8 @@ fn to_stored(summary: &TrafficSummary) -> format::Version1 {
         policy: policy.clone(),
         seen_at: at.0,
         tier: quota.tier.clone(),
-        limit: narrow(quota.limit),
-        remaining: narrow(quota.remaining),
+        limit: narrow(quota.denomination.amount(quota.limit).whole()),
+        remaining: narrow(quota.denomination.amount(quota.remaining).whole()),
         ends: quota.ends.0,
         is_near: quota.is_near,
     });
@@ -194,8 +195,14 @@ fn from_stored(stored: format::Version1) -> TrafficSummary {
     for quota in stored.quotas {
         let format::Quota { account, policy, seen_at, tier, limit, remaining, ends, is_near } =
             quota;
-        let (limit, remaining) = (limit.into(), remaining.into());
-        let quota = Quota { tier, limit, remaining, ends: Timestamp(ends), is_near };
+        let quota = Quota {
+            tier,
+            limit: limit.into(),
+            remaining: remaining.into(),
+            denomination: Denomination::Count,
+            ends: Timestamp(ends),
+            is_near,
+        };
         summary.quotas.insert((AccountId(account), policy), (Timestamp(seen_at), quota));
     }
     for format::Member { id, seen_at, name, digest, table_percent } in stored.members {

@@ -7,12 +7,13 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use hashbrown::HashMap;
-use levee::Millis;
 use levee::account::{AccountId, key_hash};
 use levee::config::{self, quoted, suggestion};
 use levee::request::address::{self, Prefixes};
+use levee::request::body::llm::millionths;
 use levee::request::key::{account_label, address_label};
 use levee::wire::live::{Effect, NewLimit, Rate, Target};
+use levee::{Denomination, Millis};
 
 use super::Refusal;
 use crate::directory::{Directory, Found};
@@ -237,7 +238,7 @@ pub fn rate(text: &str) -> Result<Rate, Refusal> {
     })
 }
 
-pub fn new_limit(text: &str) -> Result<NewLimit, Refusal> {
+pub fn new_limit(text: &str, denomination: Denomination) -> Result<NewLimit, Refusal> {
     let lower = text.trim().to_ascii_lowercase();
     let multiple = |factor: &str| {
         let percent = (factor.trim().parse::<f64>().ok()? * 100.0).round();
@@ -246,11 +247,16 @@ pub fn new_limit(text: &str) -> Result<NewLimit, Refusal> {
     let limit = match lower.strip_suffix('x') {
         Some(factor) => multiple(factor),
         None if lower == "unlimited" => Some(NewLimit::Unlimited),
+        None if denomination == Denomination::Money => millionths(&lower).map(NewLimit::Money),
         None => lower.parse().ok().map(NewLimit::Units),
+    };
+    let number = match denomination {
+        Denomination::Count => "a whole number",
+        Denomination::Money => "an amount of money such as 12.50",
     };
     limit.ok_or_else(|| {
         Refusal::invalid(format!(
-            "the limit {} is not a whole number, a multiple such as 2x or 0.5x, or unlimited",
+            "the limit {} is not {number}, a multiple such as 2x or 0.5x, or unlimited",
             quoted(text)
         ))
     })

@@ -12,7 +12,7 @@ use hashbrown::HashSet;
 use hyper::body::Incoming;
 use levee::account::AccountId;
 use levee::wire::live::{Effect, MAX_POLICIES, MAX_RULES, Target};
-use levee::{Millis, Timestamp};
+use levee::{Denomination, Millis, Timestamp};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -140,7 +140,9 @@ impl Service {
         request: OverrideRequest,
     ) -> Result<Added, Refusal> {
         let lasts = input::duration(request.lasts.as_deref(), DEFAULT_OVERRIDE_LASTS)?;
-        let (limit, policy) = (input::new_limit(&request.limit)?, request.policy.trim());
+        let (file, policy) = (self.limiter().policy_file(), request.policy.trim());
+        let named = file.policies.iter().filter(|own| own.name == policy);
+        let limit = input::new_limit(&request.limit, Denomination::of_namesakes(named))?;
         let origin = self.origin(operator, request.reason)?;
         let book = self.read_rules().await?;
         let Named { target: Target::Account(account), text, note } =
@@ -149,7 +151,6 @@ impl Service {
             return Err(Refusal::invalid("only an account can have an override, not an address"));
         };
         let effect = Effect::Override { account, policy: policy.into(), limit };
-        let file = self.limiter().policy_file();
         levee::live::check(&file, &effect).map_err(Refusal::invalid)?;
 
         let drafts = [(effect, Some(text.clone()))];

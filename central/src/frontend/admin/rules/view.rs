@@ -1,10 +1,10 @@
 //! Live rules as the admin API shows them.
 
-use levee::Config;
 use levee::account::key_hash;
 use levee::config::{Condition, Entry};
 use levee::request::key::address_label;
 use levee::wire::live::{Effect, NewLimit, Rate, Target};
+use levee::{Config, Denomination};
 use serde::{Deserialize, Serialize};
 
 use crate::live::StoredRule;
@@ -99,6 +99,7 @@ pub fn rate_text(rate: Rate) -> String {
 pub fn limit_text(limit: NewLimit) -> String {
     match limit {
         NewLimit::Units(units) => units.to_string(),
+        NewLimit::Money(units) => Denomination::Money.amount(units).to_string(),
         NewLimit::Percent(percent) => format!("{}x", f64::from(percent) / 100.0),
         NewLimit::Unlimited => "unlimited".into(),
     }
