@@ -31,6 +31,7 @@ pub use backend::redis;
 pub use cryptography::cryptography;
 pub use deadline::Deadline;
 pub use engine::budget::{Budget, Pool};
+pub use engine::ledger::{Ledger, Period, Retention};
 pub use engine::rules::Rules;
 pub use engine::store::{Store, StoreError};
 pub use figure::Figure;

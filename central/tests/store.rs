@@ -91,7 +91,8 @@ fn a_write_that_a_crash_cut_short_is_dropped() {
     let (folder, file, synced) = crashed_store();
     let whole = fs::read(&file).unwrap();
     assert_eq!(used(folder.path()), [2, 2, 2, 0]);
-    for length in synced..whole.len() {
+    // A write that lacks only zeros is whole again once zeros follow it.
+    for length in synced..=whole.iter().rposition(|byte| *byte != 0).unwrap() {
         fs::write(&file, [&whole[..length], &[0; 9]].concat()).unwrap();
         assert_eq!(charge(&open(folder.path()).unwrap(), 0..1, 5), [6, 6, 6, 5]);
         assert_eq!(used(folder.path()), [6, 6, 6, 0]);

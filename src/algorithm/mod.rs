@@ -155,6 +155,15 @@ pub struct Usage {
 }
 
 impl Usage {
+    /// Returns the units that were charged in the window around `at`, if the algorithm counts those.
+    pub fn count_of_window(self, algorithm: Algorithm) -> Option<Units> {
+        match algorithm {
+            Algorithm::FixedWindow => Some(self.amount),
+            Algorithm::SlidingCounter => Some(SlidingCounter::current_count(self)),
+            _ => None,
+        }
+    }
+
     /// Brings a bucket up to `now` at the rate that it had before a reload lowered its limit. Without
     /// this, the slower rate would take back tokens that had already refilled.
     ///

@@ -8,6 +8,12 @@ use crate::{Millis, Timestamp};
 /// stored amount holds both counts.
 pub struct SlidingCounter;
 
+impl SlidingCounter {
+    pub fn current_count(usage: Usage) -> Units {
+        Counts::of(usage).current.into()
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Counts {
     previous: u32,

@@ -13,7 +13,7 @@ use crate::request::body::{FieldName, GraphQlCost};
 use crate::request::key::{Key, Part, push_address, push_text};
 use crate::request::route::{Fit, Pattern};
 use crate::request::{self, Request};
-use crate::{Algorithm, Amount, Denomination, Rule, Timestamp, Units};
+use crate::{Algorithm, Amount, Denomination, Millis, Rule, Timestamp, Units};
 
 #[derive(Clone, Debug)]
 pub struct Policy {
@@ -432,6 +432,17 @@ impl Policy {
     pub fn counts_accounts(&self) -> bool {
         self.needs_caller
             && self.key.parts.iter().any(|part| matches!(part, Part::Account | Part::ApiKey))
+    }
+
+    /// Whether its key is the account alone.
+    pub fn has_one_counter(&self) -> bool {
+        self.key.parts == [Part::Account]
+    }
+
+    /// Whether the limiter keeps each account's periods under it, for `levee export usage`.
+    pub fn is_billed(&self) -> bool {
+        let is_long = |rule: Rule| rule.window.length() >= Millis::DAY && !rule.holds_permits();
+        self.is_central() && self.counts_accounts() && self.shape().is_some_and(is_long)
     }
 
     /// Whether a caller's counter is its own, with nothing in its key that it could choose freely.

@@ -149,6 +149,7 @@ impl Valkey {
             .into_iter()
             .filter(|name| !name.contains(":probe:") && !name.ends_with(":board"))
             .filter(|name| !name.contains(":index1:") && !name.contains(":set1:"))
+            .filter(|name| !name.contains(":ledger1:"))
             .collect()
     }
 }

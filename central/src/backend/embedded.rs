@@ -13,6 +13,7 @@ use super::{Backend, BoxFuture, Health, RecordSet, SetEdit, SetWrite, system_tim
 use crate::deadline::Deadline;
 use crate::directory::Resolution;
 use crate::engine::budget::Budget;
+use crate::engine::ledger::Ledger;
 use crate::engine::rules::Rules;
 use crate::engine::store::{self, Key, Store, StoreError, Stored};
 use crate::engine::{Engine, Unwritten};
@@ -120,6 +121,21 @@ impl Backend for Embedded {
         let old_version = old.version();
         drop(old);
         Box::pin(ready(locked(&self.engine).store().write_set(name, old_version, edit)))
+    }
+
+    fn read_ledgers<'a>(
+        &'a self,
+        keys: &'a [Key],
+    ) -> BoxFuture<'a, Result<Vec<(Key, Ledger)>, StoreError>> {
+        let mut engine = locked(&self.engine);
+        let found =
+            keys.iter().filter_map(|key| Some((*key, engine.store().ledger(*key)?.clone())));
+        Box::pin(ready(Ok(found.collect())))
+    }
+
+    /// A ledger changes in the same step as its counter.
+    fn settle_ledgers(&self) -> BoxFuture<'_, Result<(), StoreError>> {
+        Box::pin(ready(Ok(())))
     }
 
     /// An embedded store has no other replicas.

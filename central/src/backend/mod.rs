@@ -22,9 +22,10 @@ pub use sets::change_set;
 use crate::deadline::Deadline;
 use crate::directory::Resolution;
 use crate::engine::budget::Budget;
+use crate::engine::ledger::Ledger;
 use crate::engine::rules::Rules;
-use crate::engine::store::StoreError;
 pub use crate::engine::store::sets::{RecordSet, SetEdit, SetRecord, SetWrite};
+use crate::engine::store::{Key, StoreError};
 use crate::summary::ReplicaSummary;
 
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
@@ -68,6 +69,15 @@ pub trait Backend: Send + Sync {
         edit: SetEdit,
         now: Timestamp,
     ) -> BoxFuture<'a, Result<SetWrite, StoreError>>;
+
+    /// The ledgers that exist under those keys, with all that this replica has decided so far.
+    fn read_ledgers<'a>(
+        &'a self,
+        keys: &'a [Key],
+    ) -> BoxFuture<'a, Result<Vec<(Key, Ledger)>, StoreError>>;
+
+    /// Waits until the ledgers have all that this replica has decided so far.
+    fn settle_ledgers(&self) -> BoxFuture<'_, Result<(), StoreError>>;
 
     /// Passes this replica's traffic on to any other replicas. Call it once a second. `digest`
     /// identifies this replica's policy file.

@@ -30,6 +30,12 @@ impl Directory {
         }
     }
 
+    /// Finds accounts' names for as long as it is kept, also after a reload.
+    pub(crate) fn names(&self) -> Arc<dyn Fn(AccountId) -> Option<Box<str>> + Send + Sync> {
+        let directory = self.clone();
+        Arc::new(move |account| Some(directory.holder(account)?.0))
+    }
+
     pub(crate) fn health(&self) -> DirectoryHealth {
         match self {
             Directory::File(_) => DirectoryHealth::default(),

@@ -2,12 +2,14 @@
 //!
 //! An item is one request, or one correction to an earlier charge. It has a hit for each policy
 //! that matched. The engine reads each hit's counter, lets [`decision::decide`] choose the writes,
-//! and makes them.
+//! and makes them. It then records what an account was admitted in that account's [`ledger`].
 
+pub mod bookkeeping;
 pub mod budget;
 mod counter;
 pub mod files;
 pub mod leases;
+pub mod ledger;
 mod offender;
 pub mod rules;
 pub mod store;
@@ -17,6 +19,7 @@ use levee::decision::{self, Assessment, PenaltyState, Write};
 use levee::wire::{CounterResult, Failure, Hit, Item, ItemResult, Purpose, Receipt};
 use levee::{Meter, Millis, Outcome, Timestamp, Units};
 
+use self::bookkeeping::{Deferred, LedgerRef};
 use self::counter::{Change, Counter, CounterState};
 use self::leases::{Leases, RETURN_TAKES};
 use self::offender::Offender;
@@ -29,6 +32,8 @@ pub struct Engine {
     leases: Leases,
     /// Whether the last write to the journal succeeded.
     can_write: bool,
+    /// `None` if the ledgers are in the engine's own store.
+    deferred: Option<Deferred>,
 }
 
 /// Results that must not be sent before the journal has been flushed.
@@ -68,6 +73,9 @@ struct Target<'a> {
     /// Whether the proxy's file has the same rule, so that it can read the counter's amount.
     is_proxy_rule: bool,
     outlasts_reset: bool,
+    ledger: Option<LedgerRef<'a>>,
+    /// The counter as the item found it.
+    before: CounterState,
     state: CounterState,
     receipt: Option<Receipt>,
     lease: Option<(Units, Millis)>,
@@ -109,7 +117,13 @@ impl AsMut<Assessment> for Target<'_> {
 
 impl Engine {
     pub fn new(store: Store) -> Engine {
-        Engine { store, leases: Leases::default(), can_write: true }
+        Engine { store, leases: Leases::default(), can_write: true, deferred: None }
+    }
+
+    /// For a backend that stores the ledgers itself. After this call, postings collect in the result.
+    #[cfg(feature = "server")]
+    pub fn deferred(&mut self) -> &mut Deferred {
+        self.deferred.get_or_insert_default()
     }
 
     /// For the backend's own work on the counters: flushing, sweeping, loading and saving.
@@ -153,9 +167,13 @@ impl Engine {
         for (item, resolution) in items.iter().zip(resolutions) {
             let Ok(identity) = rules.identify(item, *resolution) else { continue };
             let placed = item.hits.iter().filter_map(|hit| rules.place(hit, item, identity));
-            keys.extend(placed.map(|placed| placed.counter.key));
+            keys.extend(placed.map(|placed| (placed.counter.key, placed.ledger)));
         }
-        keys.into_iter().for_each(|key| _ = std::hint::black_box(self.store.get(key)));
+        for (key, ledger) in keys {
+            std::hint::black_box(self.store.get(key));
+            let ledger = ledger.and_then(|ledger| self.store.ledger(ledger.key));
+            std::hint::black_box(ledger.map(ledger::Ledger::latest_figures));
+        }
     }
 
     /// Decides one item. The result lists a counter for each hit that applies, in the order of the
@@ -189,6 +207,7 @@ impl Engine {
             }
             self.carry_out(item, &mut targets, rules.worker, now);
         }
+        self.keep_books(rules, item, outcome, &mut targets, now);
         let mut counters: Vec<CounterResult> =
             targets.iter().map(|target| self.counter_result(target, now)).collect();
         let is_guess = resolution == Resolution::NotAsked;
@@ -217,6 +236,7 @@ impl Engine {
             allows_leases,
             is_proxy_rule,
             outlasts_reset,
+            ledger,
         } = placed;
         self.leases.note(counter.key, worker, hit.holding);
         let is_decided = purpose == Purpose::Decide;
@@ -235,6 +255,8 @@ impl Engine {
             allows_leases,
             is_proxy_rule,
             outlasts_reset,
+            ledger,
+            before: state,
             state,
             receipt: None,
             lease: None,
@@ -260,10 +282,14 @@ impl Engine {
         self.leases.could_return(target.counter.key, lacking, now)
     }
 
+    fn epoch_of(&self, counter: &Counter) -> u64 {
+        self.store.epoch(counter.key, counter.is_durable()) ^ counter.key.policy
+    }
+
     fn carry_out(&mut self, item: &Item, targets: &mut [Target], worker: u64, now: Timestamp) {
         for target in targets.iter_mut().filter(|target| target.assessment.write == Write::Charge) {
             let Target { hit, counter, .. } = *target;
-            let epoch = self.store.epoch(counter.key, counter.is_durable()) ^ counter.key.policy;
+            let epoch = self.epoch_of(&counter);
             let change = match item.purpose {
                 Purpose::Look => continue,
                 Purpose::Reset => {

@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
-use levee::account::{Access, Account, Identity};
+use levee::account::{Access, Account, AccountId, Identity};
 use levee::algorithm::{Penalty, fraction_of};
 use levee::config::{Action, Share};
 use levee::request::key::Part;
 use levee::wire::{CounterResult, Failure, Hit, Item, ItemResult, Purpose};
 use levee::{Config, Decision, LimitStatus, Millis, Policy, Rule, Units};
 
+use super::bookkeeping::LedgerRef;
 use super::budget::Pool;
 use super::counter::Counter;
 use super::files::OwnFile;
+use super::ledger::{NameSource, Retention};
 use super::store::Key;
 use crate::directory::Resolution;
 
@@ -29,6 +31,8 @@ pub struct Rules {
     pub(crate) needs_room: bool,
     /// Whether a reset only lifts the penalty where an account's counter lasts a day or longer.
     pub(crate) spares_quotas: bool,
+    pub(crate) retention: Retention,
+    pub(crate) names: NameSource,
 }
 
 /// A hit that applies to its caller, with the counter and the rule that were found for it.
@@ -46,12 +50,17 @@ pub(crate) struct Placed<'a> {
     pub is_proxy_rule: bool,
     /// Whether a reset leaves the counter as it is.
     pub outlasts_reset: bool,
+    pub ledger: Option<LedgerRef<'a>>,
 }
 
 impl Rules {
     /// The policies of the limiter's own file, without those that live rules add.
     pub(crate) fn written_policies(&self) -> &[Policy] {
         &self.own.config.policies[..self.own.written_policies]
+    }
+
+    pub(crate) fn account_name(&self, account: AccountId) -> Option<Box<str>> {
+        (self.names)(account)
     }
 
     pub(crate) fn identify(
@@ -115,6 +124,7 @@ impl Rules {
                 && account.is_some()
                 && policy.counts_accounts()
                 && rule.window.length() >= Millis::DAY,
+            ledger: account.and_then(|account| LedgerRef::of(deciding, account.id)),
         })
     }
 

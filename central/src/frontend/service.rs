@@ -36,6 +36,7 @@ pub struct Service {
 
 impl Service {
     pub(super) fn new(limiter: Limiter<dyn Backend>, directory: Directory) -> Service {
+        limiter.set_names(directory.names());
         let (directory, metrics) = (RwLock::new(directory), Metrics::new());
         let audit_log = AuditLog::new(limiter.backend().now());
         Service {
@@ -70,6 +71,7 @@ impl Service {
     }
 
     pub fn set_directory(&self, directory: Directory) {
+        self.limiter.set_names(directory.names());
         // The old one is dropped after the lock, since freeing a large file takes a while.
         let _old = std::mem::replace(
             &mut *self.directory.write().unwrap_or_else(PoisonError::into_inner),

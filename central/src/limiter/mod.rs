@@ -13,6 +13,7 @@ use levee::{Config, Timestamp};
 use crate::backend::{Backend, Embedded};
 use crate::directory::Resolution;
 use crate::engine::files::Files;
+use crate::engine::ledger::{NameSource, Retention};
 use crate::engine::rules::Rules;
 use crate::engine::store::Store;
 use crate::live::{self, AppliedRules, KnownRules, RuleBook};
@@ -68,6 +69,8 @@ pub struct Limiter<B: ?Sized = Embedded> {
     /// Locked while the file is rebuilt, which decisions and proxies' questions do not wait for.
     applied_rules: Mutex<AppliedRules>,
     share: Share,
+    retention: Retention,
+    names: Mutex<NameSource>,
     rls_warnings: LoggedLines,
     rls_sampler: SharedSampler,
     summary: ReplicaSummary,
@@ -134,6 +137,8 @@ impl<B: Backend + ?Sized> Limiter<B> {
             known_rules: Mutex::default(),
             applied_rules: Mutex::new(applied_rules),
             share: Share::ALL,
+            retention: Retention::default(),
+            names: Mutex::new(Arc::new(|_| None)),
             rls_warnings: LoggedLines::default(),
             rls_sampler: SharedSampler::default(),
             summary,
@@ -161,6 +166,17 @@ impl<B: Backend + ?Sized> Limiter<B> {
         Limiter { share, ..self }
     }
 
+    /// Sets how long ledgers keep a period after its end.
+    pub fn with_retention(self, retention: Retention) -> Self {
+        Limiter { retention, ..self }
+    }
+
+    /// Sets where ledgers get their accounts' names from.
+    pub fn set_names(&self, names: NameSource) {
+        // The old one is dropped after the lock, since it may hold a large keys file.
+        let _old = std::mem::replace(&mut *locked(&self.names), names);
+    }
+
     /// Makes it accept a second token, while proxies move from that one to the first.
     pub fn with_previous_token(self, token: Option<&str>) -> Self {
         Limiter { previous_token: token.map(Token::new), ..self }
@@ -186,6 +202,8 @@ impl<B: Backend + ?Sized> Limiter<B> {
             worker: call.worker,
             needs_room: false,
             spares_quotas: false,
+            retention: self.retention,
+            names: Arc::clone(&locked(&self.names)),
         }))
     }
 
@@ -199,6 +217,8 @@ impl<B: Backend + ?Sized> Limiter<B> {
             worker: 0,
             needs_room: false,
             spares_quotas: false,
+            retention: self.retention,
+            names: Arc::clone(&locked(&self.names)),
         }
     }
 

@@ -51,7 +51,8 @@ impl Address {
                             name,
                             record,
                             old,
-                            StoredCounter { record: Some(record.clone()), ..stored }.encode(),
+                            StoredCounter { record: Some(record.clone()), ..stored }
+                                .encode_unposted(),
                         ));
                     }
                 }

@@ -11,6 +11,7 @@ mod dispatch;
 mod health;
 mod index;
 mod job;
+mod ledgers;
 mod node;
 mod round;
 mod sets;
@@ -26,6 +27,7 @@ use batch::{Batch, Waiter};
 use health::ProbeState;
 use index::Index;
 use job::{AFTERMATH, Job};
+use ledgers::LedgerQueue;
 use levee::wire::report::Reset;
 use levee::wire::{Failure, Item, ItemResult};
 use levee::{Millis, Timestamp};
@@ -38,7 +40,9 @@ use topology::Topology;
 use super::{Backend, BoxFuture, Health, RecordSet, SetEdit, SetWrite, system_time};
 use crate::deadline::Deadline;
 use crate::directory::Resolution;
+use crate::engine::ledger::Ledger;
 use crate::engine::rules::Rules;
+use crate::engine::store::Key;
 use crate::summary::ReplicaSummary;
 use crate::{Budget, StoreError, locked};
 
@@ -48,6 +52,7 @@ struct Shared {
     /// Whether a decision has needed the store since the last probe.
     was_used: AtomicBool,
     index: Index,
+    ledgers: LedgerQueue,
 }
 
 pub struct Redis {
@@ -59,12 +64,13 @@ pub struct Redis {
 }
 
 impl Shared {
-    fn new(address: Address, index: Index) -> Result<Shared, StoreError> {
+    fn new(address: Address, index: Index, ledgers: LedgerQueue) -> Result<Shared, StoreError> {
         Ok(Shared {
             topology: Topology::new(address)?,
             health: Mutex::default(),
             was_used: AtomicBool::new(false),
             index,
+            ledgers,
         })
     }
 }
@@ -80,7 +86,8 @@ impl Redis {
     /// still be starting.
     pub async fn start(address: Address, budget: Arc<Budget>) -> Result<Redis, StoreError> {
         let (index, indexers) = Index::new(Arc::clone(&budget));
-        let shared = Arc::new(Shared::new(address, index)?);
+        let (ledgers, ledger_writer) = LedgerQueue::new();
+        let shared = Arc::new(Shared::new(address, index, ledgers)?);
         match shared.examine().await {
             Err(error) if health::is_wrong_set_up(&error) => return Err(error.into()),
             result => shared.report(&result),
@@ -89,6 +96,7 @@ impl Redis {
         let [dispatching, keeping] = [(); 2].map(|()| Arc::clone(&shared));
         tokio::spawn(async move { dispatch::dispatch(&dispatching, arrivals).await });
         tokio::spawn(async move { keeping.keep_up().await });
+        tokio::spawn(ledger_writer.run(Arc::clone(&shared)));
         for indexer in indexers {
             tokio::spawn(indexer.run(Arc::clone(&shared)));
         }
@@ -190,6 +198,21 @@ impl Backend for Redis {
         Box::pin(async move { self.sets.write(&self.shared.topology, name, &old, edit, now).await })
     }
 
+    fn read_ledgers<'a>(
+        &'a self,
+        keys: &'a [Key],
+    ) -> BoxFuture<'a, Result<Vec<(Key, Ledger)>, StoreError>> {
+        Box::pin(async move {
+            // What could not be stored may be for other ledgers, on a primary that these do not need.
+            let _ = self.shared.ledgers.settle().await;
+            ledgers::read(&self.shared.topology, keys).await
+        })
+    }
+
+    fn settle_ledgers(&self) -> BoxFuture<'_, Result<(), StoreError>> {
+        Box::pin(self.shared.ledgers.settle())
+    }
+
     fn publish_summary<'a>(
         &'a self,
         summary: &'a ReplicaSummary,
@@ -205,7 +228,7 @@ impl Backend for Redis {
     /// Redis expires keys itself.
     fn keep_up(&self, _: Timestamp) {}
 
-    /// Every change was in Redis before its call got a response.
+    /// Every change to a counter was in Redis before its call got a response.
     fn close(&self) -> Result<(), StoreError> {
         Ok(())
     }

@@ -71,6 +71,10 @@ impl Round {
         };
 
         let (mut engine, mut cas_results) = (Engine::new(Store::scratch()), HashMap::new());
+        let unmarked = (keys.keys().zip(&values))
+            .filter(|(_, value)| !value.is_empty() && !value.is_marked_as_posted());
+        (engine.deferred().unmarked)
+            .extend(unmarked.map(|(key, value)| (*key, value.ranking().is_some())));
         for ((key, name), value) in keys.iter().zip(&values) {
             match value.decode() {
                 Some(stored) => load(&mut engine, *key, stored),
@@ -116,6 +120,9 @@ impl Round {
                 }
             }
         }
+        let postings = std::mem::take(&mut engine.deferred().postings).into_iter();
+        let committed = postings.filter(|(counter, _)| !cas_results.contains_key(counter));
+        shared.ledgers.post(committed.map(|(_, posting)| posting).collect());
         for (item_result, job) in decided {
             match item_result {
                 Ok(item_result) => job.advance(

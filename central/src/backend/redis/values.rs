@@ -5,7 +5,8 @@
 //!
 //! The stamp of a counter that may be evicted starts with its [`Ranking`]: two bytes for the pool and two
 //! for the rank. The rest is random. Releases that know no rankings take it for any other stamp, so they
-//! can share a store with this one.
+//! can share a store with this one. The stamp of any other counter starts with [`POSTED`]. A counter
+//! that has neither was last written by 0.1.0, so its ledger has yet to hear of some of its usage.
 
 use std::sync::LazyLock;
 
@@ -22,6 +23,8 @@ use crate::engine::store::{Key, Record};
 
 const FORMAT: u8 = 1;
 const HEAD_BYTES: usize = 9;
+/// No pool's tag starts with a zero, so this cannot pass for a ranking.
+const POSTED: [u8; 4] = *b"\0led";
 const SWAP: &str = include_str!("swap.lua");
 static SWAP_HASH: LazyLock<String> = LazyLock::new(|| Script::new(SWAP).get_hash().into());
 /// A counter that has just emptied keeps its epoch this much longer, for refunds on their way.
@@ -68,9 +71,15 @@ impl StoredCounter {
             Some(Ranking { pool, rank }) => {
                 bytes.0[1..5].copy_from_slice([tag_of(pool), rank.0.to_le_bytes()].as_flattened());
             }
-            // No tag starts with a zero, so this stamp cannot pass for a ranking by chance.
-            None => bytes.0[1] = 0,
+            None => bytes.0[1..5].copy_from_slice(&POSTED),
         }
+        bytes
+    }
+
+    /// For a counter from another store, which may have had no ledger for it.
+    pub fn encode_unposted(&self) -> Bytes {
+        let mut bytes = Bytes::stamped(self);
+        bytes.0[1..3].fill(0);
         bytes
     }
 }
@@ -133,6 +142,10 @@ impl Bytes {
         let &[_, first, second, low, high] = self.0.first_chunk()?;
         let pool = Pool::ALL.into_iter().find(|pool| tag_of(*pool) == [first, second])?;
         Some(Ranking { pool, rank: Rank(u16::from_le_bytes([low, high])) })
+    }
+
+    pub fn is_marked_as_posted(&self) -> bool {
+        self.0.get(1..5) == Some(&POSTED)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -247,6 +260,8 @@ mod tests {
                 Record::LogChange { .. }
                 | Record::Ranking { .. }
                 | Record::Evicted { .. }
+                | Record::Ledger { .. }
+                | Record::LedgerFigures { .. }
                 | Record::Set { .. } => {
                     panic!("only the journal has these")
                 }

@@ -116,7 +116,7 @@ impl Store {
 
     /// Drops the rankings of one shard whose counters are gone.
     pub(super) fn sweep_rankings(&mut self, shard: usize) {
-        let Shard { meters, logs, holders, rankings } = &mut self.shards[shard];
+        let Shard { meters, logs, holders, rankings, .. } = &mut self.shards[shard];
         let before = rankings.pool_sizes;
         rankings.retain(|key| {
             meters.contains_key(key) || logs.contains_key(key) || holders.contains_key(key)

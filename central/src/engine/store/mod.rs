@@ -5,6 +5,7 @@
 
 mod eviction;
 mod journal;
+mod ledgers;
 mod record;
 pub mod sets;
 pub(crate) mod stored_time;
@@ -27,6 +28,7 @@ use sets::RecordSet;
 pub use upkeep::{keep_up, rewrite};
 
 use crate::engine::budget::{Budget, Pool};
+use crate::engine::ledger::Ledger;
 
 /// Growing, sweeping and copying go a shard at a time, so that none of them stalls decisions.
 const SHARDS: usize = 256;
@@ -54,6 +56,7 @@ struct Shard {
     logs: HashMap<Key, (SlidingLog, Timestamp)>,
     holders: HashMap<Key, (Holders, Timestamp)>,
     rankings: Rankings,
+    ledgers: HashMap<Key, Ledger>,
 }
 
 impl Shard {
@@ -269,17 +272,30 @@ impl Store {
                 shard.logs.remove(&key);
                 shard.holders.remove(&key);
             }
+            Record::Ledger { key, ledger } => {
+                self.shard(key).ledgers.insert(key, *ledger);
+            }
+            Record::LedgerFigures { key, figures } => {
+                // In a rewritten journal this can come before the ledger, which then includes it.
+                if let Some(ledger) = self.shard(key).ledgers.get_mut(&key) {
+                    ledger.restore_latest_figures(figures);
+                }
+            }
             Record::Set { name, version, edit } => {
                 Arc::make_mut(self.sets.entry(name).or_default()).apply(edit, version);
             }
         }
     }
 
-    /// A client can work out its subjects, so a secret multiplier keeps it from filling one shard.
     fn shard(&mut self, key: Key) -> &mut Shard {
+        let index = self.shard_of(key);
+        &mut self.shards[index]
+    }
+
+    /// A client can work out its subjects, so a secret multiplier keeps it from filling one shard.
+    fn shard_of(&self, key: Key) -> usize {
         let subject = u128::from_le_bytes(key.subject) as u64;
         let hash = subject.wrapping_mul((self.run ^ WELL_MIXED) | 1);
-        let index = (hash >> 56) as usize % self.shards.len();
-        &mut self.shards[index]
+        (hash >> 56) as usize % self.shards.len()
     }
 }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::sets::SetEdit;
 use super::{Key, Stored, stored_time};
 use crate::engine::budget::Ranking;
+use crate::engine::ledger::{Figures, Ledger};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Record {
@@ -53,6 +54,10 @@ pub enum Record {
     Evicted { key: Key },
     /// Changes a named set, and gives it this version. Only the journal has it, from version 2.
     Set { name: String, version: u64, edit: SetEdit },
+    /// Replaces a ledger. Only the journal has it, from version 2.
+    Ledger { key: Key, ledger: Box<Ledger> },
+    /// Replaces the figures of a ledger's latest period. Only the journal has it, from version 2.
+    LedgerFigures { key: Key, figures: Figures },
 }
 
 impl Record {

@@ -87,7 +87,10 @@ impl Record {
             Record::Log { key, entries, expiry } => (*key, *expiry, entries.len() as u64),
             Record::LogChange { key, expiry, .. } => (*key, *expiry, 0),
             Record::Holders { key, entries, expiry } => (*key, *expiry, entries.len() as u64),
-            Record::Ranking { key, .. } | Record::Evicted { key } => (*key, Timestamp(0), 0),
+            Record::Ranking { key, .. }
+            | Record::Evicted { key }
+            | Record::Ledger { key, .. }
+            | Record::LedgerFigures { key, .. } => (*key, Timestamp(0), 0),
             Record::Set { .. } => (Key::default(), Timestamp(0), 0),
         }
     }

@@ -6,7 +6,7 @@ use std::io;
 use levee::Timestamp;
 
 use super::journal::{Journal, Segment, write_failed};
-use super::{SHARDS, Shard, Store, StoreError};
+use super::{Record, SHARDS, Shard, Store, StoreError};
 
 /// At two rounds a second, every shard is swept once in eight seconds.
 const SWEPT_PER_ROUND: usize = 16;
@@ -91,6 +91,7 @@ impl Shard {
         self.meters.retain(|_, stored| stored.expiry > now);
         self.logs.retain(|_, (_, expiry)| *expiry > now);
         self.holders.retain(|_, (_, expiry)| *expiry > now);
+        self.ledgers.retain(|_, ledger| ledger.expiry() > now);
         // Gives memory back only once three quarters are gone, so that a steady size never rehashes.
         if self.meters.len() < self.meters.capacity() / 4 {
             self.meters.shrink_to_fit();
@@ -102,7 +103,10 @@ impl Shard {
 
     fn encode(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
+        let ledgers = (self.ledgers.iter())
+            .map(|(key, ledger)| Record::Ledger { key: *key, ledger: Box::new(ledger.clone()) });
         self.records()
+            .chain(ledgers)
             .chain(self.rankings.records())
             .for_each(|record| record.append_to(&mut bytes));
         bytes

@@ -92,8 +92,12 @@ impl Server {
         drop((self.stop_accepting, self.stop_upkeep));
         self.threads.pick().block_on(self.accepting.join_all());
         self.threads.pick().block_on(self.service.save_audit_log());
+        let backend = self.service.limiter().backend();
+        if let Err(error) = self.threads.pick().block_on(backend.settle_ledgers()) {
+            log::error!("{error}");
+        }
         drop(self.threads);
         let _ = self.upkeep.join();
-        self.service.limiter().backend().close()
+        backend.close()
     }
 }

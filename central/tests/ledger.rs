@@ -1,0 +1,222 @@
+//! What ledgers record, through the limiter on its embedded store.
+
+use std::path::Path;
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
+
+use levee::account::{Account, AccountId, TierId};
+use levee::wire::{Call, CounterResult, Credential, Hit, Item, Principal, Purpose};
+use levee::{Config, Millis, Timestamp};
+use levee_central::backend::Backend;
+use levee_central::directory::KeyFile;
+use levee_central::{Ledger, Limiter, Period, Retention, Store};
+use tempfile::TempDir;
+
+/// The first instants of January, February and March 2027.
+const JANUARY: Timestamp = Timestamp(1_798_761_600_000);
+const FEBRUARY: Timestamp = Timestamp(JANUARY.0 + Millis::DAY.times(31).0);
+const MARCH: Timestamp = Timestamp(FEBRUARY.0 + Millis::DAY.times(28).0);
+const QUOTA: &str = r#"{"name": "quota", "tier": "*", "limit": 100, "window": "month"}"#;
+
+fn config(policies: &str) -> Config {
+    Config::parse(format!(r#"{{"policies": [{policies}]}}"#).as_bytes()).unwrap()
+}
+
+fn in_memory(policies: &str) -> Limiter {
+    Limiter::new(config(policies), Store::in_memory(1), "token")
+}
+
+fn on_disk(policies: &str, folder: &Path) -> Limiter {
+    Limiter::new(config(policies), Store::open(folder, 1).unwrap(), "token")
+}
+
+/// Sends one item of the account "0" under every policy, and returns the first policy's result.
+fn send_with(
+    limiter: &Limiter,
+    parts: Option<[u8; 16]>,
+    purpose: Purpose,
+    cost: u64,
+    now: Timestamp,
+) -> CounterResult {
+    let rules = limiter.rules(&Call { digest: limiter.digest(), ..Call::default() });
+    let rules = rules.unwrap().unwrap();
+    let hit = |policy| Hit {
+        policy,
+        parts,
+        is_unverified: false,
+        cost,
+        want: 0,
+        holding: None,
+        account_check: Default::default(),
+        optional: 0,
+    };
+    let account = Account { id: AccountId::of(b"0"), tier: TierId::of(b"pro") };
+    let items = [Item {
+        principal: Principal { credential: Credential::Account(account), address: None },
+        purpose,
+        request: 0,
+        hits: (0..rules.file.policies.len()).map(hit).collect(),
+    }];
+    let mut results = limiter.decide(&rules, &items, &KeyFile::default().resolve(&items), now);
+    results.remove(0).unwrap().counters[0]
+}
+
+fn send(limiter: &Limiter, purpose: Purpose, cost: u64, now: Timestamp) -> CounterResult {
+    send_with(limiter, None, purpose, cost, now)
+}
+
+fn spend(limiter: &Limiter, cost: u64, now: Timestamp) -> CounterResult {
+    send(limiter, Purpose::Decide, cost, now)
+}
+
+fn at_once<T>(future: impl Future<Output = T>) -> T {
+    match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(result) => result,
+        Poll::Pending => panic!("the embedded store should never wait"),
+    }
+}
+
+fn ledger(limiter: &Limiter, policy: &str) -> Ledger {
+    let keys = [Ledger::key(policy, AccountId::of(b"0"))];
+    at_once(limiter.backend().read_ledgers(&keys)).unwrap().pop().unwrap_or_default().1
+}
+
+fn periods<T>(limiter: &Limiter, policy: &str, read: impl Fn(&Period) -> T) -> Vec<T> {
+    ledger(limiter, policy).periods(JANUARY).map(read).collect()
+}
+
+fn used(limiter: &Limiter) -> Vec<u64> {
+    periods(limiter, "quota", Period::used)
+}
+
+fn sweep(limiter: &Limiter, now: Timestamp) {
+    (0..16).for_each(|_| limiter.backend().keep_up(now));
+}
+
+#[test]
+fn refused_and_refunded_units_are_not_used() {
+    let limiter = in_memory(QUOTA);
+    let receipt = spend(&limiter, 60, JANUARY).receipt.unwrap();
+    assert!(spend(&limiter, 60, JANUARY).status.refuses());
+    send(&limiter, Purpose::Refund(receipt), 15, JANUARY);
+    assert_eq!(used(&limiter), [45]);
+}
+
+#[test]
+fn late_usage_and_refunds_go_to_the_period_in_which_they_were_spent() {
+    let limiter = in_memory(QUOTA);
+    let receipt = spend(&limiter, 90, FEBRUARY - Millis(1)).receipt.unwrap();
+    spend(&limiter, 1, MARCH);
+    send(&limiter, Purpose::Refund(receipt), 5, MARCH);
+    send(&limiter, Purpose::Charge(Millis::DAY.times(29)), 20, MARCH);
+    send(&limiter, Purpose::Charge(Millis::SECOND), 7, MARCH);
+    assert_eq!(
+        periods(&limiter, "quota", |period| (period.start(), period.used(), period.overage())),
+        [(JANUARY, 105, 5), (FEBRUARY, 7, 0), (MARCH, 1, 0)]
+    );
+}
+
+#[test]
+fn a_shadow_records_what_it_would_have_refused() {
+    let limiter = in_memory(&QUOTA.replace('}', r#", "mode": "shadow"}"#));
+    spend(&limiter, 100, JANUARY);
+    let receipt = spend(&limiter, 30, JANUARY).receipt.unwrap();
+    assert_eq!(send(&limiter, Purpose::Refund(receipt), 10, JANUARY).status.remaining, 0);
+    assert_eq!(periods(&limiter, "quota", |one| (one.used(), one.overage())), [(120, 20)]);
+}
+
+#[test]
+fn a_reset_renews_the_allowance_and_leaves_what_was_used() {
+    let limiter = in_memory(QUOTA);
+    spend(&limiter, 100, JANUARY);
+    send(&limiter, Purpose::Reset, 0, JANUARY);
+    assert!(!spend(&limiter, 80, JANUARY).status.refuses());
+    assert_eq!(
+        periods(&limiter, "quota", |period| (period.used(), period.forgiven(), period.overage())),
+        [(180, 100, 0)]
+    );
+}
+
+#[test]
+fn neither_a_downgrade_nor_a_second_key_makes_overage() {
+    let limiter = in_memory(QUOTA);
+    spend(&limiter, 90, JANUARY);
+    limiter.reload(config(&QUOTA.replace("100", "10")));
+    send(&limiter, Purpose::Charge(Millis::ZERO), 3, JANUARY);
+    assert_eq!(periods(&limiter, "quota", |one| (one.limit(), one.overage())), [(Some(10), 3)]);
+
+    let limiter = in_memory(&QUOTA.replace('}', r#", "key": "api_key"}"#));
+    for key in 0..150 {
+        send_with(&limiter, Some([key; 16]), Purpose::Decide, 80, JANUARY);
+        send_with(&limiter, Some([key; 16]), Purpose::Decide, 1, JANUARY);
+    }
+    assert_eq!(periods(&limiter, "quota", |one| (one.used(), one.overage())), [(150 * 81, 0)]);
+    let ledger = ledger(&limiter, "quota");
+    assert_eq!(ledger.counters().ids().count(), 100);
+    assert!(!ledger.counters().is_complete(JANUARY));
+}
+
+#[test]
+fn periods_never_overlap_when_the_window_changes() {
+    let (limiter, day) = (in_memory(QUOTA), |number| JANUARY + Millis::DAY.times(number));
+    spend(&limiter, 1, day(3));
+    limiter.reload(config(&QUOTA.replace("month", "1d")));
+    spend(&limiter, 2, day(4));
+    spend(&limiter, 4, day(6));
+    limiter.reload(config(QUOTA));
+    spend(&limiter, 8, day(9));
+    assert_eq!(
+        periods(&limiter, "quota", |period| (period.start(), period.end(), period.used())),
+        [(JANUARY, day(5), 3), (day(6), day(7), 4), (day(7), FEBRUARY, 8)]
+    );
+}
+
+#[test]
+fn a_ledger_survives_a_kill_a_rewrite_and_the_removal_of_its_policy() {
+    let folder = TempDir::new().unwrap();
+    let limiter = on_disk(QUOTA, folder.path());
+    for (cost, now) in [(1, JANUARY), (2, JANUARY), (4, FEBRUARY), (8, FEBRUARY)] {
+        spend(&limiter, cost, now);
+    }
+    drop(limiter);
+    let other = QUOTA.replace("quota", "other");
+    let limiter = on_disk(&other, folder.path());
+    sweep(&limiter, MARCH);
+    limiter.backend().close().unwrap();
+    drop(limiter);
+    assert_eq!(used(&on_disk(&other, folder.path())), [3, 12]);
+}
+
+#[test]
+fn a_period_is_kept_for_as_many_months_as_asked() {
+    for (retention, days) in [(Retention::default(), 403), (Retention(1), 31)] {
+        let limiter = in_memory(QUOTA).with_retention(retention);
+        spend(&limiter, 1, JANUARY);
+        sweep(&limiter, FEBRUARY + Millis::DAY.times(days) - Millis(1));
+        assert_eq!(used(&limiter), [1]);
+        sweep(&limiter, FEBRUARY + Millis::DAY.times(days));
+        assert!(used(&limiter).is_empty());
+    }
+}
+
+/// The policies under which `usage-v1.levee` was written.
+const FIXTURE_POLICIES: &str = r#"
+    {"name": "quota", "tier": "*", "limit": 100000, "window": "month"},
+    {"name": "log", "tier": "*", "limit": 100000, "window": "1h", "algorithm": "sliding_log"},
+    {"name": "bucket", "tier": "*", "limit": 100000, "window": "1d", "burst": 0}"#;
+
+fn from_fixture(journal: &[u8]) -> (TempDir, Limiter) {
+    let folder = TempDir::new().unwrap();
+    std::fs::write(folder.path().join("usage.levee"), journal).unwrap();
+    let limiter = on_disk(FIXTURE_POLICIES, folder.path());
+    (folder, limiter)
+}
+
+#[test]
+fn a_request_brings_the_usage_of_format_1_into_the_ledger_once() {
+    let (_folder, limiter) = from_fixture(include_bytes!("fixtures/usage-v1.levee"));
+    spend(&limiter, 1, JANUARY);
+    spend(&limiter, 1, JANUARY);
+    assert_eq!(used(&limiter), [12]);
+    assert_eq!(periods(&limiter, "bucket", Period::used), [12]);
+}
