@@ -7,14 +7,6 @@ use std::time::Duration;
 /// Names are in lower case. Values are bytes, since clients can send any.
 pub type Headers = Vec<(Cow<'static, str>, Cow<'static, [u8]>)>;
 
-/// Pseudo-headers that describe the TLS handshake. The harness takes them off before the filter runs.
-/// They are not fields, so that programs which spell out a whole [`Request`] keep compiling.
-pub(crate) const UNTRUSTED_CERTIFICATE: &str = ":untrusted-certificate";
-pub(crate) const RESUMED_SESSION: &str = ":resumed-session";
-
-/// For the same reason, a response's trailers are among its headers, with this before each name.
-pub(crate) const TRAILER: &str = ":trailer:";
-
 /// A piece of a body.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Chunk {
@@ -35,15 +27,20 @@ pub struct Request {
     pub body: Vec<Chunk>,
     /// The payload of a JWT that the proxy has verified.
     pub claims: Option<serde_json::Value>,
-    /// The URI in the client's certificate, which the proxy trusts unless it is from
-    /// [`untrusted_certificate`](Request::untrusted_certificate).
+    /// The URI in the client's certificate.
     pub certificate: Option<String>,
+    /// Whether that certificate is from an authority that the proxy trusts.
+    pub is_certificate_trusted: bool,
+    /// Whether the connection resumes an earlier TLS session.
+    pub is_session_resumed: bool,
     /// The origin's status.
     pub origin_status: u16,
     /// The origin's headers.
     pub origin_headers: Headers,
     /// The origin's body.
     pub origin_body: Vec<Chunk>,
+    /// The origin's trailers.
+    pub origin_trailers: Headers,
     /// How long the origin takes, from the request's end to the response's headers.
     pub duration: Duration,
     /// How long the client waits before it disconnects. `None` is for ever.
@@ -71,9 +68,12 @@ impl Request {
             body: Vec::new(),
             claims: None,
             certificate: None,
+            is_certificate_trusted: true,
+            is_session_resumed: false,
             origin_status: 200,
             origin_headers: Headers::new(),
             origin_body: Vec::new(),
+            origin_trailers: Headers::new(),
             duration: Duration::ZERO,
             patience: None,
             proxy: None,
@@ -141,18 +141,18 @@ impl Request {
 
     /// Gives the connection a client certificate with this URI, from an authority that the proxy trusts.
     pub fn certificate(self, uri: &str) -> Request {
-        Request { certificate: Some(uri.into()), ..self.without(UNTRUSTED_CERTIFICATE) }
+        Request { certificate: Some(uri.into()), is_certificate_trusted: true, ..self }
     }
 
     /// Gives the connection a self-signed certificate with this URI, as a listener with
     /// `ACCEPT_UNTRUSTED` allows.
     pub fn untrusted_certificate(self, uri: &str) -> Request {
-        self.certificate(uri).header(UNTRUSTED_CERTIFICATE, "")
+        Request { is_certificate_trusted: false, ..self.certificate(uri) }
     }
 
     /// Makes the connection resume an earlier TLS session, so that Envoy does not verify its certificate.
     pub fn resumed_session(self) -> Request {
-        self.header(RESUMED_SESSION, "")
+        Request { is_session_resumed: true, ..self }
     }
 
     /// Sets the origin's status.
@@ -179,8 +179,10 @@ impl Request {
     }
 
     /// Adds a trailer to the origin's response, such as `grpc-status`.
-    pub fn origin_trailer(self, name: &str, value: impl AsRef<[u8]>) -> Request {
-        self.origin_header(&format!("{TRAILER}{name}"), value)
+    pub fn origin_trailer(mut self, name: &str, value: impl AsRef<[u8]>) -> Request {
+        self.origin_trailers
+            .push((name.to_ascii_lowercase().into(), value.as_ref().to_vec().into()));
+        self
     }
 
     /// Makes the origin take this long.
@@ -234,7 +236,7 @@ impl levee::Request for Request {
     }
 
     fn certificate(&self) -> Option<&[u8]> {
-        self.presented_certificate().filter(|_| self.value(UNTRUSTED_CERTIFICATE).is_none())
+        self.presented_certificate().filter(|_| self.is_certificate_trusted)
     }
 
     fn presented_certificate(&self) -> Option<&[u8]> {
@@ -253,8 +255,10 @@ impl From<&Request> for Request {
 pub struct Response {
     /// 0 if the client left before any response, and for a connection.
     pub status: u16,
-    /// The response's headers, with names in lower case. Read its trailers with [`trailer`](Response::trailer).
+    /// The response's headers, with names in lower case.
     pub headers: Vec<(String, String)>,
+    /// The response's trailers, with names in lower case.
+    pub trailers: Vec<(String, String)>,
     /// Bytes that are not UTF-8 are replaced here, and kept in `chunks`.
     pub body: String,
     /// The origin's body, in the pieces in which the client got it.
@@ -287,17 +291,21 @@ pub struct Received {
 impl Response {
     /// The first value of a header, in any letter case.
     pub fn header(&self, name: &str) -> Option<&str> {
-        let found = self.headers.iter().find(|(present, _)| present.eq_ignore_ascii_case(name));
-        found.map(|(_, value)| value.as_str())
+        first_value(&self.headers, name)
     }
 
     /// The first value of a trailer, in any letter case.
     pub fn trailer(&self, name: &str) -> Option<&str> {
-        self.header(&format!("{TRAILER}{name}"))
+        first_value(&self.trailers, name)
     }
 
     /// A header's value as a whole number.
     pub fn number(&self, name: &str) -> Option<u64> {
         self.header(name)?.parse().ok()
     }
+}
+
+fn first_value<'a>(fields: &'a [(String, String)], name: &str) -> Option<&'a str> {
+    let found = fields.iter().find(|(present, _)| present.eq_ignore_ascii_case(name));
+    found.map(|(_, value)| value.as_str())
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::upload::Upload;
 use super::{metadata, pairs};
-use crate::message::{RESUMED_SESSION, TRAILER, UNTRUSTED_CERTIFICATE};
+use crate::message::Headers;
 use crate::{Request, Response, Ticket};
 
 /// What Envoy appends to X-Forwarded-For in place of a loopback peer.
@@ -43,8 +43,6 @@ pub struct Stream {
     /// Where the headers of a local reply lie in the module's memory.
     pub reply_headers_at: Option<std::ops::Range<usize>>,
     use_remote_address: bool,
-    is_certificate_trusted: bool,
-    is_session_resumed: bool,
 }
 
 impl Stream {
@@ -58,10 +56,6 @@ impl Stream {
         for name in [FORWARDED_FOR, "authorization", "user-agent"] {
             join_repeated(&mut request, name);
         }
-        let is_certificate_trusted =
-            request.certificate.is_some() && request.value(UNTRUSTED_CERTIFICATE).is_none();
-        let is_session_resumed = request.value(RESUMED_SESSION).is_some();
-        let mut request = request.without(UNTRUSTED_CERTIFICATE).without(RESUMED_SESSION);
         let body = std::mem::take(&mut request.body);
         let (phase, response) = (Phase::Held, Response::default());
         Stream {
@@ -75,8 +69,6 @@ impl Stream {
             chunk: None,
             reply_headers_at: None,
             use_remote_address,
-            is_certificate_trusted,
-            is_session_resumed,
         }
     }
 
@@ -114,11 +106,13 @@ impl Stream {
                 out.extend(self.request.certificate.as_ref()?.bytes())
             }
             b"connection\0peer_certificate_valid" => {
-                out.push(u8::from(self.is_certificate_trusted && !self.is_session_resumed))
+                let is_trusted =
+                    self.request.certificate.is_some() && self.request.is_certificate_trusted;
+                out.push(u8::from(is_trusted && !self.request.is_session_resumed))
             }
             b"connection\0sha256_peer_certificate_digest" => {
                 let uri = self.request.certificate.as_ref()?;
-                let certificate = format!("{uri} {}", self.is_certificate_trusted);
+                let certificate = format!("{uri} {}", self.request.is_certificate_trusted);
                 for byte in levee::account::key_hash(certificate.as_bytes()) {
                     write!(out, "{byte:02x}").ok()?;
                 }
@@ -182,17 +176,13 @@ impl Stream {
 
     /// How many headers the response has, `:status` included, and how many trailers.
     pub fn field_counts(&self) -> (u32, u32) {
-        let fields = &self.response.headers;
-        let trailers = fields.iter().filter(|(name, _)| name.starts_with(TRAILER)).count() as u32;
-        (fields.len() as u32 - trailers + 1, trailers)
+        (self.response.headers.len() as u32 + 1, self.response.trailers.len() as u32)
     }
 
     pub fn take_origin_response(&mut self) {
-        let headers = self.request.origin_headers.drain(..);
         self.response.status = self.request.origin_status;
-        self.response.headers = headers
-            .map(|(name, value)| (name.into(), String::from_utf8_lossy(&value).into()))
-            .collect();
+        move_as_text(&mut self.request.origin_headers, &mut self.response.headers);
+        move_as_text(&mut self.request.origin_trailers, &mut self.response.trailers);
     }
 
     fn source_address(&self) -> Option<SocketAddr> {
@@ -204,6 +194,12 @@ impl Stream {
                 },
             );
         believed.or(self.request.peer.map(|peer| SocketAddr::new(peer, CLIENT_PORT)))
+    }
+}
+
+fn move_as_text(from: &mut Headers, to: &mut Vec<(String, String)>) {
+    for (name, value) in from.drain(..) {
+        to.push((name.into(), String::from_utf8_lossy(&value).into()));
     }
 }
 

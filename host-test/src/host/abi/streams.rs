@@ -3,7 +3,6 @@
 use super::*;
 use crate::host::stream::Phase;
 use crate::host::{Effect, pairs, profile};
-use crate::message::TRAILER;
 
 pub fn define(linker: &mut Linker<State>) -> Result<()> {
     linker.func_wrap(
@@ -160,9 +159,14 @@ fn set_header(state: &mut State, map: u32, name: String, value: Option<String>) 
                 .extend(value.map(|value| (name.into(), value.into_bytes().into())));
         }
         (RESPONSE_HEADERS, Phase::Responding) | (RESPONSE_TRAILERS, Phase::Trailing) => {
-            let name = if map == RESPONSE_TRAILERS { format!("{TRAILER}{name}") } else { name };
-            stream.response.headers.retain(|(present, _)| *present != name);
-            stream.response.headers.extend(value.map(|value| (name, value)));
+            let response = &mut stream.response;
+            let fields = if map == RESPONSE_TRAILERS {
+                &mut response.trailers
+            } else {
+                &mut response.headers
+            };
+            fields.retain(|(present, _)| *present != name);
+            fields.extend(value.map(|value| (name, value)));
         }
         _ => return BAD_ARGUMENT,
     }
