@@ -206,16 +206,15 @@ impl Exchange {
                 if let Some(reply) = Reply::to(&decision, &context.config, context.now) {
                     return (Step::Respond(reply), None);
                 }
-                if !decision.is_clean()
-                    && let Some(tags) = decision.names_exceeded(Action::Tag, &context.config)
-                {
-                    stream.set_request_header(TAG_HEADER, &tags);
-                }
+                add_tags(&decision, &context.config, stream);
                 let cost = decision.graphql_cost(&context.config);
                 (Step::Continue, decision.statuses, cost)
             }
             Phase::UsageReady(page) => (Step::Respond(*page), Vec::new(), None),
-            phase @ Phase::ReadingBody(_) => {
+            Phase::ReadingBody(mut inquiry) => {
+                // Some hosts let the headers go before they show the body, so this is a tag's last chance.
+                add_tags(inquiry.decision(), &context.config, stream);
+                let phase = Phase::ReadingBody(inquiry);
                 return (Step::ReadBody, Some(Exchange { phase, holds }));
             }
             phase => return (Step::Wait, Some(Exchange { phase, holds })),
@@ -447,5 +446,14 @@ impl Exchange {
         } else {
             exchange.take_usage_page(None)
         }
+    }
+}
+
+/// Tells the origin which policies with the action `tag` the request is over.
+fn add_tags(decision: &Decision, config: &crate::Config, stream: &impl Stream) {
+    if !decision.is_clean()
+        && let Some(tags) = decision.names_exceeded(Action::Tag, config)
+    {
+        stream.set_request_header(TAG_HEADER, &tags);
     }
 }

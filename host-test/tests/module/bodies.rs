@@ -146,6 +146,51 @@ fn a_tag_can_depend_on_the_body_only_where_headers_wait() {
 }
 
 #[test]
+fn a_tag_that_needs_only_the_headers_reaches_the_origin_while_the_body_is_read() {
+    for scope in SCOPES {
+        for holds_headers in [true, false] {
+            let tag = format!(
+                r#"{{"name": "tag", "limit": 1, "window": "1h", "action": "tag", {scope}}}"#
+            );
+            let setup = Setup::new(format!(r#"{{"policies": [{{{PER_USER}}}, {tag}]}}"#));
+            let mut proxy = setup.allow_on_headers_stop_iteration(holds_headers).start().unwrap();
+            let tags = ["a", "b", "c"].map(|user| proxy.send(login(user)).tags.concat());
+            assert_eq!(tags, ["", "tag", "tag"], "{scope} {holds_headers}");
+        }
+    }
+}
+
+#[test]
+fn a_block_for_batches_closes_connections_only_if_it_covers_the_whole_address() {
+    let closes = |fields: &str| {
+        let fields =
+            format!(r#""route": "/*", {fields}, "limit": 3, "window": "1h", "penalty": "1h""#);
+        let mut proxy = Harness::new(policy(&fields));
+        let batch = Request::post("/", r#"{"user": "ann", "ids": [1, 2]}"#);
+        assert_eq!(proxy.admitted(2, &batch), 1);
+        !proxy.send(Request::connection()).forwarded
+    };
+    let cost = r#""cost": {"items": "body:ids"}"#;
+    assert!(closes(cost));
+    assert!(!closes(&format!(r#"{cost}, "key": ["ip", "body:user"]"#)));
+    assert!(!closes(&format!(r#"{cost}, "when": {{"body:user": "ann"}}"#)));
+}
+
+#[test]
+fn a_batch_takes_a_turn_in_a_queue_for_each_item() {
+    let fields = r#""route": "/batch", "cost": {"items": "body"}, "algorithm": "leaky_bucket",
+        "limit": 1, "window": "1s", "burst": 10"#;
+    for mut proxy in everywhere("", fields) {
+        let batch = Request::post("/batch", "[1, 2, 3]");
+        let [_, second] = [(); 2].map(|()| proxy.send(&batch));
+        assert_eq!(
+            (second.delay.as_secs_f64().round(), received(&second)),
+            (3.0, &b"[1, 2, 3]"[..])
+        );
+    }
+}
+
+#[test]
 fn a_flood_is_refused_before_its_body_is_read() {
     for scope in SCOPES {
         let flood = format!(r#"{{"name": "flood", "limit": 2, "window": "1h", {scope}}}"#);
