@@ -230,6 +230,29 @@ fn what_cannot_be_carried_or_understood_is_reported() {
     assert_eq!(limiter.process.output().matches(r#"the domain "other\n" is unknown"#).count(), 1);
 }
 
+#[test]
+fn a_policy_that_reads_the_body_is_left_out_and_never_counted_without_it() {
+    let policy = r#"{"central": {"domain": "shop"}, "policies": [
+        {"name": "all", "scope": "central", "limit": 5, "window": "366d"},
+        {"name": "user", "route": "/a", "scope": "central", "key": "body:user", "limit": 1, "window": "366d"},
+        {"name": "batch", "route": "/a", "scope": "central", "cost": {"items": "body"}, "limit": 1, "window": "366d"},
+        {"name": "tokens", "scope": "central", "cost": {"llm": "tokens"}, "limit": 1, "window": "366d"},
+        {"name": "drops", "route": "/a", "when": {"body:method": "drop"}, "action": "deny"}]}"#;
+    let (limiter, rls) = serve(policy, "");
+    let request = shop(1, &[descriptor(&[("remote_address", "203.0.113.1"), ("path", "/a")])]);
+    let codes = [(); 6].map(|()| call(rls, "", request.clone()).unwrap().overall_code);
+    assert_eq!(codes, [OK, OK, OK, OK, OK, OVER_LIMIT]);
+    let export = "export envoy --config levee.json --rls 127.0.0.1:1 --upstream 127.0.0.1:2";
+    for output in [limiter.process.output(), limiter.folder.levee(export).err] {
+        for name in ["user", "batch", "tokens", "drops"] {
+            let line = format!(
+                "{name} is not enforced over RLS, because the protocol does not show the request's body"
+            );
+            assert!(output.contains(&line), "{output}");
+        }
+    }
+}
+
 /// It listens on every address, and is called over loopback.
 #[test]
 fn off_loopback_it_takes_the_token_unless_a_mesh_guards_it() {

@@ -71,3 +71,24 @@ fn a_wrong_domain_is_named_in_the_log() {
     proxy.advance(seconds(1));
     assert!(proxy.logs().concat().contains("central.domain"));
 }
+
+#[test]
+fn the_filter_reads_the_body_and_sends_only_its_hash_and_its_cost() {
+    let fields = r#""name": "p", "route": "/batch", "scope": "central", "key": "body:user",
+        "cost": {"items": "body:ids"}, "limit": 5, "window": "1h""#;
+    let mut proxy = Harness::new(file(RLS, fields));
+    let batch = |(user, items)| {
+        Request::post("/batch", json!({"user": user, "ids": vec![0; items]}).to_string())
+    };
+    let batches = [("ann", 3), ("ANN", 3), ("bob", 5), ("ann", 2), ("ann", 1)].map(batch);
+    assert_eq!(statuses(&mut proxy, batches), [200, 429, 200, 200, 429]);
+    proxy.advance(seconds(1));
+    assert_eq!(proxy.counter("levee.central.decided_alone"), Some(0));
+}
+
+#[test]
+fn a_cost_that_a_model_reports_is_rejected() {
+    let fields = r#""scope": "central", "cost": {"llm": "tokens"}, "limit": 5000, "window": "1h""#;
+    let reason = levee_host_test::Setup::new(file(RLS, fields)).start().err().unwrap().0;
+    assert!(reason.contains(r#"cost cannot be honoured with the protocol "rls""#), "{reason}");
+}

@@ -102,6 +102,7 @@ pub fn obstacle(policy: &Policy) -> Option<&'static str> {
         _ if !policy.is_central() && !policy.denies() => {
             Some("its scope is proxy, which only Levee's own filter counts")
         }
+        _ if policy.reads_body() => Some("the protocol does not show the request's body"),
         Some("algorithm") => Some("the protocol can neither hold a request nor tell of its end"),
         Some(_) => Some("the protocol does not show the origin's answer"),
         None if policy.action == Action::Tag => Some("the protocol cannot remove a forged tag"),
