@@ -153,3 +153,15 @@ tests:
           - exp_labels: { severity: critical }
             exp_annotations:
               summary: No proxy that is scraped has loaded the module. See whether its image can be pulled.
+  - name: bodies that keep filling the memory fire and one burst does not
+    interval: 1m
+    input_series:
+      - { series: 'levee_body_memory_full{instance="a"}', values: 0x2 50x10 50+100x10 }
+    alert_rule_test:
+      - { alertname: LeveeBodyMemoryFull, eval_time: 9m, exp_alerts: [] }
+      - alertname: LeveeBodyMemoryFull
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations:
+              summary: a has no room for some bodies. Limit each address on that route, or lower max_body.

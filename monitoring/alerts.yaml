@@ -73,6 +73,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} keeps evicting live counters. Raise table.slots."
+      - alert: LeveeBodyMemoryFull
+        expr: rate(levee_body_memory_full[2m]) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has no room for some bodies. Limit each address on that route, or lower max_body."
       - alert: LeveeModuleMissing
         # A loaded module always has this gauge. The labels after `and on` keep other Envoys, such as
         # sidecars, apart from the gateways that had it. A label that a target lacks does no harm.

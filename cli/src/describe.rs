@@ -14,6 +14,7 @@ use levee::request::route::Pattern;
 use levee::response::TAG_HEADER;
 use levee::{Algorithm, Config, Policy, Rule, Window};
 
+use crate::describe_cost;
 use crate::terminal::counted;
 
 pub fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
@@ -21,6 +22,7 @@ pub fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
     sentences.extend(crate::conditions::describe(policy, config));
     if policy.denies() {
         sentences.push("Denies them all with 403.".into());
+        sentences.extend(describe_cost::describe_max_body(policy, config));
         sentences.extend(describe_refusals(policy));
         return sentences;
     }
@@ -28,28 +30,14 @@ pub fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
         sentences.push("Admits them all.".into());
         return sentences;
     };
-    let is_weighted =
-        policy.cost.response_header.is_some() || policy.cost.all().any(|cost| cost != 1);
-    sentences.push(allowance(policy, &rule, if is_weighted { "unit" } else { "request" }));
+    sentences.push(allowance(policy, &rule, describe_cost::unit(&policy.cost)));
     let place = if policy.is_central() { "across all proxies" } else { "on each proxy alone" };
     sentences.push(format!("Counts {}, {place}.", subject(&policy.key, config)));
     if let Scope::Central { on_failure, is_strict } = policy.scope {
         sentences.push(describe_central(on_failure, is_strict));
     }
-    if is_weighted {
-        let priced =
-            policy.cost.routes.iter().map(|(route, cost)| format!("; {} costs {cost}", route.text));
-        sentences.push(format!(
-            "A request costs {}{}.",
-            policy.cost.default,
-            priced.collect::<String>()
-        ));
-    }
-    if let Some(header) = &policy.cost.response_header {
-        sentences.push(format!(
-            "The origin's header {header} then gives the real cost, and is removed."
-        ));
-    }
+    sentences.extend(describe_cost::describe(policy, config));
+    sentences.extend(describe_cost::describe_max_body(policy, config));
     sentences.extend(describe_consequences(policy, config));
     sentences.extend(describe_refusals(policy));
     sentences
@@ -198,7 +186,15 @@ fn subject(key: &Key, config: &Config) -> String {
         Part::PathSegment(name) => format!("value of {{{name}}} in the path"),
     });
     let parts = listed(parts, "and");
-    let case = if key.ignores_case { " in any letter case" } else { "" };
+    let case = if key.ignores_case {
+        " in any letter case"
+    } else if !key.parts.iter().any(|part| key.ignores_case_of(part)) {
+        ""
+    } else if key.parts.len() == 1 {
+        " in any letter case"
+    } else {
+        ", a body's field in any letter case"
+    };
     match key.parts[..] {
         [Part::Global] => "everybody together".into(),
         [Part::Account] => "each account, and callers without one by address".into(),

@@ -10,6 +10,7 @@ use levee_central::usage::allowance;
 
 use crate::conditions;
 use crate::describe::counted_statuses;
+use crate::describe_cost;
 
 /// Shadows, tags and policies that have ended refuse nobody, and a denial is no limit, so they are left out.
 pub fn to_markdown(config: &Config) -> String {
@@ -59,9 +60,9 @@ fn row(plan: &str, policy: &Policy) -> String {
         policy.count.as_ref().map(|count| counted_statuses(count, |names| names.join(", ")));
     let limit = [allowance(policy)]
         .into_iter()
-        .chain(
-            (policy.cost.default != 1).then(|| format!("a request costs {}", policy.cost.default)),
-        )
+        .chain(describe_cost::published(&policy.cost).or_else(|| {
+            (policy.cost.default != 1).then(|| format!("a request costs {}", policy.cost.default))
+        }))
         .chain(prices)
         .chain(
             policy.cost.response_header.as_ref().map(|_| "the cost depends on the answer".into()),

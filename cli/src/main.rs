@@ -6,7 +6,9 @@ mod apply;
 mod changes;
 mod check;
 mod conditions;
+mod cost;
 mod describe;
+mod describe_cost;
 mod endpoint;
 mod envoy;
 mod export;
@@ -43,6 +45,8 @@ use clap::error::{ContextKind, ContextValue};
 enum Command {
     /// Validate a policy file, and say in plain words what each policy does
     Check(check::Arguments),
+    /// Explain the price of a GraphQL query, field by field
+    Cost(cost::Arguments),
     /// Start Envoy with the filter before an origin; saving the policy file applies it live
     Run(run::Arguments),
     /// Check a policy file, and give it to an Envoy whose config was exported with --reload-dir
@@ -86,6 +90,7 @@ fn main() -> ExitCode {
     logging::start();
     let result = match Command::try_parse().unwrap_or_else(|error| exit_without_secrets(error)) {
         Command::Check(arguments) => check::run(&arguments),
+        Command::Cost(arguments) => cost::run(&arguments),
         Command::Run(arguments) => run::run(&arguments),
         Command::Apply(arguments) => apply::run(&arguments),
         Command::Serve(arguments) => serve::run(&arguments),

@@ -75,7 +75,7 @@ impl levee::Request for Presented<'_> {
 }
 
 /// Returns the clients' peaks for each policy, the highest first. The list is empty for a queue, for a
-/// policy that depends on a plan or on the origin's response, and for one that the log cannot test.
+/// policy that depends on a plan, a body or the origin's response, and for one that the log cannot test.
 pub fn measure(config: &Config, traffic: &mut Traffic) -> Result<Vec<Vec<Peak>>> {
     let is_testable: Vec<bool> = (config.policies.iter())
         .map(|policy| crate::logs::gap(policy, config, traffic).is_none())
@@ -83,6 +83,7 @@ pub fn measure(config: &Config, traffic: &mut Traffic) -> Result<Vec<Vec<Peak>>>
     let rules: Vec<Option<Rule>> = (config.policies.iter().zip(&is_testable))
         .map(|(policy, is_testable)| {
             let is_measurable = !policy.needs_caller
+                && !policy.reads_body()
                 && policy.settlement == levee::config::Settlement::AtOnce
                 && *is_testable;
             let rule = policy.rule().filter(|rule| is_measurable && rule.limit > 0)?;
@@ -110,7 +111,10 @@ pub fn measure(config: &Config, traffic: &mut Traffic) -> Result<Vec<Vec<Peak>>>
         let now = Timestamp(record.time.as_millis() as u64);
         matcher.find(&config.policies, &caller, now, &mut matches);
         let is_denial = |policy: &Policy| {
-            policy.denies() && policy.enforced == Share::ALL && !policy.needs_caller
+            policy.denies()
+                && policy.enforced == Share::ALL
+                && !policy.needs_caller
+                && !policy.reads_body()
         };
         let is_denied = matches.iter().any(|matched| {
             is_denial(&config.policies[matched.policy]) && is_testable[matched.policy]

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::io::Write;
 use std::time::Duration;
 
-use levee::Config;
 use levee::config::Share;
+use levee::{Config, Policy};
 use levee_host_test::Response;
 use serde_json::{Value, json};
 
@@ -54,7 +54,7 @@ impl Clients {
     }
 
     fn count(&self) -> u64 {
-        self.0.keys().filter(|client| *client != UNNAMED).count() as u64
+        self.0.keys().filter(|client| *client != UNNAMED && !is_in_body(client)).count() as u64
     }
 
     pub fn requests(&self) -> u64 {
@@ -72,7 +72,11 @@ impl Clients {
 
     /// Returns the totals as text, such as "3 requests from 1 client".
     pub fn totals(&self) -> String {
-        format!("{} from {}", counted(self.requests(), "request"), counted(self.count(), "client"))
+        let requests = counted(self.requests(), "request");
+        if self.0.keys().any(|client| is_in_body(client)) {
+            return format!("{requests}; values from a body are not shown");
+        }
+        format!("{requests} from {}", counted(self.count(), "client"))
     }
 
     pub fn write_top(&self, out: &mut impl Write, traffic: &Traffic) -> std::io::Result<()> {
@@ -93,6 +97,11 @@ impl Clients {
         });
         json!({"requests": self.requests(), "clients": self.count(), "top": top.collect::<Vec<_>>()})
     }
+}
+
+/// Whether a label, such as `body:email`, stands for any number of clients.
+fn is_in_body(label: &str) -> bool {
+    label.split(',').all(|part| part.starts_with("body:"))
 }
 
 pub struct PolicySummary {
@@ -116,8 +125,9 @@ pub struct Summary {
     /// Policies that share a name share an entry.
     pub policies: Vec<PolicySummary>,
     by_name: HashMap<String, usize>,
-    /// The requests that were refused by `deny`, or for repeating a key.
+    /// The requests that were refused by `deny`, for repeating a key, or for their bodies.
     pub others: Clients,
+    reads_bodies: bool,
     pub start: Duration,
     pub step: Duration,
     /// For each step, the requests that were admitted, and those that an enforced or a shadow policy
@@ -158,6 +168,7 @@ impl Summary {
             policies,
             by_name,
             others: Clients::default(),
+            reads_bodies: config.policies.iter().any(Policy::reads_body),
             start: Duration::from_secs(first / step * step),
             step: Duration::from_secs(step),
             timeline: vec![[0; 2]; (last / step - first / step + 1) as usize],
@@ -257,9 +268,14 @@ impl Summary {
                 (format!("{name} would have refused {}", shadow_refused.totals()), shadow_refused)
             }));
         }
-        sections.extend((!self.others.0.is_empty()).then(|| {
-            (format!("deny and repeated keys turned away {}", self.others.totals()), &self.others)
-        }));
+        if !self.others.0.is_empty() {
+            let causes = if self.reads_bodies {
+                "deny, repeated keys and refused bodies"
+            } else {
+                "deny and repeated keys"
+            };
+            sections.push((format!("{causes} turned away {}", self.others.totals()), &self.others));
+        }
         sections
     }
 

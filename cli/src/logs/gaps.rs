@@ -29,6 +29,9 @@ pub fn headers_read(config: &Config) -> Vec<String> {
         .filter_map(|part| if let Part::Header(name) = part { Some(name.clone()) } else { None })
         .collect();
     names.extend(config.api_key.iter().filter_map(ApiKeySource::header).map(String::from));
+    if config.policies.iter().any(Policy::reads_body) {
+        names.push("content-encoding".into());
+    }
     if let ClientIp::Forwarded { header, .. } = &config.client_ip {
         names.push(header.clone());
     }
@@ -65,7 +68,10 @@ pub fn gap(policy: &Policy, config: &Config, traffic: &Traffic) -> Option<String
     let reads_path = policy.needs_path() || !policy.except_routes.is_empty();
     let reads_method = !policy.methods.is_empty();
     let path_gap = unless(!reads_path || contents.has_path, "the path");
-    // Levee's own format leaves nothing out. A missing header was not sent, and a line with a path and
+    if let Some(bodies) = contents.bodies.gap(policy) {
+        return path_gap.or(Some(bodies.into()));
+    }
+    // Levee's own format leaves nothing else out. A missing header was not sent, and a line with a path and
     // no method is a GET.
     if !contents.is_partial {
         let knows_method = contents.has_method || contents.has_path;
@@ -84,10 +90,9 @@ pub fn gap(policy: &Policy, config: &Config, traffic: &Traffic) -> Option<String
         source => header(source.header()?),
     };
     let of_part = |part: &Part| match part {
-        Part::Ip | Part::Global | Part::Path | Part::PathSegment(_) => None,
+        Part::Ip | Part::Global | Part::Path | Part::PathSegment(_) | Part::Body(_) => None,
         Part::Claim(_) => unless(false, "JWT claims"),
         Part::Account if config.plans.identity.is_some() => unless(false, "JWT claims"),
-        Part::Body(_) => unless(false, "the body"),
         Part::ClientCert => unless(false, "client certificates"),
         Part::Cookie(name) => unless(contents.has_parameter(name), &format!("the cookie {name}")),
         Part::Query(name) => query(name),

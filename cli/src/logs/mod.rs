@@ -1,5 +1,6 @@
 //! Reads access logs once, sorts their requests by time, and runs them through the module.
 
+mod bodies;
 mod decoder;
 mod entries;
 mod formats;
@@ -12,6 +13,6 @@ mod unread;
 
 pub use gaps::{gap, without_gaps};
 pub use playback::{Played, play};
-pub use record::{Record, moment};
+pub use record::{Body, Record, moment};
 pub use sorter::Sorter;
 pub use traffic::{Place, Source, Traffic};

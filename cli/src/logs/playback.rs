@@ -76,8 +76,18 @@ impl super::record::Record<'_> {
             .headers
             .iter()
             .fold(request, |request, header| request.header(&header.name, &*header.value));
-        self.response_headers
+        let mut request = self
+            .response_headers
             .iter()
-            .fold(request, |request, header| request.origin_header(&header.name, &*header.value))
+            .fold(request, |request, header| request.origin_header(&header.name, &*header.value));
+        if let Some(bodies) = &self.bodies {
+            if let Some(body) = &bodies.request {
+                request = body.sent_in(request);
+            }
+            if let Some(body) = &bodies.response {
+                request = body.answering(request);
+            }
+        }
+        request
     }
 }

@@ -26,6 +26,26 @@ pub struct Record<'a> {
     pub duration: Duration,
     #[serde(borrow)]
     pub response_headers: Vec<Header<'a>>,
+    /// Few logs have any, so they are kept apart from what every line has to fill in.
+    #[serde(borrow)]
+    pub bodies: Option<Box<Bodies<'a>>>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Bodies<'a> {
+    #[serde(borrow)]
+    pub request: Option<Body<'a>>,
+    #[serde(borrow)]
+    pub response: Option<Body<'a>>,
+}
+
+/// A body, as a log or a scenario gives it.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Body<'a> {
+    /// It was written as a string, which holds the body itself.
+    Text(#[serde(borrow)] Text<'a>),
+    /// It was written as any other JSON value.
+    Json(#[serde(borrow)] Text<'a>),
 }
 
 /// A request header. Its name is in lower case.

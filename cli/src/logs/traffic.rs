@@ -12,6 +12,7 @@ use levee::Config;
 use levee::request::is_same_header;
 use percent_encoding::percent_decode_str;
 
+use super::bodies::BodyCoverage;
 use super::decoder::Decoder;
 use super::entries::Entries;
 use super::formats::{Client, Fields, Format, Mapping, UNKNOWN_FORMAT};
@@ -33,7 +34,7 @@ pub struct Source {
     /// The logs' format [default: recognised from the lines]
     #[arg(long)]
     format: Option<Format>,
-    /// Where a JSON line has time, ip, method, host, path, status, duration, duration_ms, headers or header:NAME
+    /// Where a JSON line has time, ip, method, host, path, status, duration, duration_ms, headers, header:NAME, body or response_body
     #[arg(long = "field", value_name = "NAME=PATH", value_parser = Mapping::parse_entry)]
     fields: Vec<(String, String)>,
     /// Access logs, plain or gzip, in any order; - is standard input
@@ -51,6 +52,7 @@ pub struct Contents {
     pub has_path: bool,
     pub has_status: bool,
     pub has_duration: bool,
+    pub bodies: BodyCoverage,
     /// The query parameters and cookies that a policy reads, and that no line has had yet.
     unseen_parameters: Vec<String>,
     /// Whether any log is in a server's format, which leaves things out, and not in Levee's own.
@@ -97,8 +99,8 @@ impl Place {
 }
 
 impl Traffic {
-    /// Reads the logs. Unreadable lines are counted, and the first five are reported. A header is kept
-    /// only if one of `configs` could read it.
+    /// Reads the logs. Unreadable lines are counted, and the first five are reported. A header or a body
+    /// is kept only if one of `configs` could read it.
     pub fn read<'c>(
         source: &Source,
         configs: impl Iterator<Item = &'c Config> + Clone,
@@ -107,6 +109,7 @@ impl Traffic {
             needed_headers: configs.clone().flat_map(super::gaps::headers_read).collect(),
             ..Traffic::default()
         };
+        traffic.contents.bodies = BodyCoverage::new(configs.clone());
         traffic.contents.unseen_parameters.extend(configs.flat_map(super::gaps::parameters_read));
         traffic.needed_headers.extend(super::gaps::ALWAYS_READ.map(String::from));
         let mapping = Mapping(source.fields.clone());
@@ -272,6 +275,9 @@ impl Traffic {
             self.needed_headers.iter().any(|name| is_same_header(header.name.as_bytes(), name))
         });
         self.contents.note(&record);
+        if record.bodies.is_some() && !self.contents.bodies.note(&record) {
+            record.bodies = None;
+        }
         let period = self.period.get_or_insert(record.time..=record.time);
         *period = record.time.min(*period.start())..=record.time.max(*period.end());
         self.requests += 1;

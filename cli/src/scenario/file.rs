@@ -10,6 +10,7 @@ use levee::config::{MAX_FILE_BYTES, duration};
 use levee_host_test::Request;
 
 use super::expect::{self, Expect};
+use crate::logs::Body;
 
 const MAX_STEPS: usize = 100_000;
 const MAX_REQUESTS: u32 = 100_000_000;
@@ -28,6 +29,7 @@ const SEND_FIELDS: &[&str] = &[
     "path",
     "key",
     "headers",
+    "body",
     "claims",
     "proxy",
     "times",
@@ -38,6 +40,7 @@ const SEND_FIELDS: &[&str] = &[
     "status",
     "duration",
     "response_headers",
+    "response_body",
     "response_trailers",
 ];
 
@@ -139,8 +142,10 @@ fn step(fields: &Object, folder: &Path, proxies: u32) -> Option<Step> {
 
 fn send(fields: &Object, proxies: u32) -> Option<Send> {
     let text = |name, default| fields.optional(name, default, Node::text).unwrap_or(default).trim();
-    let mut request = Request::new(&text("method", "GET").to_ascii_uppercase(), text("path", "/"))
-        .host(text("host", "example.com"));
+    let usual_method = if fields.get("body").is_some() { "POST" } else { "GET" };
+    let mut request =
+        Request::new(&text("method", usual_method).to_ascii_uppercase(), text("path", "/"))
+            .host(text("host", "example.com"));
     let address = |node: Node| {
         node.parsed(|text| text.trim().parse().map(Some).map_err(|_| "is not an IP address"))
     };
@@ -161,6 +166,12 @@ fn send(fields: &Object, proxies: u32) -> Option<Send> {
     }
     for (name, value) in fields.get("response_trailers").map(texts).unwrap_or_default() {
         request = request.origin_trailer(name, value);
+    }
+    if let Some(body) = fields.get("body").and_then(body) {
+        request = body.sent_in(request);
+    }
+    if let Some(body) = fields.get("response_body").and_then(body) {
+        request = body.answering(request);
     }
     // Where the API key goes depends on the policy file in force when the step runs. Until then it is
     // kept in a placeholder header.
@@ -193,6 +204,34 @@ fn pace(fields: &Object) -> Option<(u32, Duration)> {
             Some(((rate * over.as_secs_f64()).round() as u32, over))
         }
         _ => fields.node.fault(format_args!("needs \"times\" alone, or two of \"times\", \"rate\" and \"for\", for 1 to {MAX_REQUESTS} requests in up to {LONGEST}")),
+    }
+}
+
+fn body(node: Node) -> Option<Body<'static>> {
+    Some(match node.as_text() {
+        Some(text) => Body::Text(text.to_owned().into()),
+        None => Body::Json(json_text(node)?.into()),
+    })
+}
+
+/// Writes a value as a client would send it: in the same order, with no spaces and no comments.
+fn json_text(node: Node) -> Option<String> {
+    let quoted = |text: &str| serde_json::Value::from(text).to_string();
+    if let Some(text) = node.as_text() {
+        Some(quoted(text))
+    } else if let Some(flag) = node.as_boolean() {
+        Some(flag.to_string())
+    } else if node.is_null() {
+        Some("null".into())
+    } else if node.is_number() {
+        node.number_as_written().map(String::from)
+    } else if node.is_object() {
+        let member = |(name, value)| Some(format!("{}:{}", quoted(name), json_text(value)?));
+        let members: Vec<_> = node.entries()?.into_iter().map(member).collect::<Option<_>>()?;
+        Some(format!("{{{}}}", members.join(",")))
+    } else {
+        let elements: Vec<_> = node.items().map(json_text).collect::<Option<_>>()?;
+        Some(format!("[{}]", elements.join(",")))
     }
 }
 

@@ -174,6 +174,12 @@ fn fate(answer: &Response) -> String {
             }
             None => "was admitted, since no enforced policy was used up".into(),
         },
+        (Some(policy), 400 | 429)
+            if answer.status == 400 || answer.body.contains("cost_over_limit") =>
+        {
+            format!("was refused, since it costs more than {policy} ever admits at once")
+        }
+        (Some(policy), 403) => format!("got 403, since {policy} denies it"),
         (Some(policy), 429) => match answer.header("retry-after") {
             Some(wait) => {
                 format!("was refused, since {client} had used up {policy} for another {wait} s")
@@ -185,6 +191,9 @@ fn fate(answer: &Response) -> String {
             answer.status
         ),
         (None, 403) => format!("got 403, since {client} is in deny"),
-        (None, status) => format!("got {status}, since it repeats its key"),
+        (None, status) if answer.body.contains("repeated_key") => {
+            format!("got {status}, since it repeats its key")
+        }
+        (None, status) => format!("got {status} for its body: {}", answer.body),
     }
 }

@@ -106,7 +106,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     ensure!(
         peaks.iter().any(|clients| !clients.is_empty()),
         traffic.unread_fields.explain(
-            "no policy can be tuned: each has a plan, matches no request, or needs what the log lacks"
+            "no policy can be tuned: each has a plan, reads the body, matches no request, or needs what the log lacks"
         )
     );
     let (touch, headroom) = (arguments.touch / 100.0, arguments.headroom);

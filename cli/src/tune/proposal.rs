@@ -168,6 +168,8 @@ impl Tuner<'_> {
             "it denies all that it matches".into()
         } else if policy.needs_caller {
             "it is part of a plan".into()
+        } else if policy.reads_body() {
+            "it reads the body, which only a replay does".into()
         } else if policy.key.parts == [Part::Global] {
             "its one counter holds the attackers' requests too".into()
         } else if policy.settlement != levee::config::Settlement::AtOnce {

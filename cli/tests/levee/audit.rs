@@ -139,6 +139,24 @@ fn a_reload_says_what_changed_and_shows_no_secret() {
 }
 
 #[test]
+fn a_reload_shows_prices_and_costs_and_no_value_that_a_body_must_have() {
+    let audited = Audited::start("olga", "--store memory");
+    let first = r#"{"central": {}, "max_body": "1MB", "prices": {"m": {"input": 2.5, "output": 10}}, "policies": [
+        {"name": "spend", "limit": 20, "window": "1d", "cost": {"llm": "money"}},
+        {"name": "q", "route": "/q", "when": {"body:pass": "s3cret-1"}, "limit": 90, "window": "1m", "cost": {"graphql": {"max": 30}}}]}"#;
+    let changes = [("1MB", "2MB"), ("2.5", "3"), ("30", "40"), ("s3cret-1", "s3cret-2")];
+    audited.save(first);
+    audited.save(
+        &changes.iter().fold(first.into(), |text: String, (old, new)| text.replace(old, new)),
+    );
+    assert_eq!(
+        audited.column("details")[1],
+        "max_body from 1MB to 2MB; prices.m.input from 2.5 to 3; \
+         changed the policy q: cost.graphql.max from 30 to 40, when changed"
+    );
+}
+
+#[test]
 fn the_log_keeps_its_newest_thousand_entries_and_is_read_in_pages() {
     let audited = Audited::start("olga", "--store memory");
     let mut connection = Connection::open(audited.admin, None);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use levee::account::key_hash;
 use levee::request::client_ip::FORWARDED_FOR;
 
-use crate::logs::record::{Header, Record, Text};
+use crate::logs::record::{Bodies, Header, Record, Text};
 
 /// The start of the year 2500.
 const LATEST: Duration = Duration::from_secs(16_725_225_600);
@@ -26,6 +26,7 @@ pub struct Fields<'a> {
     pub status: Option<u16>,
     pub duration: Duration,
     pub response_headers: Vec<Header<'a>>,
+    pub bodies: Option<Box<Bodies<'a>>>,
     /// The line was read as Levee's own JSON Lines, but has field names that are not Levee's.
     pub has_foreign_names: bool,
     /// The field names in such a line that Levee did not read.
@@ -160,16 +161,18 @@ impl<'a> Fields<'a> {
                 format!("/{}", rest.strip_prefix('/').unwrap_or(rest)).into(),
             );
         }
+        let has_body = self.bodies.as_ref().is_some_and(|bodies| bodies.request.is_some());
         let record = Record {
             time: if self.is_end_time { time.saturating_sub(self.duration) } else { time },
             peer,
-            method: self.method.unwrap_or("GET".into()),
+            method: self.method.unwrap_or(if has_body { "POST" } else { "GET" }.into()),
             host: host.unwrap_or_default(),
             path,
             headers: self.headers,
             status: self.status.filter(|status| *status > 0).unwrap_or(200),
             duration: self.duration,
             response_headers: self.response_headers,
+            bodies: self.bodies,
         };
         Ok((record, client))
     }

@@ -13,9 +13,9 @@ use super::Format;
 use super::fields::{Fields, present, seconds, time};
 use super::shipping::Piece;
 use super::text::common_time;
-use crate::logs::record::{Header, Text};
+use crate::logs::record::{Body, Header, Text};
 
-const OWN_NAMES: [&str; 10] = [
+const OWN_NAMES: [&str; 12] = [
     "time",
     "ip",
     "method",
@@ -26,7 +26,12 @@ const OWN_NAMES: [&str; 10] = [
     "headers",
     "response_headers",
     "response_trailers",
+    "body",
+    "response_body",
 ];
+
+/// Few lines have a body, so these are looked for only in a line that has one.
+const BODY_PLACES: [(&str, &str); 2] = [("body", "body"), ("response_body", "response_body")];
 
 /// The names that other JSON logs commonly use for Levee's fields. Most are nginx's variables. nginx's
 /// `uri` comes last, because it is the path after any rewrite and has no query.
@@ -175,10 +180,18 @@ pub fn read<'l>(line: &'l str, format: Format, mapping: &Mapping) -> Result<Fiel
             .iter()
             .any(|(mapped, _)| mapped.trim_end_matches("_ms") == name.trim_end_matches("_ns"))
     };
-    fields.has_foreign_names =
-        format == Format::Json && object.0.iter().any(|(name, _)| !OWN_NAMES.contains(&&*name.0));
+    let mut bodies: &[_] = &[];
+    for (name, _) in object.0.iter().filter(|_| format == Format::Json) {
+        match &*name.0 {
+            "body" | "response_body" => bodies = &BODY_PLACES,
+            name => {
+                fields.has_foreign_names = fields.has_foreign_names || !OWN_NAMES.contains(&name)
+            }
+        }
+    }
     let common = if fields.has_foreign_names { &COMMON_PLACES[..] } else { &[] };
-    let places = mapped.chain(places(format).iter().chain(common).copied().filter(is_unmapped));
+    let usual = places(format).iter().chain(common).chain(bodies);
+    let places = mapped.chain(usual.copied().filter(is_unmapped));
     if fields.has_foreign_names {
         fields.unread_names = object.names_outside(places.clone().map(|(_, path)| path));
     }
@@ -261,6 +274,8 @@ pub fn read<'l>(line: &'l str, format: Format, mapping: &Mapping) -> Result<Fiel
             "response_headers" | "response_trailers" => fields
                 .response_headers
                 .extend(headers(raw).ok_or_else(|| format!("its {path} is not an object"))?),
+            "body" => fields.bodies.get_or_insert_default().request = body(raw, path)?,
+            "response_body" => fields.bodies.get_or_insert_default().response = body(raw, path)?,
             "appended" => appended = text(),
             _ => fields.headers.extend(
                 name.strip_prefix("header:")
@@ -379,6 +394,18 @@ fn scalar(raw: &RawValue) -> Option<Text<'_>> {
     }
 }
 
+/// Reads a string as the body itself, and any other value but `null` as JSON.
+fn body<'l>(raw: &'l RawValue, path: &str) -> Result<Option<Body<'l>>, String> {
+    match raw.get() {
+        "null" => Ok(None),
+        string if string.starts_with('"') => {
+            let text = scalar(raw).ok_or_else(|| format!("its {path} is not Unicode text"))?;
+            Ok(present(text).map(Body::Text))
+        }
+        json => Ok(Some(Body::Json(json.into()))),
+    }
+}
+
 /// Reads an object of headers. A list of values is a repeated header.
 fn headers(raw: &RawValue) -> Option<Vec<Header<'_>>> {
     let mut headers = Vec::new();
@@ -425,6 +452,7 @@ impl<'a> Object<'a> {
                 Some("") => {
                     name.ends_with("headers")
                         || name.ends_with("trailers")
+                        || name.ends_with("body")
                         || !raw.get().starts_with('{')
                 }
                 Some(rest) => rest.starts_with('.'),

@@ -97,6 +97,11 @@ impl GraphQlCost {
         if !query.may_be_persisted {
             return written;
         }
-        written.max(self.persisted.or(self.max).unwrap_or(self.default_page)).max(1)
+        written.max(self.persisted_cost())
+    }
+
+    /// What a query with no text costs.
+    pub fn persisted_cost(&self) -> u64 {
+        self.persisted.or(self.max).unwrap_or(self.default_page).max(1)
     }
 }

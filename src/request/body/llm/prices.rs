@@ -97,6 +97,11 @@ impl Prices {
         self.entries.is_empty()
     }
 
+    /// The patterns, in lower case.
+    pub fn models(&self) -> impl Iterator<Item = &str> {
+        self.entries.iter().filter_map(|entry| str::from_utf8(&entry.pattern).ok())
+    }
+
     pub fn of(&self, model: Option<&str>) -> Price {
         self.best_match(model.as_slice())
     }
