@@ -10,6 +10,7 @@ use alloc::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 
+use super::positions::Positions;
 use crate::config::Config;
 use crate::local::CounterStore;
 use crate::prelude::*;
@@ -47,7 +48,8 @@ pub(crate) struct Feed {
     is_transient: bool,
     received: Received,
     stamp: Vec<u8>,
-    /// When the first of the rules in force ends.
+    positions: Positions,
+    /// When a rule next ends, or the policy of one that has ended can be dropped.
     next_end: Option<Timestamp>,
     /// The positions in `received` of the unblocks that this worker has yet to look at.
     unblocks: Vec<usize>,
@@ -65,6 +67,7 @@ impl Feed {
             is_transient,
             received: Received::default(),
             stamp: Vec::new(),
+            positions: Positions::default(),
             next_end: None,
             unblocks: Vec::new(),
             checked_at: None,
@@ -83,7 +86,7 @@ impl Feed {
         self.has_had_traffic = true;
     }
 
-    /// Whether a rule is still in force that has ended by `now`.
+    /// Whether the worker still has the policy of a rule that it should be rid of by `now`.
     pub fn has_ended_rule(&self, now: Timestamp) -> bool {
         self.next_end.is_some_and(|end| end <= now)
     }
@@ -136,11 +139,15 @@ impl Feed {
         let in_force = self.received.set.rules.iter().filter(|rule| {
             now < self.received.end_of(rule) && !matches!(rule.effect, Effect::Unblock(_))
         });
-        self.next_end = in_force.clone().map(|rule| self.received.end_of(rule)).min();
+        let ends = in_force.clone().map(|rule| self.received.end_of(rule));
+        let mut config = super::apply(&self.file, in_force.map(|rule| (rule.id, &rule.effect)));
+        self.positions.arrange(config.policies.split_off(self.file.policies.len()), now);
+        config.policies.extend(self.positions.policies().cloned());
+        self.next_end = ends.chain(self.positions.next_drop()).min();
         if self.next_end.is_none() {
             return Some(Rc::clone(&self.file));
         }
-        Some(Rc::new(super::apply(&self.file, in_force.map(|rule| (rule.id, &rule.effect)))))
+        Some(Rc::new(config))
     }
 
     /// The next unblock, the newest first. Some worker may have carried it out already.

@@ -5,6 +5,7 @@
 
 mod feed;
 mod policies;
+mod positions;
 
 pub(crate) use feed::Feed;
 pub use policies::added_policies;

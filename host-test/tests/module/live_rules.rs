@@ -125,3 +125,60 @@ fn an_unblock_lifts_a_penalty_once_and_the_limit_still_applies() {
     add(&mut fleet, Effect::Block(scraper()));
     assert_eq!(fleet.admitted(4, &office), 0);
 }
+
+/// Sends a new key every 100 ms for five seconds, so that some wait for their lookup while the rules change.
+fn statuses_of_slow_lookups(fleet: &mut Harness) -> Vec<u16> {
+    let mut tickets = Vec::new();
+    for number in 0..50 {
+        tickets.push(fleet.begin(with_key(&format!("key-{number}"))));
+        fleet.advance(seconds(1) / 10);
+    }
+    tickets.into_iter().map(|ticket| fleet.finish(ticket).status).collect()
+}
+
+/// A proxy whose keys endpoint takes a second to tell that each key is acme's.
+fn proxy_with_slow_lookups() -> Harness {
+    let key = |number| format!(r#"{{"key": "key-{number}", "account": "acme", "tier": "pro"}}"#);
+    let keys = format!(r#"{{"keys": [{}]}}"#, (0..50).map(key).collect::<Vec<_>>().join(","));
+    let file = file(r#""central": {"timeout": "2s"},"#, HOURLY);
+    let mut proxy = Setup::new(file).keys(keys).live_rules().start().unwrap();
+    proxy.set_lookup_delay(seconds(1)..=seconds(1));
+    proxy
+}
+
+#[test]
+fn a_request_that_waits_is_not_refused_by_a_new_rule_for_someone_else() {
+    let mut proxy = proxy_with_slow_lookups();
+    add(&mut proxy, Effect::Block(Target::Account(AccountId::of(b"ann"))));
+    proxy.add_rule(Effect::Block(network("203.0.113.0/24")), seconds(60));
+    assert_eq!(statuses_of_slow_lookups(&mut proxy), [200; 50]);
+    assert_eq!(proxy.send(from("203.0.113.9")).status, 403);
+}
+
+#[test]
+fn a_request_that_waits_is_still_refused_by_its_rule_when_another_rule_ends() {
+    let mut proxy = proxy_with_slow_lookups();
+    proxy.add_rule(Effect::Block(network("203.0.113.0/24")), seconds(8));
+    proxy.add_rule(Effect::Block(Target::Account(AccountId::of(b"acme"))), seconds(600));
+    proxy.advance(seconds(5));
+    assert_eq!(statuses_of_slow_lookups(&mut proxy), [403; 50]);
+    assert_eq!(proxy.send(from("203.0.113.9")).status, 200);
+
+    // By now a new rule can take the position of the one that ended.
+    proxy.advance(seconds(70));
+    add(&mut proxy, Effect::Block(scraper()));
+    assert_eq!(proxy.send(Request::get("/").header("user-agent", "scrapy")).status, 403);
+    assert_eq!(proxy.send(with_key("key-0")).status, 403);
+    assert_eq!(proxy.send(from("203.0.113.9")).status, 200);
+}
+
+#[test]
+fn an_override_ends_for_a_proxy_that_has_the_limiter_s_former_file() {
+    let mut fleet = fleet(two_plans("", 3, 9, r#""window": "1h""#));
+    let (account, policy) = (AccountId::of(b"ann"), "p".into());
+    add(&mut fleet, Effect::Override { account, policy, limit: NewLimit::Unlimited });
+    fleet.reload_limiter(two_plans("", 4, 9, r#""window": "1h""#)).unwrap();
+    assert_eq!(fleet.admitted(20, &with_key("free-1")), 20);
+    fleet.advance(seconds(60));
+    assert_eq!(fleet.admitted(20, &with_key("free-1")), 4);
+}
