@@ -143,9 +143,11 @@ impl Files {
         std::mem::replace(&mut self.own, own)
     }
 
-    pub fn replace_own(&mut self, own: Arc<OwnFile>) {
-        let former = std::mem::replace(&mut self.own, own);
-        self.former = Some((former.config.digest, None));
-        self.add(former.config.digest, Arc::clone(&former.config));
+    /// `former` is kept for the proxies that still have it. It must have no live rules in it, because
+    /// nothing would end them there.
+    pub fn replace_own(&mut self, own: Arc<OwnFile>, former: Config) {
+        self.own = own;
+        self.former = Some((former.digest, None));
+        self.add(former.digest, former);
     }
 }

@@ -226,8 +226,9 @@ impl<B: Backend + ?Sized> Limiter<B> {
 
     pub fn reload(&self, config: Config) {
         let mut applied_rules = locked(&self.applied_rules);
-        let own = applied_rules.replace_file(config);
-        locked(&self.files).replace_own(own);
+        let former = applied_rules.replace_file(config);
+        let own = applied_rules.own_file();
+        locked(&self.files).replace_own(own, former);
     }
 
     /// The digest of the limiter's own policy file.

@@ -78,10 +78,9 @@ impl AppliedRules {
         &self.file
     }
 
-    /// Returns the new file with the rules in it.
-    pub fn replace_file(&mut self, file: Config) -> Arc<OwnFile> {
-        self.file = file;
-        self.own_file()
+    /// Returns the former file, without live rules.
+    pub fn replace_file(&mut self, file: Config) -> Config {
+        std::mem::replace(&mut self.file, file)
     }
 
     /// Returns the file with the rules that hold now, if those have changed since the last call.
