@@ -9,7 +9,7 @@ use levee::wire::rls::{POLICY, PROBE};
 use levee::wire::{Failure, ItemResult};
 use levee::{Decision, Outcome, Request, Timestamp};
 
-use super::entries::{ADDRESS, Described};
+use super::entries::Described;
 use super::{Inquiry, Question};
 use crate::Limiter;
 use crate::backend::Backend;
@@ -18,7 +18,7 @@ use crate::summary::{Counts, TrafficSummary};
 /// A request that stands for several.
 pub struct Sample {
     weight: u64,
-    /// Only for the dimensions that the call has entries for.
+    /// It has a user agent or a path only if the call has an entry for that.
     names: Vec<(Dimension, String)>,
 }
 
@@ -30,7 +30,8 @@ impl<B: Backend + ?Sized> Limiter<B> {
         let weight = self.rls_sampler().pick(now)?;
         let is_told = |dimension| match dimension {
             _ if request.value(POLICY).is_some() => false,
-            Dimension::Address | Dimension::Network => request.value(ADDRESS).is_some(),
+            // A call without an address is listed as unverified, since every block of an address refuses it.
+            Dimension::Address | Dimension::Network => true,
             Dimension::UserAgent => request.headers("user-agent").next().is_some(),
             Dimension::Path => request.headers(":path").next().is_some(),
         };
