@@ -4,6 +4,7 @@ use ipnet::IpNet;
 use levee::Timestamp;
 use levee::account::AccountId;
 use levee::request::letter_case::push_folded;
+use levee::request::route::condition_path;
 use levee::request::wildcard::Wildcard;
 use levee::wire::live::Target;
 use levee::wire::report::{Dimension, Kind, MASK, Selection};
@@ -61,10 +62,10 @@ impl TrafficSummary {
                     PATH_PART => Dimension::Path,
                     _ => return None,
                 };
-                let patterns: Vec<_> =
-                    entries.iter().map(|(_, value)| Pattern::new(value)).collect();
+                let patterns = entries.iter().map(|(_, value)| Pattern::new(dimension, value));
+                let patterns: Vec<Pattern> = patterns.collect::<Option<_>>()?;
                 count(dimension, &|name| {
-                    let name = folded(name);
+                    let name = folded(name.as_bytes());
                     let verdicts = patterns.iter().map(|pattern| pattern.judge(&name));
                     let best = verdicts.max().unwrap_or(Verdict::None);
                     if entries.len() > 1 { best.min(Verdict::All) } else { best }
@@ -146,9 +147,13 @@ struct Pattern {
 }
 
 impl Pattern {
-    fn new(value: &str) -> Pattern {
-        let folded = folded(value.trim());
-        Pattern { wildcard: Wildcard::new(&folded), folded }
+    /// `None` for a path that no condition can have.
+    fn new(dimension: Dimension, value: &str) -> Option<Pattern> {
+        let folded = match dimension {
+            Dimension::Path => folded(&condition_path(value.trim()).ok()?),
+            _ => folded(value.trim().as_bytes()),
+        };
+        Some(Pattern { wildcard: Wildcard::new(&folded), folded })
     }
 
     /// `name` is in lower case.
@@ -172,8 +177,8 @@ impl Pattern {
     }
 }
 
-fn folded(text: &str) -> Vec<u8> {
+fn folded(text: &[u8]) -> Vec<u8> {
     let mut folded = Vec::new();
-    push_folded(text.as_bytes(), &mut folded);
+    push_folded(text, &mut folded);
     folded
 }

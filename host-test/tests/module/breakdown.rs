@@ -170,6 +170,8 @@ fn what_a_rule_would_have_matched_is_told_only_where_it_is_known() {
         (when("header:user-agent", "*PYTHON*"), Some((6, true))),
         (when("path", "/users/*"), Some((3, true))),
         (when("path", "/login"), Some((0, true))),
+        (when("path", "/users/*/"), Some((3, true))),
+        (when("path", "/login/.."), Some((7, true))),
         (account("acme"), Some((3, false))),
         (account("ann"), None),
         (when("path", "/users/1"), None),

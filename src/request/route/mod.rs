@@ -17,7 +17,8 @@ pub use script::Call as ScriptCall;
 pub(crate) use spellings::{Patterns, Role, RouteMatch, Spellings};
 pub(crate) use tree::Tree;
 pub use values::PathReader;
-pub(crate) use values::{condition_path, every_path};
+pub use values::condition_path;
+pub(crate) use values::every_path;
 
 /// How closely a request fits a policy, from the closest down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
