@@ -151,6 +151,17 @@ fn rules_are_listed_replaced_removed_and_audited_and_survive_a_crash() {
 }
 
 #[test]
+fn the_audit_log_names_each_of_several_targets() {
+    let limiter = Operated::start(POLICY, "memory");
+    let targets = ["192.0.2.1", "192.0.2.2", "192.0.2.3", "192.0.2.4", "acme"];
+    for command in ["block", "unblock"] {
+        limiter.run(&format!("{command} {}", targets.join(" "))).succeeded();
+        let entry = limiter.json("audit")["entries"][0].to_string();
+        assert!(targets.iter().all(|target| entry.contains(target)), "{entry}");
+    }
+}
+
+#[test]
 fn slips_are_refused_with_their_cause_and_change_nothing() {
     let limiter = Operated::start(POLICY, "memory");
     for (arguments, message) in [
@@ -432,6 +443,20 @@ fn a_block_of_an_address_needs_force_while_many_addresses_are_unverified() {
     });
     limiter.run("block 203.0.113.7").failed(2, "had an unverified address");
     limiter.prints("block --when header:user-agent=*bot*", "Added");
+}
+
+#[test]
+fn a_block_of_an_address_needs_force_while_rls_calls_have_no_address() {
+    let limiter = Operated::start(r#"{"central": {"domain": "shop"}, "policies": []}"#, "memory");
+    let is_admitted = || {
+        let request = shop(1, &[descriptor(&[("path", "/")])]);
+        call(limiter.rls, TOKEN, request).unwrap().overall_code == OK
+    };
+    assert!((0..20).all(|_| is_admitted()));
+    limiter.run("block 203.0.113.7").failed(2, "had an unverified address");
+    assert!(is_admitted());
+    limiter.prints("block 203.0.113.7 --force", "It needed force");
+    assert!(!is_admitted());
 }
 
 #[test]

@@ -9,9 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::input::{self, Named};
 use super::view::{Added, RuleView, conditions_text, rate_text};
-use super::{Draft, Refusal, guards, plan_additions, replacement_note, some_of};
+use super::{Draft, Refusal, change_to, guards, plan_additions, replacement_note};
 use crate::frontend::admin::Operator;
-use crate::frontend::audit::Change;
 use crate::frontend::service::Service;
 use crate::live::RuleBook;
 use crate::summary::{Matched, TrafficSummary};
@@ -72,9 +71,7 @@ impl Service {
             if slip.is_some() {
                 details += ", forced";
             }
-            let target = some_of(targets.iter().map(|named| &*named.text));
-            let change = Change { action: action.into(), target, details, reason: origin.reason };
-            self.record_change(operator, change);
+            self.record_change(operator, change_to(&targets, action, details, &origin));
         }
 
         let mut notes = input::notes(&targets);

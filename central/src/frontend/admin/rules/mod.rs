@@ -30,6 +30,8 @@ use crate::live::{Origin, RuleBook, RuleEdit, StoredRule};
 
 const DEFAULT_PAGE: usize = 100;
 const DEFAULT_OVERRIDE_LASTS: Millis = Millis::DAY;
+/// How many things a sentence names before it says how many more there are.
+const NAMES_SHOWN: usize = 3;
 
 /// Why a request was not carried out.
 pub(super) enum Refusal {
@@ -324,11 +326,20 @@ fn replacement_note(edit: &RuleEdit) -> Option<String> {
     }
 }
 
+/// A change to these targets, for the audit log. Its details list the targets that its heading leaves out,
+/// because nothing else tells who they were once their rules have ended.
+fn change_to(targets: &[Named], action: &str, mut details: String, origin: &Origin) -> Change {
+    let names: Vec<&str> = targets.iter().map(|named| &*named.text).collect();
+    if let Some(others @ [_, ..]) = names.get(NAMES_SHOWN..) {
+        details += &format!("; the other targets: {}", others.join(", "));
+    }
+    Change { action: action.into(), target: some_of(names), details, reason: origin.reason.clone() }
+}
+
 /// Names the first few of many things in a sentence.
 fn some_of<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
-    const SHOWN: usize = 3;
     let names: Vec<&str> = names.into_iter().collect();
-    match names.split_at_checked(SHOWN) {
+    match names.split_at_checked(NAMES_SHOWN) {
         Some((shown, rest @ [_, ..])) => format!("{} and {} more", shown.join(", "), rest.len()),
         _ => names.join(", "),
     }

@@ -16,11 +16,10 @@ use serde::{Deserialize, Serialize};
 
 use super::input::{self, Named};
 use super::view::{Removed, RuleView};
-use super::{Draft, Refusal, guards, replace, some_of};
+use super::{Draft, Refusal, change_to, guards, replace, some_of};
 use crate::Rules;
 use crate::frontend::admin::Operator;
 use crate::frontend::admin::lookups::STORE_TIMEOUT;
-use crate::frontend::audit::Change;
 use crate::frontend::service::Service;
 use crate::live::{Origin, RuleBook, RuleEdit, StoredRule};
 
@@ -93,13 +92,8 @@ impl Service {
         }
         let removed: Vec<RuleView> =
             edit.removed.iter().filter(|rule| rule.is_listed()).map(RuleView::of).collect();
-        let change = Change {
-            action: "unblock".into(),
-            target: some_of(targets.iter().map(|named| &*named.text)),
-            details: format!("lifted its penalties; live rules removed: {}", removed.len()),
-            reason: origin.reason,
-        };
-        self.record_change(operator, change);
+        let details = format!("lifted its penalties; live rules removed: {}", removed.len());
+        self.record_change(operator, change_to(&targets, "unblock", details, &origin));
 
         let mut notes = input::notes(&targets);
         let is_too_wide = cleared.iter().any(|named| client_count(&named.target) > MAX_UNBLOCKED);
