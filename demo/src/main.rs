@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use levee_host_test::{Request, Response};
-use levee_test_support::live::{ADMIN_TOKEN, LONGEST_RUN, Live, start_levee as start};
+use levee_test_support::live::{
+    ADMIN_TOKEN, LONGEST_RUN, Live, SCRAPER_ADDRESSES, SCRAPER_AGENT, start_levee as start,
+};
 use levee_test_support::{Burst, Connection, Origin, send};
 use nix::sys::signal::Signal;
 
@@ -21,6 +23,9 @@ const BURST_PER_ADDRESS: usize = 1_000;
 /// The free plan's limit and burst.
 const FREE_ALLOWANCE: usize = 25;
 const PRO_REQUESTS: usize = 100;
+
+/// The dashboard needs some earlier traffic to show that the scraper's share has grown.
+const BEFORE_SCRAPER: Duration = Duration::from_secs(40);
 
 fn main() {
     let levee = PathBuf::from(std::env::args().nth(1).expect("usage: demo PATH_OF_LEVEE [--live]"));
@@ -48,8 +53,32 @@ fn stay_up(levee: &Path) {
         levee.display()
     );
     println!("  A customer's view: curl -H 'x-api-key: demo-pro-key' http://{proxy}/usage");
-    println!("\nPress Ctrl-C to stop. It stops by itself after half an hour.");
-    live.under_traffic(|| std::thread::sleep(LONGEST_RUN));
+    println!("\nA scraper joins in {} seconds.", BEFORE_SCRAPER.as_secs());
+    println!("Press Ctrl-C to stop. It stops by itself after half an hour.");
+    live.under_traffic(|| {
+        std::thread::sleep(BEFORE_SCRAPER);
+        suggest_stopping_the_scraper(&live);
+        live.under_scraper(|| std::thread::sleep(LONGEST_RUN - BEFORE_SCRAPER));
+    });
+}
+
+fn suggest_stopping_the_scraper(live: &Live) {
+    println!(
+        "\nThe scraper has started. It uses {SCRAPER_ADDRESSES} addresses, so no limit catches it. Try this:\n"
+    );
+    println!(
+        "  1. On the dashboard, look under \"User agents\" for the one whose share is growing."
+    );
+    println!(
+        "  2. Press Block beside it. The dialog says how many recent requests the rule matches."
+    );
+    println!(
+        "  3. Confirm, and watch \"Denied\" rise. Within five seconds both proxies answer 403:"
+    );
+    for (_, proxy) in &live.proxies {
+        println!("       curl -i -A {SCRAPER_AGENT} http://{proxy}/");
+    }
+    println!("  4. Press Remove under \"Live rules\" to let it back in.");
 }
 
 fn plans(levee: &Path) {

@@ -159,6 +159,13 @@ impl Slot {
         self.lists.values().map(|list| list.requests).max().unwrap_or(0)
     }
 
+    /// The refused requests that were described in any dimension.
+    pub fn refused(&self) -> u64 {
+        let lists =
+            self.lists.iter().filter(|((_, selection), _)| *selection == Selection::Refused);
+        lists.map(|(_, list)| list.requests).max().unwrap_or(0)
+    }
+
     fn merge(&mut self, other: &Slot) {
         for (key, more) in &other.lists {
             let list = self.lists.entry(*key).or_default();

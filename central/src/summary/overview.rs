@@ -30,6 +30,9 @@ pub struct Overview {
     pub compared_with: Option<u64>,
     /// All requests, also those under no policy. For proxies of 0.1.0 it is a low estimate.
     pub requests: u64,
+    /// The requests that were refused, each once, however many policies refused it. For proxies of
+    /// 0.1.0 it is a low estimate.
+    pub refused_requests: u64,
     /// The requests that got 403. They also count as refused, under their policy or the deny list.
     pub denied: u64,
     pub policies: Vec<PolicyRow>,
@@ -188,13 +191,17 @@ impl TrafficSummary {
             .filter(|(_, rows)| *rows >= MAX_LISTED)
             .map(|(list, _)| list.into())
             .collect();
+        let policies = self.totals(now);
+        // A proxy of 0.1.0 counts refusals only by policy.
+        let by_one_policy = policies.iter().map(|policy| policy.refused).max().unwrap_or(0);
         Overview {
             known_since: self.known_since(now).0,
             counted_since: self.counted_since(now).0,
             compared_with: comparison.compared_with().map(|start| start.0),
             requests: comparison.lately.requests().saturating_add(comparison.lately.undescribed),
+            refused_requests: comparison.lately.refused().max(by_one_policy),
             denied: comparison.lately.denied,
-            policies: self.totals(now),
+            policies,
             refused: top(Kind::Refused),
             shadow_refused: top(Kind::Shadow),
             tagged: top(Kind::Tagged),

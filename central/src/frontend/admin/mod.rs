@@ -3,18 +3,19 @@
 //! The token is a header and never a cookie, so a browser sends it for no other page.
 
 mod audit;
-mod charts;
+mod dashboard;
 mod failed_sign_ins;
 mod guard;
 mod input;
 mod lookups;
 mod operator;
 mod overview;
+mod page;
 pub mod rules;
 mod tokens;
 
 use std::net::IpAddr;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 pub use guard::{Guard, SignIn};
 use http_body_util::Full;
@@ -30,10 +31,6 @@ pub use tokens::{Reserved, TokenFile};
 
 use super::http::{self, HEALTH_PATH, health};
 use super::service::Service;
-use crate::summary::TrafficSummary;
-use crate::summary::overview::Overview;
-
-const CHARTS_DRAWN: usize = 12;
 
 type HttpResponse = Response<Full<Bytes>>;
 
@@ -54,6 +51,7 @@ pub async fn respond(
             "application/openmetrics-text; version=1.0.0; charset=utf-8",
             service.metrics_text(),
         ),
+        (&Method::GET, path) if path.starts_with(page::FILES_PATH) => page::file(path),
         _ => respond_with_sign_in(service, request, guard, peer).await,
     };
     if response.status() == 401 {
@@ -80,13 +78,13 @@ async fn respond_with_sign_in(
     }
     let is_page = request.method() == Method::GET && request.uri().path() == "/";
     match sign_in {
-        SignIn::Accepted(_) if is_page => page(200),
+        SignIn::Accepted(_) if is_page => page::index(200),
         SignIn::Accepted(operator) if request.method() == Method::GET => {
             respond_to_operator(service, request, &operator).await
         }
         SignIn::Accepted(operator) => make_change(service, request, operator).await,
         // The page is sent without a token too: it holds no data, and asks the user for a token.
-        _ if is_page => page(401),
+        _ if is_page => page::index(401),
         _ => failure(401, guard.refusal()),
     }
 }
@@ -136,7 +134,7 @@ async fn respond_to_operator(
                 .await
         }
         (&Method::GET, "/api/dashboard") => {
-            overview::respond(service, parameter("limit"), dashboard).await
+            overview::respond(service, parameter("limit"), dashboard::respond).await
         }
         (&Method::GET, "/api/usage") => json_or_failure(service.look_up(&name).await),
         (&Method::POST, "/api/reset") => {
@@ -169,32 +167,6 @@ fn is_borrowed_name(host: &[u8]) -> bool {
         let host = authority.host().trim_matches(['[', ']']);
         host != "localhost" && host.parse::<IpAddr>().is_err()
     })
-}
-
-fn dashboard(service: &Service, summary: &TrafficSummary, overview: Overview) -> HttpResponse {
-    let drawn = overview.policies.iter().take(CHARTS_DRAWN);
-    let charts: Vec<String> = drawn
-        .map(|row| charts::history(&summary.history(row, service.now())).unwrap_or_default())
-        .collect();
-    in_json(200, &json!({ "overview": overview, "charts": charts }))
-}
-
-fn page(status: u16) -> HttpResponse {
-    static PAGE: LazyLock<String> = LazyLock::new(|| {
-        include_str!("page.html")
-            .replace("/* style */", include_str!("page.css"))
-            .replace("/* script */", include_str!("page.js"))
-    });
-    let nonce = format!("{:032x}", rand::random::<u128>());
-    let policy = format!(
-        "default-src 'none'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'; connect-src 'self'; img-src data:; \
-         base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-    );
-    let mut response = typed(status, "text/html; charset=utf-8", PAGE.replace("NONCE", &nonce));
-    response.headers_mut().extend(
-        HeaderValue::try_from(policy).map(|value| (header::CONTENT_SECURITY_POLICY, value)),
-    );
-    response
 }
 
 /// The response for a handler's result, whose error is a status and its reason.

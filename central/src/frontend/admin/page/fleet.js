@@ -1,0 +1,41 @@
+// The list of proxies and limiters.
+
+import { element } from "./dom.js";
+import { duration } from "./format.js";
+import { card, growingTable, nothing } from "./lists.js";
+
+const TONES = { serving: "good", idle: "", silent: "warning", gone: "bad" };
+
+/** @param {MemberRow} member */
+const isWell = (member) => member.state !== "gone" && member.has_same_file && !member.problems.length;
+
+/** @param {Overview} overview */
+export function fleetCard({ proxies, limiters }) {
+  const title = "Proxies and limiters";
+  // Those in trouble come first, so that a long list does not hide them.
+  const members = [...proxies, ...limiters].sort((one, other) => Number(isWell(one)) - Number(isWell(other)));
+  if (!members.length) return card("members", title, nothing("Nothing has reported."));
+  /** @type {import("./lists.js").Column[]} */
+  const columns = [
+    ["Name", "name"],
+    ["Kind", "word"],
+    ["State", "word"],
+    ["Last heard", "word"],
+    ["Policy file", "word"],
+    ["Table used", "number"],
+    ["Problems", "text"],
+  ];
+  const rows = growingTable("members", members, undefined, columns, (member) => ({
+    key: member.name,
+    cells: [
+      member.name,
+      member.state ? "proxy" : "limiter",
+      member.state && element("span", { class: `badge ${TONES[member.state]}` }, member.state),
+      `${duration(member.silent_seconds)} ago`,
+      member.has_same_file ? "same" : element("span", { class: "badge warning" }, "differs"),
+      member.table_percent !== null && `${member.table_percent}%`,
+      member.problems.join(" "),
+    ],
+  }));
+  return card("members", title, ...rows);
+}
