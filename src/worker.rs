@@ -15,7 +15,7 @@ use crate::admission::Queue;
 use crate::client::{Call, CallError, CallId, CentralClient, SideCall, SideCalls};
 use crate::config::{self, Config};
 pub use crate::exchange::Step;
-use crate::exchange::{Context, Exchange, HeldBodies, Intake};
+use crate::exchange::{Context, Exchange, HeldBodies, Intake, Sockets};
 use crate::live::{self, Feed};
 use crate::local::{AddressAudit, ConnectionDecision, CounterStore, LocalLimiter};
 use crate::matching::Caller;
@@ -70,6 +70,10 @@ pub struct Interest {
     pub watches_bodies: bool,
     /// Something is held until the response's body has ended.
     pub holds_permit: bool,
+    /// The stream is a WebSocket, which the worker may want to close at any time.
+    pub watches_socket: bool,
+    /// That socket's messages are counted, so its frames have to be shown in both directions.
+    pub reads_frames: bool,
 }
 
 /// What a worker needs to know of its host.
@@ -89,6 +93,7 @@ pub struct Setup {
 pub struct Worker<S: CounterStore> {
     context: Context<S>,
     intake: Intake,
+    sockets: Sockets,
     address_audit: AddressAudit,
     exchanges: HashMap<StreamId, Exchange, BuildHasherDefault<FxHasher>>,
     actions: VecDeque<Action>,
@@ -127,6 +132,7 @@ impl<S: CounterStore> Worker<S> {
         let mut worker = Worker {
             feed,
             intake: Intake::new(&config),
+            sockets: Sockets::new(Rc::clone(&config), setup.random),
             address_audit: AddressAudit::new(&config),
             exchanges: HashMap::default(),
             actions: VecDeque::new(),
@@ -144,6 +150,7 @@ impl<S: CounterStore> Worker<S> {
                 llm_calls: HashMap::default(),
                 telemetry,
                 ready_requests: 0,
+                rounds: 0,
                 now: setup.now,
                 config,
             },
@@ -159,15 +166,28 @@ impl<S: CounterStore> Worker<S> {
 
     /// Whether further events of this stream matter. Sending others does no harm.
     pub fn follows(&self, id: StreamId) -> bool {
-        self.exchanges.contains_key(&id)
+        self.exchanges.contains_key(&id) || self.sockets.has(id)
+    }
+
+    /// Whether this stream is a WebSocket or its handshake. The worker needs its headers with every event.
+    pub fn has_socket(&self, id: StreamId) -> bool {
+        self.sockets.has(id)
+    }
+
+    /// Call this when the host has loaded a file in place of this worker's, with that file's worker. The
+    /// sockets that are open here then close if the new file denies their callers.
+    pub fn precede(&mut self, successor: &Worker<S>) {
+        self.sockets.set_successor(Rc::clone(&successor.context.config));
     }
 
     pub fn interest(&self, id: StreamId) -> Interest {
-        let Some(exchange) = self.exchanges.get(&id) else { return Interest::default() };
+        let exchange = self.exchanges.get(&id);
         Interest {
-            awaits_body: exchange.is_reading_body(),
+            awaits_body: exchange.is_some_and(Exchange::is_reading_body),
             watches_bodies: self.context.has_llm_call(id),
-            holds_permit: exchange.holds_permit(),
+            holds_permit: exchange.is_some_and(Exchange::holds_permit),
+            watches_socket: self.sockets.has(id),
+            reads_frames: self.sockets.reads(id),
         }
     }
 
@@ -187,6 +207,61 @@ impl<S: CounterStore> Worker<S> {
 
     /// `clock` is read only if the event needs the time, because that is a call into the host.
     pub fn handle(
+        &mut self,
+        id: StreamId,
+        event: Event,
+        stream: &impl Stream,
+        clock: impl Fn() -> Timestamp,
+    ) -> Step {
+        if !self.sockets.has(id) {
+            return self.handle_for_exchange(id, event, stream, clock);
+        }
+        let exchange = self.exchanges.get(&id);
+        let (has_exchange, is_released) =
+            (exchange.is_some(), exchange.is_none_or(Exchange::is_released));
+        let step = self.handle_for_socket(id, event, is_released, stream, &clock);
+        if !has_exchange || step == Step::Reset {
+            return step;
+        }
+        let handshakes_step = self.handle_for_exchange(id, event, stream, clock);
+        if is_released { step } else { handshakes_step }
+    }
+
+    /// `is_released` tells whether the handshake has gone on to the origin.
+    fn handle_for_socket(
+        &mut self,
+        id: StreamId,
+        event: Event,
+        is_released: bool,
+        stream: &impl Stream,
+        clock: impl Fn() -> Timestamp,
+    ) -> Step {
+        let Worker { sockets, context, .. } = self;
+        match event {
+            Event::RequestBody if sockets.reads(id) => {
+                context.now = clock();
+                return sockets.take_request_chunk(id, is_released, stream, context);
+            }
+            Event::RequestTrailers => return sockets.take_request_trailers(id),
+            Event::ResponseBody => return sockets.take_response_chunk(id, stream, clock),
+            Event::Woken => {
+                context.now = clock();
+                return sockets.wake(id, stream, context);
+            }
+            Event::ResponseHeaders => {
+                context.now = clock();
+                sockets.take_response_headers(id, stream, context);
+            }
+            Event::End => sockets.end(id),
+            Event::Connection
+            | Event::RequestHeaders
+            | Event::RequestBody
+            | Event::ResponseTrailers => {}
+        }
+        Step::Continue
+    }
+
+    fn handle_for_exchange(
         &mut self,
         id: StreamId,
         event: Event,
@@ -271,6 +346,7 @@ impl<S: CounterStore> Worker<S> {
         self.renew_permits();
         self.follow_rules();
         self.context.bodies.handle_timeout(now);
+        self.sockets.handle_timeout(now);
         let (client, mut around) = self.context.client_and_surroundings();
         client.handle_timeout(&mut around);
         self.apply_updates();
@@ -295,7 +371,7 @@ impl<S: CounterStore> Worker<S> {
         if let Some(action) = self.actions.pop_front() {
             return Some(action);
         }
-        if let Some(id) = bodies.poll_given_up() {
+        if let Some(id) = bodies.poll_given_up().or_else(|| self.sockets.poll_wake()) {
             return Some(Action::Wake(id));
         }
         // An admitted connection counts nothing else that would bring a flush about.
@@ -318,6 +394,7 @@ impl<S: CounterStore> Worker<S> {
             client.next_timeout(*now),
             queue.next_timeout(*now),
             bodies.next_timeout(),
+            self.sockets.next_timeout(*now),
             renewal,
             self.feed.as_ref().and_then(|feed| feed.next_timeout(*now)),
         ];
@@ -338,6 +415,13 @@ impl<S: CounterStore> Worker<S> {
             {
                 stream.remove_request_header(forged);
             }
+        }
+        // A handshake never ends with its headers, so most requests are spared a look at them.
+        if !stream.is_end()
+            && request::asks_for_websocket(stream)
+            && let Err(outcome) = self.sockets.open(id, stream, self.context.now)
+        {
+            return Exchange::turned_away(id, outcome, &mut self.context);
         }
         let exchange = self.intake.start(id, &caller, &config, &mut self.context);
         let Context { local, telemetry, now, .. } = &mut self.context;
@@ -376,7 +460,11 @@ impl<S: CounterStore> Worker<S> {
 
     fn apply_updates(&mut self) {
         while let Some((id, update)) = self.context.client.poll_update() {
-            self.change(id, |exchange, context| exchange.update(update, context));
+            if self.sockets.has_round(id) {
+                self.sockets.update(id, update, &mut self.context);
+            } else {
+                self.change(id, |exchange, context| exchange.update(update, context));
+            }
         }
     }
 
@@ -429,6 +517,7 @@ impl<S: CounterStore> Worker<S> {
         if let Some(changed) = self.feed.as_mut().and_then(|feed| feed.refresh(local.store(), *now))
         {
             self.intake = Intake::new(&changed);
+            self.sockets.set_config(&changed);
             client.set_config(&changed);
             telemetry.set_config(&changed);
             *config = changed;

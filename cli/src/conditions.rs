@@ -91,7 +91,7 @@ fn clause(entry: &Entry, config: &Config) -> String {
         Part::Body(name) => format!("the body's field {}", name.as_str()),
         Part::Path => "the path".into(),
         Part::PathSegment(name) => format!("the path's segment {{{name}}}"),
-        Part::Global => entry.part.to_string(),
+        Part::Global | Part::Connection => entry.part.to_string(),
     };
     let quoted = || listed(entry.written.iter().map(|value| format!("{value:?}")), "or");
     let values = match entry.part {

@@ -34,7 +34,10 @@ pub fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
     let place = if policy.is_central() { "across all proxies" } else { "on each proxy alone" };
     sentences.push(format!("Counts {}, {place}.", subject(&policy.key, config)));
     if let Scope::Central { on_failure, is_strict } = policy.scope {
-        sentences.push(describe_central(on_failure, is_strict));
+        sentences.push(describe_central(policy, on_failure, is_strict));
+    }
+    if policy.counts_messages() {
+        sentences.push("Over the limit it closes the socket with the code 1008.".into());
     }
     sentences.extend(describe_cost::describe(policy, config));
     sentences.extend(describe_cost::describe_max_body(policy, config));
@@ -101,10 +104,11 @@ fn describe_consequences(policy: &Policy, config: &Config) -> impl Iterator<Item
     [count, tag, penalty, closes].into_iter().flatten()
 }
 
-fn describe_central(on_failure: OnFailure, is_strict: bool) -> String {
+fn describe_central(policy: &Policy, on_failure: OnFailure, is_strict: bool) -> String {
     let failure = match on_failure {
         OnFailure::Local => "each proxy enforces it alone",
         OnFailure::Open => "it admits all",
+        OnFailure::Closed if policy.counts_messages() => "it closes the socket",
         OnFailure::Closed => "it answers 503",
     };
     format!(
@@ -116,6 +120,7 @@ fn describe_central(on_failure: OnFailure, is_strict: bool) -> String {
 fn coverage(policy: &Policy) -> String {
     let paths = |routes: &[Pattern]| listed(routes.iter().map(|route| &route.text), "or");
     let mut text = match policy.methods.is_empty() {
+        _ if policy.counts_messages() => "the messages that clients send on WebSockets".into(),
         true => "all requests".into(),
         false => format!("{} requests", listed(&policy.methods, "and")),
     };
@@ -180,6 +185,7 @@ fn subject(key: &Key, config: &Config) -> String {
         Part::Cookie(name) => format!("value of the cookie {name}"),
         Part::Claim(name) => format!("value of the JWT claim {name}"),
         Part::Account => "account".into(),
+        Part::Connection => "WebSocket".into(),
         Part::ClientCert => "client certificate".into(),
         Part::Body(name) => format!("value of the body's field {}", name.as_str()),
         Part::Path => "path".into(),
@@ -198,7 +204,11 @@ fn subject(key: &Key, config: &Config) -> String {
     match key.parts[..] {
         [Part::Global] => "everybody together".into(),
         [Part::Account] => "each account, and callers without one by address".into(),
-        _ if key.parts.iter().all(|part| *part == Part::Ip || part.is_in_path()) => {
+        _ if key
+            .parts
+            .iter()
+            .all(|part| matches!(part, Part::Ip | Part::Connection) || part.is_in_path()) =>
+        {
             format!("each {parts}{case}")
         }
         _ => format!("each {parts}{case}, with the address in place of what a request lacks"),

@@ -44,6 +44,7 @@ fn row(plan: &str, policy: &Policy) -> String {
         |routes: &[Pattern]| routes.iter().map(|route| &*route.text).collect::<Vec<_>>().join(", ");
     let phrase = |before: &str, list: String| (!list.is_empty()).then(|| format!("{before}{list}"));
     let requests = [
+        policy.counts_messages().then(|| "WebSocket messages:".into()),
         phrase("", policy.methods.join(", ")),
         phrase("", paths(&policy.routes))
             .or_else(|| policy.methods.is_empty().then(|| "All".into())),
@@ -58,10 +59,11 @@ fn row(plan: &str, policy: &Policy) -> String {
         policy.cost.routes.iter().map(|(route, cost)| format!("{} costs {cost}", route.text));
     let statuses =
         policy.count.as_ref().map(|count| counted_statuses(count, |names| names.join(", ")));
+    let each = if policy.counts_messages() { "message" } else { "request" };
     let limit = [allowance(policy)]
         .into_iter()
         .chain(describe_cost::published(&policy.cost).or_else(|| {
-            (policy.cost.default != 1).then(|| format!("a request costs {}", policy.cost.default))
+            (policy.cost.default != 1).then(|| format!("a {each} costs {}", policy.cost.default))
         }))
         .chain(prices)
         .chain(
@@ -72,6 +74,7 @@ fn row(plan: &str, policy: &Policy) -> String {
         Part::Ip if policy.key.prefixes.ipv4 < 32 => "network".into(),
         Part::Ip => "address".into(),
         Part::ApiKey => "API key".into(),
+        Part::Connection => "WebSocket".into(),
         Part::Global => "shared by all".into(),
         part => part.to_string(),
     });

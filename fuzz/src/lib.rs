@@ -1,6 +1,7 @@
 //! What each fuzz target does with its bytes. A panic is a finding, and goes into `findings.txt`.
 
 mod body;
+mod frames;
 mod llm;
 mod proxy;
 mod stored;
@@ -48,9 +49,10 @@ pub fn target(name: &str) -> Target {
         "graphql" => body::graphql,
         "llm-request" => llm::request,
         "llm-response" => llm::response,
+        "frames" => frames::run,
         "stored" => stored::run,
         _ => panic!(
-            "the targets are policy, address, path, log, wire, fields, items, graphql, llm-request, llm-response and stored"
+            "the targets are policy, address, path, log, wire, fields, items, graphql, llm-request, llm-response, frames and stored"
         ),
     }
 }

@@ -24,6 +24,7 @@
 
 mod agenda;
 mod directory;
+pub mod frame;
 mod harness;
 mod host;
 mod limiter;
@@ -31,7 +32,7 @@ mod message;
 mod network;
 mod setup;
 
-pub use harness::{Harness, Ticket};
+pub use harness::{Harness, Socket, Ticket};
 pub use host::Host;
 pub use levee_central::Figure;
 pub use levee_central::summary::overview::Overview;

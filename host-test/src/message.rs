@@ -92,6 +92,13 @@ impl Request {
         Request::new("POST", path).body(body)
     }
 
+    /// A handshake for [`open_socket`](crate::Harness::open_socket), to which the origin agrees.
+    pub fn websocket(path: impl AsRef<[u8]>) -> Request {
+        let request =
+            Request::get(path).header("connection", "upgrade").header("upgrade", "websocket");
+        request.origin_status(101).origin_header("upgrade", "websocket")
+    }
+
     /// A connection for the network filter, in place of a request. It stays open for as long as it
     /// [`takes`](Request::takes), and counts as forwarded unless the filter closes it.
     pub fn connection() -> Request {

@@ -209,6 +209,7 @@ impl Builder {
 fn part(name: &str, routes: Option<&[Pattern]>) -> Result<Part, String> {
     match key::part(name)? {
         Part::Global => Err("is the same for every request, so it cannot be a condition".into()),
+        Part::Connection => Err("has no value to compare, so it cannot be a condition".into()),
         part => key::check_routes(&part, routes).map(|()| part),
     }
 }

@@ -51,6 +51,7 @@ impl Config {
 impl Policy {
     pub fn blocks_whole_addresses(&self) -> bool {
         self.penalty.is_some()
+            && !self.counts_messages()
             && self.action == Action::Refuse
             && self.key.parts == [Part::Ip]
             && self.tiers == Tiers::Untiered

@@ -17,6 +17,7 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
     const HEADERS: (&str, &str) = ("headers", "way to read and set whole headers");
     const ANSWERS: (&str, &str) = ("answers", "way to see every answer");
     const BODIES: (&str, &str) = ("bodies", "way to hold and read a request's body");
+    const WEBSOCKETS: (&str, &str) = ("websockets", "way to read a WebSocket's frames");
     const HELD_HEADERS: (&str, &str) = (
         "held_headers",
         "way to hold the headers while it reads the body, so the tag would come too late. In Envoy, set \
@@ -69,6 +70,7 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
             reject(&fields, field, true, BODIES);
             reject(&fields, "action", policy.action == Action::Tag, HELD_HEADERS);
         }
+        reject(&fields, "unit", policy.counts_messages(), WEBSOCKETS);
         reject(&fields, "advertise", policy.advertise, HEADERS);
         reject(&fields, "count", true, ANSWERS);
         reject(&fields, "count", policy.counts_grpc_statuses(), TRAILERS);

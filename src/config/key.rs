@@ -13,7 +13,7 @@ use crate::sort::sort;
 
 const MAX_PARTS: usize = 8;
 const MAX_API_KEY_SOURCES: usize = 8;
-const KINDS: [&str; 12] = [
+const KINDS: [&str; 13] = [
     "ip",
     "account",
     "api_key",
@@ -25,6 +25,7 @@ const KINDS: [&str; 12] = [
     "path:NAME",
     "body:NAME",
     "client_cert",
+    "connection",
     "global",
 ];
 
@@ -73,7 +74,7 @@ fn ignores_case(policy: &Object, parts: Option<&[Part]>) -> Option<bool> {
     if let Some(parts) = parts {
         let looks_up_keys = policy.get("tier").is_some() || parts.contains(&Part::Account);
         let is_free_text = |part: &Part| match part {
-            Part::Ip | Part::Account | Part::Global => false,
+            Part::Ip | Part::Account | Part::Global | Part::Connection => false,
             Part::ApiKey => !looks_up_keys,
             _ => true,
         };
@@ -108,6 +109,7 @@ pub fn part(text: &str) -> Result<Part, String> {
         ("account", None) => Ok(Part::Account),
         ("api_key", None) => Ok(Part::ApiKey),
         ("client_cert", None) => Ok(Part::ClientCert),
+        ("connection", None) => Ok(Part::Connection),
         ("global", None) => Ok(Part::Global),
         ("path", None) => Ok(Part::Path),
         ("path", Some("")) => Err("needs a name after its colon, such as \"path:id\"".into()),

@@ -25,6 +25,7 @@ mod queues;
 mod rls;
 mod rule;
 mod template;
+mod unit;
 
 pub use body_cost::{BodyCost, LlmCost};
 pub use callers::{CallerList, network};
@@ -45,7 +46,7 @@ pub use overrides::Override;
 pub use plans::{Central, GRACE, IdentityClaims, Plans, Tiers};
 pub(crate) use policy::host_matches;
 pub use policy::{
-    AccountCheck, Action, Cost, Limit, OnFailure, Policy, Scope, Settlement, Share, Stage,
+    AccountCheck, Action, Cost, Limit, OnFailure, Policy, Scope, Settlement, Share, Stage, Unit,
 };
 pub(crate) use template::JSON;
 pub use template::{Body, HeaderStyle, Template};

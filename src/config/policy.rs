@@ -36,6 +36,7 @@ pub struct Policy {
     /// Whether it has a tier, or has `account` in its key or its conditions.
     pub needs_caller: bool,
     pub scope: Scope,
+    pub unit: Unit,
     pub limit: Limit,
     pub cost: Cost,
     pub count: Option<Count>,
@@ -47,6 +48,14 @@ pub struct Policy {
     pub advertise: bool,
     /// The body of its refusals, if that is not the file's.
     pub response: Option<Body>,
+}
+
+/// What a policy counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unit {
+    Request,
+    /// Each whole message that a client sends on a socket whose handshake the policy matches.
+    WebSocketMessage,
 }
 
 /// What is left to check of a policy's conditions once the caller's account is known.
@@ -66,7 +75,7 @@ pub enum AccountCheck {
 pub enum Stage {
     /// By the proxy, as soon as the request's headers arrive.
     Arrival,
-    /// By the proxy, once it knows who the caller is.
+    /// By the proxy, once it knows who the caller is. Messages are always decided so.
     Identified,
     /// By the central limiter.
     Central,
@@ -230,6 +239,7 @@ impl Policy {
             key,
             tiers: Tiers::Untiered,
             scope: Scope::Proxy,
+            unit: Unit::Request,
             limit,
             cost: Cost::flat(1),
             count: None,
@@ -252,6 +262,10 @@ impl Policy {
 
     pub fn denies(&self) -> bool {
         matches!(self.limit, Limit::Deny)
+    }
+
+    pub fn counts_messages(&self) -> bool {
+        self.unit == Unit::WebSocketMessage
     }
 
     pub fn conditions(&self) -> impl Iterator<Item = &Condition> {
@@ -353,7 +367,7 @@ impl Policy {
     pub fn stage(&self) -> Stage {
         if self.is_central() {
             Stage::Central
-        } else if self.needs_caller {
+        } else if self.needs_caller || self.counts_messages() {
             Stage::Identified
         } else {
             Stage::Arrival

@@ -3,10 +3,12 @@
 use super::json::{Node, Object};
 use super::matching::{self, MAX_ENTRIES};
 use super::name::{self, Names};
-use super::{abuse, body, body_cost, condition, count, instant, key, plan_fields, rule, template};
+use super::{
+    abuse, body, body_cost, condition, count, instant, key, plan_fields, rule, template, unit,
+};
 use crate::algorithm::Penalty;
-use crate::config::Tiers;
 use crate::config::{Action, Body, Condition, Limit, MAX_WILDCARDS, Scope, Settlement, Share};
+use crate::config::{Tiers, Unit};
 use crate::prelude::*;
 use crate::request::key::{Key, Part};
 use crate::{Algorithm, Policy};
@@ -29,6 +31,7 @@ pub const POLICY_FIELDS: &[&str] = &[
     "ipv4_prefix",
     "ipv6_prefix",
     "ignore_case",
+    "unit",
     "algorithm",
     "limit",
     "window",
@@ -71,7 +74,10 @@ pub fn policies(list: Node) -> Option<Vec<Policy>> {
         if abuse::is_denial(&fields) {
             fields.keep_only(DENIAL_FIELDS, "the action \"deny\" counts nothing");
         }
-        policy(&fields, &mut names).inspect(|policy| body::require_route(&fields, policy))
+        policy(&fields, &mut names).inspect(|policy| {
+            body::require_route(&fields, policy);
+            unit::reject_unfit_fields(&fields, policy);
+        })
     })?;
     super::queues::reject_overlaps(list, &policies);
     name::reject_mixed_units(list, &policies);
@@ -125,7 +131,8 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
     let count = count::count(fields, shape, cost.as_ref());
     let action = abuse::action(fields, shape);
     let enforced = enforced(fields, key.as_ref());
-    let is_plan = fields.get("tier").is_some() && !is_denial;
+    let unit = unit::unit(fields);
+    let is_plan = fields.get("tier").is_some() && !is_denial && unit == Some(Unit::Request);
     let advertise = fields.optional("advertise", is_plan, Node::boolean);
     let response = response(fields, action, limit);
     let name = match fields.get("name") {
@@ -160,6 +167,7 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
         key,
         tiers,
         scope: scope?,
+        unit: unit?,
         limit: limit?,
         cost,
         enforced: enforced?,

@@ -28,6 +28,8 @@ pub(crate) struct Context<S: CounterStore> {
     pub telemetry: Telemetry,
     /// How many requests are decided, and wait only for the host to release them.
     pub ready_requests: usize,
+    /// How many rounds of messages have been started.
+    pub rounds: u32,
     /// The time of the event that is being handled.
     pub now: Timestamp,
 }
@@ -35,6 +37,13 @@ pub(crate) struct Context<S: CounterStore> {
 impl<S: CounterStore> Context<S> {
     pub fn count(&mut self, stat: Stat) {
         self.telemetry.stats().add(stat, 1);
+    }
+
+    /// An id for the limiter's client to know a round of messages by. A late call is settled by its id, so
+    /// a socket's rounds cannot share one. Hosts number their streams from the other end.
+    pub fn next_round_id(&mut self) -> StreamId {
+        self.rounds = (self.rounds + 1) % (1 << 24);
+        StreamId(u32::MAX - self.rounds)
     }
 
     pub fn has_llm_call(&self, id: StreamId) -> bool {

@@ -10,6 +10,7 @@ mod hold;
 mod inquiry;
 mod intake;
 mod llm_call;
+mod socket;
 
 use alloc::rc::Rc;
 
@@ -20,6 +21,7 @@ use hold::{Ending, Hold, Holds};
 use inquiry::{Inquiry, Progress};
 pub(crate) use intake::Intake;
 use llm_call::LlmCall;
+pub(crate) use socket::Sockets;
 
 use crate::algorithm::Units;
 use crate::client::Update;
@@ -46,6 +48,14 @@ pub enum Step {
     Respond(Reply),
     /// Close the connection.
     Close,
+    /// Pause this direction of a WebSocket, in such a way that bytes can be added when it is woken.
+    Hold,
+    /// Add these bytes to the request, which is on hold, and resume it.
+    SendToOrigin(Vec<u8>),
+    /// The same for the response.
+    SendToClient(Vec<u8>),
+    /// End the stream at once.
+    Reset,
 }
 
 enum Phase {
@@ -92,6 +102,20 @@ impl Exchange {
         let mut holds = Holds::default();
         holds.add(Hold::LocalPermit(permit));
         Exchange { phase: Phase::Streaming, holds }
+    }
+
+    /// A request that is turned away before any policy has counted it.
+    pub fn turned_away(
+        id: StreamId,
+        outcome: Outcome,
+        context: &mut Context<impl CounterStore>,
+    ) -> Exchange {
+        Exchange::decided(
+            id,
+            Decision { outcome, ..Decision::default() },
+            Holds::default(),
+            context,
+        )
     }
 
     /// Whether it waits only for the host to call [`release`](Exchange::release).

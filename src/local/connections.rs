@@ -75,8 +75,7 @@ impl<S: CounterStore> LocalLimiter<S> {
 
     fn block_of(&mut self, policy: &Policy, peer: IpAddr, now: Timestamp) -> Option<Millis> {
         let subject = policy.subject_of_address(peer)?;
-        let id = self.offences_of(policy, Owner::of(policy, None, &subject, true))?;
-        self.blocked_for(id, policy.penalty.as_ref()?, now)
+        self.running_block(policy, Owner::of(policy, None, &subject, true), now)
     }
 
     pub(super) fn connection_counter(&self, rule: Rule, peer: IpAddr) -> CounterId {

@@ -188,6 +188,17 @@ impl<S: CounterStore> LocalLimiter<S> {
         });
     }
 
+    /// What is left of an owner's block under a policy's penalty, if one is running.
+    pub fn running_block(
+        &mut self,
+        policy: &Policy,
+        owner: Owner,
+        now: Timestamp,
+    ) -> Option<Millis> {
+        let id = self.offences_of(policy, owner)?;
+        self.blocked_for(id, policy.penalty.as_ref()?, now)
+    }
+
     /// Where an owner's offences are kept. `None` if it cannot be blocked, as under a shadow.
     fn offences_of(&self, policy: &Policy, owner: Owner) -> Option<CounterId> {
         let penalty = policy.penalty.as_ref()?;

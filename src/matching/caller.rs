@@ -83,15 +83,21 @@ pub struct Caller<'a, R> {
     address: OnceCell<Option<IpAddr>>,
     /// `None` until the body has been read.
     body: Option<&'a BodyFields<'a>>,
+    /// For a handshake, the number of its WebSocket.
+    socket: Option<u64>,
 }
 
 impl<'a, R: Request> Caller<'a, R> {
     pub fn new(request: &'a R, config: &'a Config) -> Caller<'a, R> {
-        Caller { request, config, address: OnceCell::new(), body: None }
+        Caller { request, config, address: OnceCell::new(), body: None, socket: None }
     }
 
     pub(crate) fn with_body(self, fields: &'a BodyFields<'a>) -> Caller<'a, R> {
         Caller { body: Some(fields), ..self }
+    }
+
+    pub(crate) fn on_socket(self, number: u64) -> Caller<'a, R> {
+        Caller { socket: Some(number), ..self }
     }
 
     pub(crate) fn config(&self) -> &'a Config {
@@ -194,6 +200,11 @@ impl<'a, R: Request> Caller<'a, R> {
         let only = match part {
             Part::Ip | Part::Account => None,
             Part::Global => return Ok(Values::Only(Cow::from(&[]))),
+            Part::Connection => {
+                return Ok(Values::Only(
+                    self.socket.unwrap_or_default().to_le_bytes().to_vec().into(),
+                ));
+            }
             Part::ApiKey => self.api_key()?,
             Part::Header(name) => match self.header_value(name)? {
                 Some(header) if name == authorization::HEADER => {
@@ -233,7 +244,7 @@ impl<'a, R: Request> Caller<'a, R> {
         let request = self.request;
         match part {
             // A segment depends on the policy's routes, so it is read for each condition that names it.
-            Part::Ip | Part::Account | Part::Global | Part::PathSegment(_) => {}
+            Part::Ip | Part::Account | Part::Global | Part::Connection | Part::PathSegment(_) => {}
             Part::Path => {
                 route::every_path(request::path(request)).iter().for_each(|path| each(path))
             }
@@ -337,6 +348,8 @@ impl<'a, R: Request> Caller<'a, R> {
         let labels = key.parts.iter().map(|part| match (part, value(part)) {
             // A user name is easy to guess from its hash, and a password may have been typed in its place.
             (Part::Global | Part::Body(_), _) => part.to_string(),
+            // A socket's number means nothing to anybody, so its address stands for it.
+            (Part::Connection, _) => address_label(self.network(key)),
             (Part::Account, _) if let Some(account) = account => self.account_label(account),
             (Part::Claim(_) | Part::ClientCert, Some(value)) => {
                 format!("{part}={}", loggable(&value))

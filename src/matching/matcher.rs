@@ -29,6 +29,8 @@ pub struct Matcher {
     triggers: Option<Triggers>,
     triggered_routes: Routes,
     has_conditions: bool,
+    /// Whether it also finds the policies that count a socket's messages, which no request comes under.
+    is_for_sockets: bool,
     values: Values,
     // Kept between requests, to spare allocations.
     fired: Vec<usize>,
@@ -81,6 +83,10 @@ impl Matcher {
             matcher.routes.add(index, policy);
         }
         matcher
+    }
+
+    pub(crate) fn for_sockets(policies: &[Policy]) -> Matcher {
+        Matcher { is_for_sockets: true, ..Matcher::new(policies) }
     }
 
     /// Replaces `matches` with those of `policies` that apply, in the file's order. It leaves out what
@@ -164,6 +170,9 @@ impl Matcher {
             let Some(policy) = policies.get(index).filter(|policy| !policy.has_ended(now)) else {
                 continue;
             };
+            if policy.counts_messages() && !self.is_for_sockets {
+                continue;
+            }
             let Some(by_path) = path_fit(found, tried) else { continue };
             let Some(by_method) = methods.fit(&policy.methods) else { continue };
             let Some(by_host) = policy.host_fit(caller.request) else { continue };

@@ -29,6 +29,8 @@ pub enum Part {
     PathSegment(String),
     /// A field of the body, which frameworks also take from the query.
     Body(FieldName),
+    /// One WebSocket.
+    Connection,
 }
 
 impl Part {
@@ -53,6 +55,7 @@ impl fmt::Display for Part {
             Part::Claim(name) => write!(f, "claim:{name}"),
             Part::ClientCert => f.write_str("client_cert"),
             Part::Global => f.write_str("global"),
+            Part::Connection => f.write_str("connection"),
             Part::Path => f.write_str("path"),
             Part::PathSegment(name) => write!(f, "path:{name}"),
             Part::Body(name) => write!(f, "body:{}", name.as_str()),

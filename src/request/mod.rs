@@ -27,6 +27,10 @@ pub trait Stream: Request + Response {
     fn is_end(&self) -> bool;
     /// The piece of a body that this event has.
     fn chunk(&self) -> Vec<u8>;
+    /// The size of that piece, which a host can tell without copying it.
+    fn chunk_len(&self) -> usize {
+        self.chunk().len()
+    }
     /// Puts other bytes in the place of that piece.
     fn replace_chunk(&self, bytes: &[u8]);
     /// It does nothing once the headers have gone on to the origin.
@@ -119,6 +123,22 @@ pub(crate) fn body_length(request: &impl Request) -> Option<u64> {
     let is_tunnel =
         method == b"CONNECT" || (method == b"GET" && !request.header("upgrade").is_empty());
     stated.or(is_tunnel.then_some(0))
+}
+
+/// Envoy shows a filter the extended CONNECT of HTTP/2 and HTTP/3 in this form too.
+pub(crate) fn asks_for_websocket(request: &impl Request) -> bool {
+    request.headers("upgrade").any(names_websocket)
+}
+
+pub(crate) fn agrees_to_websocket(response: &impl Response) -> bool {
+    response.status() == Some(101)
+        && response.response_header("upgrade").is_none_or(|protocol| names_websocket(&protocol))
+}
+
+fn names_websocket(protocols: &[u8]) -> bool {
+    protocols.split(|&byte| byte == b',').any(|protocol| {
+        split_at_byte(protocol, b'/').0.trim_ascii().eq_ignore_ascii_case(b"websocket")
+    })
 }
 
 pub(crate) fn is_grpc(request: &impl Request) -> bool {

@@ -196,7 +196,7 @@ impl Telemetry {
     }
 
     /// Tells the access log, the refusal log and the next report about a request that is over a limit or denied.
-    fn observe_excess(&mut self, decision: &Decision, stream: &impl Stream, now: Timestamp) {
+    pub fn observe_excess(&mut self, decision: &Decision, stream: &impl Stream, now: Timestamp) {
         let config = Rc::clone(&self.config);
         let caller = Caller::new(stream, &config);
         if decision.outcome == Outcome::Denied {

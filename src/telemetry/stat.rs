@@ -36,10 +36,13 @@ pub enum Stat {
     BodiesFull,
     RefusedQuery,
     EstimatedUsage,
+    ClosedSocket,
+    FloodedSocket,
+    BrokenSocket,
 }
 
 impl Stat {
-    pub const ALL: [Stat; 30] = [
+    pub const ALL: [Stat; 33] = [
         Stat::Denied,
         Stat::RepeatedKey,
         Stat::Eviction,
@@ -70,6 +73,9 @@ impl Stat {
         Stat::BodiesFull,
         Stat::RefusedQuery,
         Stat::EstimatedUsage,
+        Stat::ClosedSocket,
+        Stat::FloodedSocket,
+        Stat::BrokenSocket,
     ];
 
     pub fn name(self) -> &'static str {
@@ -80,6 +86,9 @@ impl Stat {
             Stat::BodiesFull => "body.memory_full",
             Stat::RefusedQuery => "graphql.refused",
             Stat::EstimatedUsage => "llm.estimated",
+            Stat::ClosedSocket => "websocket.closed",
+            Stat::FloodedSocket => "websocket.flooded",
+            Stat::BrokenSocket => "websocket.broken",
             Stat::Eviction => "live_evictions",
             Stat::UnverifiedAddress => "unverified_address",
             Stat::UntrustedForwarder => "untrusted_forwarder",
@@ -115,6 +124,9 @@ impl Stat {
             | Stat::UnreadableBody
             | Stat::RefusedQuery
             | Stat::EstimatedUsage
+            | Stat::ClosedSocket
+            | Stat::FloodedSocket
+            | Stat::BrokenSocket
             | Stat::Call
             | Stat::DecidedAlone
             | Stat::LookupAwaited

@@ -51,6 +51,11 @@ impl Stats {
     }
 
     pub fn add_decision(&mut self, decision: &Decision) {
+        self.add_decisions(decision, 1);
+    }
+
+    /// For a decision that admits several messages together.
+    pub fn add_decisions(&mut self, decision: &Decision, count: u64) {
         match decision.outcome {
             Outcome::Denied => self.add(Stat::Denied, 1),
             Outcome::RepeatedKey => self.add(Stat::RepeatedKey, 1),
@@ -60,7 +65,7 @@ impl Stats {
             Outcome::Admitted => decision
                 .uncounted
                 .iter()
-                .for_each(|&policy| self.add_for_policy(policy, PolicyStat::Allowed, 1)),
+                .for_each(|&policy| self.add_for_policy(policy, PolicyStat::Allowed, count)),
             Outcome::Unavailable(policy) => self.add_for_policy(policy, PolicyStat::Refused, 1),
             Outcome::Limited => {}
         }
@@ -68,7 +73,7 @@ impl Stats {
             let Some(stat) = PolicyStat::of(status, decision.outcome == Outcome::Admitted) else {
                 continue;
             };
-            self.add_for_policy(status.policy, stat, 1);
+            self.add_for_policy(status.policy, stat, count);
             if status.delay > Millis::ZERO && status.action == Action::Refuse {
                 self.add_for_policy(status.policy, PolicyStat::Delayed, 1);
             }

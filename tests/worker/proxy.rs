@@ -124,6 +124,7 @@ impl From<Step> for Seen {
             Step::Wait | Step::ReadBody => Seen::Wait,
             Step::Respond(reply) => Seen::Status(reply.status),
             Step::Close => Seen::Close,
+            step => panic!("{step:?} is only for a WebSocket"),
         }
     }
 }

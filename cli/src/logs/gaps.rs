@@ -63,6 +63,9 @@ pub fn parameters_read(config: &Config) -> impl Iterator<Item = String> {
 
 /// Returns what the policy needs and the log lacks, if anything.
 pub fn gap(policy: &Policy, config: &Config, traffic: &Traffic) -> Option<String> {
+    if policy.counts_messages() {
+        return Some("WebSocket messages".into());
+    }
     let contents = &traffic.contents;
     let unless = |is_there: bool, what: &str| (!is_there).then(|| what.to_owned());
     let reads_path = policy.needs_path() || !policy.except_routes.is_empty();
@@ -90,7 +93,12 @@ pub fn gap(policy: &Policy, config: &Config, traffic: &Traffic) -> Option<String
         source => header(source.header()?),
     };
     let of_part = |part: &Part| match part {
-        Part::Ip | Part::Global | Part::Path | Part::PathSegment(_) | Part::Body(_) => None,
+        Part::Ip
+        | Part::Global
+        | Part::Connection
+        | Part::Path
+        | Part::PathSegment(_)
+        | Part::Body(_) => None,
         Part::Claim(_) => unless(false, "JWT claims"),
         Part::Account if config.plans.identity.is_some() => unless(false, "JWT claims"),
         Part::ClientCert => unless(false, "client certificates"),

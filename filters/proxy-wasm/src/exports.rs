@@ -10,6 +10,7 @@ use levee::worker::Event;
 use crate::host::Body;
 use crate::plugins::Plugins;
 use crate::request::HostStream;
+use crate::root::Flow;
 use crate::{host, logger};
 
 const CONTINUE: u32 = 0;
@@ -75,7 +76,8 @@ extern "C" fn proxy_on_request_headers(stream: u32, _count: usize, is_end: u32) 
 extern "C" fn proxy_on_request_body(stream: u32, size: usize, is_end: u32) -> u32 {
     let chunk = HostStream::at_chunk(Body::Request, size, is_end != 0);
     match with(|plugins| plugins.on_upload(stream, Event::RequestBody, &chunk)) {
-        Some(false) => PAUSE_AND_WATERMARK,
+        Some(Flow::Pause) => PAUSE_AND_WATERMARK,
+        Some(Flow::Hold) => PAUSE,
         _ => CONTINUE,
     }
 }
@@ -85,7 +87,7 @@ extern "C" fn proxy_on_request_body(stream: u32, size: usize, is_end: u32) -> u3
 extern "C" fn proxy_on_request_trailers(stream: u32, _count: usize) -> u32 {
     let trailers = HostStream::at_headers(true);
     match with(|plugins| plugins.on_upload(stream, Event::RequestTrailers, &trailers)) {
-        Some(false) => PAUSE,
+        Some(Flow::Pause) => PAUSE,
         _ => CONTINUE,
     }
 }
@@ -100,8 +102,10 @@ extern "C" fn proxy_on_response_headers(stream: u32, _count: usize, is_end: u32)
 #[unsafe(no_mangle)]
 extern "C" fn proxy_on_response_body(stream: u32, size: usize, is_end: u32) -> u32 {
     let chunk = HostStream::at_chunk(Body::Response, size, is_end != 0);
-    with(|plugins| plugins.on_response(stream, Event::ResponseBody, &chunk));
-    CONTINUE
+    match with(|plugins| plugins.on_response(stream, Event::ResponseBody, &chunk)) {
+        Some(Flow::Hold) => PAUSE,
+        _ => CONTINUE,
+    }
 }
 
 /// Comes only for a response that has trailers.
@@ -141,6 +145,8 @@ extern "C" fn levee_interest(stream: u32) -> u32 {
     u32::from(interest.awaits_body)
         | u32::from(interest.watches_bodies) << 1
         | u32::from(interest.holds_permit) << 2
+        | u32::from(interest.watches_socket) << 3
+        | u32::from(interest.reads_frames) << 4
 }
 
 /// Comes once for every context, however it ends.

@@ -314,6 +314,16 @@ pub fn resume_request() {
     unsafe { proxy_continue_stream(HTTP_REQUEST) };
 }
 
+/// Adds bytes to a body that is on hold with nothing in its buffer, and resumes it.
+pub fn resume_with(body: Body, bytes: &[u8]) {
+    replace_chunk(body, 0, bytes);
+    unsafe { proxy_continue_stream(body as u32) };
+}
+
+pub fn reset_stream() {
+    unsafe { proxy_close_stream(HTTP_REQUEST) };
+}
+
 pub fn close_connection() {
     unsafe { proxy_close_stream(DOWNSTREAM) };
 }

@@ -6,7 +6,7 @@ use levee::{Config, StreamId};
 
 use crate::redirects::Redirects;
 use crate::request::HostStream;
-use crate::root::Root;
+use crate::root::{Flow, Root};
 use crate::{host, logger, metrics, survey, traffic_server};
 
 pub struct Plugins {
@@ -48,6 +48,7 @@ impl Plugins {
                 let is_same = |old: &Root| old.id() == root && old.digest() == new.digest();
                 if !self.roots.iter().any(is_same) {
                     self.roots.retain(|old| old.id() != root);
+                    self.roots.iter_mut().for_each(|old| old.meet(&new));
                     self.roots.push(new);
                 }
                 true
@@ -101,7 +102,7 @@ impl Plugins {
                 StreamId(id),
                 Event::RequestHeaders,
                 &HostStream::at_headers(is_end),
-            );
+            ) == Flow::Continue;
         }
         if self.refused_root == Some(root_id) {
             host::send(id, &Reply::not_started());
@@ -110,14 +111,14 @@ impl Plugins {
         true
     }
 
-    /// Takes a piece of a request's body, or its trailers. Returns whether that goes on now.
-    pub fn on_upload(&mut self, id: u32, event: Event, stream: &HostStream) -> bool {
+    /// Takes a piece of a request's body, or its trailers.
+    pub fn on_upload(&mut self, id: u32, event: Event, stream: &HostStream) -> Flow {
         self.follow_up(StreamId(id), event, stream)
     }
 
-    pub fn on_response(&mut self, id: u32, event: Event, stream: &HostStream) {
+    pub fn on_response(&mut self, id: u32, event: Event, stream: &HostStream) -> Flow {
         let original = self.redirects.on_response(id);
-        self.follow_up(StreamId(original), event, stream);
+        self.follow_up(StreamId(original), event, stream)
     }
 
     pub fn interest(&self, id: u32) -> Interest {
@@ -132,6 +133,7 @@ impl Plugins {
         let root = self.start(id).and_then(|root| self.find(root));
         root.is_none_or(|root| {
             root.on_stream_event(StreamId(id), Event::Connection, &HostStream::default())
+                == Flow::Continue
         })
     }
 
@@ -169,10 +171,9 @@ impl Plugins {
         }
     }
 
-    /// Returns whether the stream goes on.
-    fn follow_up(&mut self, id: StreamId, event: Event, stream: &HostStream) -> bool {
+    fn follow_up(&mut self, id: StreamId, event: Event, stream: &HostStream) -> Flow {
         let root = self.roots.iter_mut().find(|root| root.follows(id));
-        root.is_none_or(|root| root.on_stream_event(id, event, stream))
+        root.map_or(Flow::Continue, |root| root.on_stream_event(id, event, stream))
     }
 
     /// The root of a stream that has had no event yet.

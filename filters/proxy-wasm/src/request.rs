@@ -147,6 +147,10 @@ impl levee::Stream for HostStream {
         }
     }
 
+    fn chunk_len(&self) -> usize {
+        self.chunk.get().map_or(0, |(_, size)| size)
+    }
+
     fn replace_chunk(&self, bytes: &[u8]) {
         if let Some((body, size)) = self.chunk.get() {
             host::replace_chunk(body, size, bytes);

@@ -1,17 +1,18 @@
 //! One root context: the core's worker for one policy file, and what carries out its actions.
 
-use std::cell::LazyCell;
-use std::collections::VecDeque;
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
 
 use levee::local::Table;
 use levee::time::TICK;
 use levee::worker::{Action, Event, Interest, Setup, Step};
 use levee::{Config, Millis, Request, StreamId, Timestamp, Worker};
 
-use crate::host::{self, Shared};
+use crate::host::{self, Body, Shared};
 use crate::limiter::Limiter;
 use crate::metrics::Metrics;
-use crate::request::HostStream;
+use crate::request::{Headers, HostStream};
 use crate::survey;
 use crate::timer::{SHORTEST_PERIOD, Timer};
 use crate::uploads::Uploads;
@@ -22,13 +23,26 @@ const LINGER: Millis = Millis::MINUTE.times(10);
 /// stack ends about 300 deep. This leaves most of it to other filters. The rest go on the next ticks.
 const MAX_RELEASES_PER_CALLBACK: usize = 64;
 
+/// What becomes of the headers or the piece of a body that a callback has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Flow {
+    Continue,
+    Pause,
+    /// A pause during which a callback of the root can add to the body.
+    Hold,
+}
+
 pub struct Root {
     id: u32,
+    /// The name of its counter table, which a root that replaces it has too.
+    name: Vec<u8>,
     worker: Worker<Table<Shared>>,
     limiter: Limiter,
     metrics: Metrics,
     timer: Timer,
     uploads: Uploads,
+    /// The headers of each WebSocket's handshake, which the host no longer shows once they have gone on.
+    handshakes: BTreeMap<u32, Rc<Headers>>,
     /// The streams that the worker wants woken. Only a callback of the root may answer or resume them.
     to_wake: VecDeque<StreamId>,
     /// When the host asked this root to end.
@@ -53,6 +67,7 @@ impl Root {
         let reports_as = (is_called && !config.central.speaks_rls).then(node);
         let mut root = Root {
             id,
+            name,
             limiter: Limiter::new(&config, is_called),
             metrics: Metrics::define(&config),
             worker: Worker::new(
@@ -69,6 +84,7 @@ impl Root {
             ),
             timer: Timer::default(),
             uploads: Uploads::new(survey::always_holds_headers()),
+            handshakes: BTreeMap::new(),
             to_wake: VecDeque::new(),
             retired_at: None,
         };
@@ -93,27 +109,41 @@ impl Root {
         self.worker.interest(stream)
     }
 
-    /// Handles an event of the current stream, and returns whether the stream goes on.
-    pub fn on_stream_event(&mut self, id: StreamId, event: Event, stream: &HostStream) -> bool {
-        let now = LazyCell::new(host::now);
+    /// Takes note of a root that has just started, which may be in place of this one.
+    pub fn meet(&mut self, newer: &Root) {
+        if self.name == newer.name && self.digest() != newer.digest() {
+            self.worker.precede(&newer.worker);
+        }
+    }
+
+    /// Handles an event of the current stream.
+    pub fn on_stream_event(&mut self, id: StreamId, event: Event, stream: &HostStream) -> Flow {
+        let time = OnceCell::new();
+        let clock = || *time.get_or_init(host::now);
         if event == Event::RequestHeaders && self.worker.config().counts_certificates {
             // Envoy vouches for a certificate only on its first connection, where no request may
             // match the policy. Asking now has it remembered for the sessions that resume this one.
             stream.certificate();
         }
-        let mut step = self.handle(id, event, stream, || *now);
-        self.carry_out_actions(|| *now);
+        let mut step = self.handle(id, event, stream, clock);
+        // A piece of a body that did not need the time has left the worker nothing new to do.
+        if matches!(event, Event::RequestBody | Event::ResponseBody) && time.get().is_none() {
+            return take_step(id, &step);
+        }
+        self.carry_out_actions(clock);
         // A call can fail at once. Other requests that waited for it are left to a callback of the
         // root, because answering them from here would stall this one. Trailers are left to it too:
         // if they go on from their own callback, Envoy can drop the body that was held before them.
+        // So is a socket, whose step is meant for a stream that the host has paused.
         if event != Event::RequestTrailers
+            && !self.worker.has_socket(id)
             && self.to_wake.pop_back_if(|woken| *woken == id).is_some()
             && step == Step::Wait
         {
-            step = self.handle(id, Event::Woken, stream, || *now);
-            self.carry_out_actions(|| *now);
+            step = self.handle(id, Event::Woken, stream, clock);
+            self.carry_out_actions(clock);
         }
-        self.ensure_tick(|| *now);
+        self.ensure_tick(clock);
         take_step(id, &step)
     }
 
@@ -162,6 +192,9 @@ impl Root {
         clock: impl Fn() -> Timestamp,
     ) -> Step {
         self.uploads.restore_headers(id, stream);
+        if let Some(headers) = self.handshakes.get(&id.0) {
+            stream.use_headers(headers);
+        }
         if event == Event::RequestBody {
             self.uploads.note_chunk(id, &clock);
         }
@@ -169,10 +202,17 @@ impl Root {
         if event == Event::RequestHeaders && self.worker.holds_body(id) {
             self.uploads.open(id, stream);
         }
+        if event == Event::RequestHeaders && self.worker.has_socket(id) {
+            self.handshakes.insert(id.0, Rc::clone(stream.all_headers()));
+        } else if matches!(event, Event::ResponseHeaders | Event::End)
+            && !self.worker.has_socket(id)
+        {
+            self.handshakes.remove(&id.0);
+        }
         match step {
             Step::ReadBody if self.uploads.await_body(id, clock()) => return Step::Continue,
             Step::ReadBody | Step::Wait => {}
-            Step::Continue | Step::Respond(_) | Step::Close => self.uploads.close(id),
+            _ => self.uploads.close(id),
         }
         step
     }
@@ -203,7 +243,7 @@ impl Root {
             released += 1;
             let event = if host::act_on(id.0) { Event::Woken } else { Event::End };
             let step = self.handle(id, event, &HostStream::default(), || now);
-            if event == Event::Woken && take_step(id, &step) {
+            if event == Event::Woken && take_step(id, &step) == Flow::Continue {
                 host::resume_request();
             }
         }
@@ -232,13 +272,17 @@ impl Root {
     }
 }
 
-/// Acts in the current context, short of resuming the stream. Returns whether it goes on.
-fn take_step(id: StreamId, step: &Step) -> bool {
+/// Acts in the current context, short of resuming a stream that goes on as it is.
+fn take_step(id: StreamId, step: &Step) -> Flow {
     match step {
-        Step::Continue => return true,
+        Step::Continue => return Flow::Continue,
+        Step::Hold => return Flow::Hold,
         Step::Wait | Step::ReadBody => {}
         Step::Respond(reply) => host::send(id.0, reply),
         Step::Close => host::close_connection(),
+        Step::SendToOrigin(bytes) => host::resume_with(Body::Request, bytes),
+        Step::SendToClient(bytes) => host::resume_with(Body::Response, bytes),
+        Step::Reset => host::reset_stream(),
     }
-    false
+    Flow::Pause
 }

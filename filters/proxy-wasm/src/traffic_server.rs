@@ -13,7 +13,7 @@ thread_local! {
 /// Returns what it lacks. Its headers end at their first comma, and its cache answers unseen.
 pub fn adapt() -> &'static str {
     IS_HOST.set(true);
-    "connections,claims,certificates,calls,queues,headers,answers,bodies"
+    "connections,claims,certificates,calls,queues,headers,answers,bodies,websockets"
 }
 
 pub fn is_host() -> bool {

@@ -110,6 +110,7 @@ impl Harness {
                 Effect::Download { context, after } => {
                     self.run_after(after, thread, Event::OriginSends { context })
                 }
+                Effect::Reset { context } => self.run(thread, Event::ClientLeaves { context }),
                 Effect::Call(call) => self.send_call(thread, call),
                 Effect::RootDone { root } => self.vm(thread).delete_root(root),
             }

@@ -3,6 +3,7 @@
 mod events;
 mod failures;
 mod readings;
+mod sockets;
 
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
@@ -12,6 +13,7 @@ use levee::wire::live::Effect;
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 use rustc_hash::FxHashMap;
+pub use sockets::Socket;
 
 use crate::agenda::Agenda;
 use crate::host::{Clock, Program, Proxy};
@@ -84,9 +86,7 @@ impl Harness {
     /// Sends a request without waiting for it.
     pub fn begin(&mut self, request: impl Into<Request>) -> Ticket {
         let request = request.into();
-        let proxy = self.choose("proxy", request.proxy, self.setup.proxies);
-        let thread =
-            Thread { proxy, index: self.choose("worker", request.worker, self.setup.workers) };
+        let thread = self.choose_thread(&request);
         let (ticket, patience) = (self.next_ticket(), request.patience);
         let context = self.vm(thread).open(ticket, request, self.setup.use_remote_address);
         self.carry_out_effects(thread);
@@ -197,6 +197,11 @@ impl Harness {
 
     fn new_proxy(&mut self) -> Proxy {
         Proxy::new(self.program.clone(), Rc::clone(&self.clock), &self.setup, self.random.random())
+    }
+
+    fn choose_thread(&mut self, request: &Request) -> Thread {
+        let proxy = self.choose("proxy", request.proxy, self.setup.proxies);
+        Thread { proxy, index: self.choose("worker", request.worker, self.setup.workers) }
     }
 
     fn choose(&mut self, what: &str, asked: Option<usize>, among: usize) -> usize {

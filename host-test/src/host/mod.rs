@@ -8,6 +8,7 @@ mod profile;
 mod proxy;
 mod state;
 mod stream;
+mod tunnel;
 mod upload;
 mod vm;
 
@@ -16,4 +17,5 @@ pub use process::Clock;
 pub use profile::Host;
 pub use proxy::Proxy;
 pub use state::{Call, CallEnd, Effect};
+pub use tunnel::{Toward, Tunnel};
 pub use vm::Vm;

@@ -30,6 +30,9 @@ pub enum Effect {
     Reply {
         context: u32,
     },
+    Reset {
+        context: u32,
+    },
     Call(Call),
     /// A root context that had delayed its shutdown can now be deleted.
     RootDone {

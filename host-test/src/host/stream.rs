@@ -1,9 +1,12 @@
 //! One request as Envoy's connection manager presents it to a filter.
 
+use std::cell::RefCell;
 use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::rc::Rc;
 use std::time::Duration;
 
+use super::tunnel::Tunnel;
 use super::upload::Upload;
 use super::{metadata, pairs};
 use crate::message::Headers;
@@ -38,6 +41,8 @@ pub struct Stream {
     pub response: Response,
     /// `None` for a request with no body.
     pub upload: Option<Box<Upload>>,
+    /// `None` unless the request is a WebSocket's handshake.
+    pub tunnel: Option<Rc<RefCell<Tunnel>>>,
     /// The piece of either body that the filter is being shown.
     pub chunk: Option<Vec<u8>>,
     /// Where the headers of a local reply lie in the module's memory.
@@ -66,6 +71,7 @@ impl Stream {
             request,
             response,
             upload: (!body.is_empty()).then(|| Box::new(Upload::new(body))),
+            tunnel: None,
             chunk: None,
             reply_headers_at: None,
             use_remote_address,

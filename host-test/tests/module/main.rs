@@ -33,6 +33,7 @@ mod robustness;
 mod statuses;
 mod table;
 mod upgrades;
+mod websockets;
 
 use std::time::Duration;
 

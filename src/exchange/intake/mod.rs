@@ -31,8 +31,10 @@ pub(crate) struct Intake {
 
 impl Intake {
     pub fn new(config: &Config) -> Intake {
-        let counts_callers_here =
-            config.policies.iter().any(|policy| policy.stage() == Stage::Identified);
+        let counts_callers_here = config
+            .policies
+            .iter()
+            .any(|policy| policy.stage() == Stage::Identified && !policy.counts_messages());
         Intake {
             matcher: Matcher::new(&config.policies),
             may_undo_charges: counts_callers_here || !config.exempt.accounts.is_empty(),

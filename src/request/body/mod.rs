@@ -7,6 +7,7 @@
 mod content;
 mod fields;
 mod form;
+pub mod frames;
 mod graphql;
 mod items;
 mod json;

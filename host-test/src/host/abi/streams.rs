@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::host::stream::Phase;
-use crate::host::{Effect, pairs, profile};
+use crate::host::{Effect, Toward, pairs, profile};
 
 pub fn define(linker: &mut Linker<State>) -> Result<()> {
     linker.func_wrap(
@@ -130,14 +130,23 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
         enter(&mut call).1.context = context;
         OK
     })?;
-    linker.func_wrap("env", "proxy_continue_stream", |mut call: Call, _which: u32| {
+    linker.func_wrap("env", "proxy_continue_stream", |mut call: Call, which: u32| {
         let (_, state) = enter(&mut call);
         assert_may_release(state);
+        let forwarded = state.stream().filter(|stream| stream.response.forwarded);
+        if let Some(tunnel) = forwarded.and_then(|stream| stream.tunnel.as_ref()) {
+            tunnel.borrow_mut().toward(Toward::of(which)).resume();
+            return OK;
+        }
         state.effects.push_back(Effect::Forward { context: state.context });
         OK
     })?;
     linker.func_wrap("env", "proxy_close_stream", |mut call: Call, which: u32| {
         let (_, state) = enter(&mut call);
+        if which != DOWNSTREAM && state.stream().is_some_and(|stream| stream.tunnel.is_some()) {
+            state.effects.push_back(Effect::Reset { context: state.context });
+            return OK;
+        }
         let connection = state.stream().filter(|stream| stream.request.is_connection);
         let (DOWNSTREAM, Some(connection)) = (which, connection) else { return BAD_ARGUMENT };
         connection.phase = Phase::Replied;

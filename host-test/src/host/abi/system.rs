@@ -6,6 +6,7 @@ use rand::Rng;
 
 use super::*;
 use crate::host::Effect;
+use crate::host::Toward;
 
 pub fn define(linker: &mut Linker<State>) -> Result<()> {
     linker.func_wrap(
@@ -94,6 +95,11 @@ pub fn define(linker: &mut Linker<State>) -> Result<()> {
         "proxy_set_buffer_bytes",
         |mut call: Call, buffer: u32, start: u32, replaced: u32, bytes: u32, length: u32| {
             let (guest, state) = enter(&mut call);
+            let paused = state.stream().filter(|stream| stream.chunk.is_none());
+            if let Some(tunnel) = paused.and_then(|stream| stream.tunnel.as_ref()) {
+                tunnel.borrow_mut().toward(Toward::of(buffer)).prepend(guest.bytes(bytes, length));
+                return OK;
+            }
             let chunk = state.stream().and_then(|stream| stream.chunk.as_mut());
             let (REQUEST_BODY | RESPONSE_BODY, 0, Some(chunk)) = (buffer, start, chunk) else {
                 return BAD_ARGUMENT;

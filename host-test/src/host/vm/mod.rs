@@ -1,6 +1,7 @@
 //! One thread's instance of the module, and the order in which Envoy calls it.
 
 mod bodies;
+mod sockets;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -11,7 +12,7 @@ use wasmtime::{Instance, Store, TypedFunc, WasmParams, WasmResults};
 use super::process::{Clock, Process};
 use super::state::{CallEnd, Effect, Root, State};
 use super::stream::{Phase, Stream};
-use super::{Host, Program, pairs};
+use super::{Host, Program, Tunnel, pairs};
 use crate::{Request, Response, Ticket};
 
 const CONTINUE: u32 = 0;
@@ -160,6 +161,18 @@ impl Vm {
 
     /// Gives the module a request, and returns its context.
     pub fn open(&mut self, ticket: Ticket, request: Request, use_remote_address: bool) -> u32 {
+        self.open_with(ticket, request, use_remote_address, None)
+    }
+
+    /// The same, and with a `tunnel` the request is a WebSocket's handshake.
+    pub fn open_with(
+        &mut self,
+        ticket: Ticket,
+        request: Request,
+        use_remote_address: bool,
+        tunnel: Option<Rc<RefCell<Tunnel>>>,
+    ) -> u32 {
+        let is_end = request.body.is_empty() && tunnel.is_none();
         let (is_connection, header_count) = (request.is_connection, request.headers.len() as u32);
         if is_connection && self.connection_root == 0 {
             let policy = Rc::clone(&self.store.data().roots[&self.current_root].policy);
@@ -169,8 +182,9 @@ impl Vm {
         let leaves_at_once = request.patience == Some(Duration::ZERO);
         let first_pause = request.body.first().map(|chunk| chunk.after);
         let context = self.create_context(root, |state, id| {
-            let stream =
+            let mut stream =
                 Stream::new(ticket, root, state.clock.elapsed.get(), request, use_remote_address);
+            stream.tunnel = tunnel;
             state.streams.insert(id, stream);
             state.roots.entry(root).and_modify(|root| root.open_streams += 1);
         });
@@ -181,7 +195,7 @@ impl Vm {
         let action = match is_connection {
             true => self.on_new_connection.call(&mut self.store, context, context),
             false => {
-                let arguments = (context, header_count, first_pause.is_none().into());
+                let arguments = (context, header_count, is_end.into());
                 self.on_request_headers.call(&mut self.store, context, arguments)
             }
         };
@@ -194,6 +208,10 @@ impl Vm {
             self.state().effects.push_back(Effect::Upload { context, after });
         }
         context
+    }
+
+    pub fn has_forwarded(&mut self, context: u32) -> bool {
+        self.state().streams.get(&context).is_some_and(|stream| stream.response.forwarded)
     }
 
     /// Passes on what the module has held of a request. Once that is all of it, returns how long the
@@ -229,8 +247,15 @@ impl Vm {
         }
         stream.phase = Phase::Responding;
         let (header_count, trailer_count) = stream.field_counts();
-        let is_end = u32::from(trailer_count == 0 && stream.request.origin_body.is_empty());
+        let tunnel = stream.tunnel.clone().filter(|_| stream.response.status == 101);
+        let is_end = u32::from(
+            trailer_count == 0 && stream.request.origin_body.is_empty() && tunnel.is_none(),
+        );
         self.on_response_headers.call(&mut self.store, context, (context, header_count, is_end));
+        if let Some(tunnel) = tunnel {
+            tunnel.borrow_mut().response = Some(self.state().streams[&context].response.clone());
+            return None;
+        }
         self.go_on_responding(context)
     }
 
@@ -256,6 +281,9 @@ impl Vm {
         self.on_done.call(&mut self.store, context, context);
         self.on_delete.call(&mut self.store, context, context);
         let mut stream = self.state().streams.remove(&context)?;
+        if let Some(tunnel) = &stream.tunnel {
+            tunnel.borrow_mut().has_ended = true;
+        }
         if !stream.response.chunks.is_empty() {
             stream.response.body = String::from_utf8_lossy(&stream.response.chunks.concat()).into();
         }
