@@ -10,6 +10,7 @@ use levee_central::usage::allowance;
 
 use crate::conditions;
 use crate::describe::counted_statuses;
+use crate::describe_cost;
 
 /// Shadows, tags and policies that have ended refuse nobody, and a denial is no limit, so they are left out.
 pub fn to_markdown(config: &Config) -> String {
@@ -43,6 +44,7 @@ fn row(plan: &str, policy: &Policy) -> String {
         |routes: &[Pattern]| routes.iter().map(|route| &*route.text).collect::<Vec<_>>().join(", ");
     let phrase = |before: &str, list: String| (!list.is_empty()).then(|| format!("{before}{list}"));
     let requests = [
+        policy.counts_messages().then(|| "WebSocket messages:".into()),
         phrase("", policy.methods.join(", ")),
         phrase("", paths(&policy.routes))
             .or_else(|| policy.methods.is_empty().then(|| "All".into())),
@@ -57,11 +59,12 @@ fn row(plan: &str, policy: &Policy) -> String {
         policy.cost.routes.iter().map(|(route, cost)| format!("{} costs {cost}", route.text));
     let statuses =
         policy.count.as_ref().map(|count| counted_statuses(count, |names| names.join(", ")));
+    let each = if policy.counts_messages() { "message" } else { "request" };
     let limit = [allowance(policy)]
         .into_iter()
-        .chain(
-            (policy.cost.default != 1).then(|| format!("a request costs {}", policy.cost.default)),
-        )
+        .chain(describe_cost::published(&policy.cost).or_else(|| {
+            (policy.cost.default != 1).then(|| format!("a {each} costs {}", policy.cost.default))
+        }))
         .chain(prices)
         .chain(
             policy.cost.response_header.as_ref().map(|_| "the cost depends on the answer".into()),
@@ -71,6 +74,7 @@ fn row(plan: &str, policy: &Policy) -> String {
         Part::Ip if policy.key.prefixes.ipv4 < 32 => "network".into(),
         Part::Ip => "address".into(),
         Part::ApiKey => "API key".into(),
+        Part::Connection => "WebSocket".into(),
         Part::Global => "shared by all".into(),
         part => part.to_string(),
     });
