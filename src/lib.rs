@@ -31,6 +31,7 @@ pub mod request;
 pub mod response;
 mod sort;
 pub mod telemetry;
+pub mod terms;
 pub mod time;
 pub mod wire;
 pub mod worker;

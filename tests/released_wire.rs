@@ -232,3 +232,15 @@ fn an_optional_field_that_ends_in_an_unknown_variant_counts_as_absent() {
         Some(CallResponse::Results { results, notes, .. }) if results.len() == 1 && notes.is_empty()
     ));
 }
+
+#[test]
+fn terms_follow_an_empty_list_of_optional_units() {
+    let mut call = call_with_one_item(Purpose::Decide, wire::GRACE);
+    let without = wire::encode(&[], &call);
+    let mut terms = levee::terms::Terms::default();
+    terms.set_billing_day(Some(20));
+    call.terms = vec![(0, (&terms).into())];
+    let grown = wire::encode(&[], &call);
+    assert_eq!(grown, [&without[..], &[0, 1, 0, 0, 1, 20, 0]].concat());
+    assert_eq!(Call::decode(&grown).unwrap().terms, call.terms);
+}

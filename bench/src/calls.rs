@@ -52,6 +52,7 @@ impl Caller {
             items: keys.map(item).collect(),
             grace: wire::GRACE,
             optional_units: Vec::new(),
+            terms: Vec::new(),
         };
         let request =
             Request::new("POST", wire::PATH).header("authorization", format!("Bearer {TOKEN}"));

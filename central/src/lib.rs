@@ -22,6 +22,7 @@ pub mod live;
 pub mod markup;
 pub mod summary;
 mod throttle;
+mod time_zones;
 mod token;
 pub mod usage;
 
@@ -39,6 +40,7 @@ pub use frontend::rls;
 #[cfg(feature = "server")]
 pub use frontend::server;
 pub use limiter::{Limiter, Rejection};
+pub use time_zones::parse_policy_file;
 
 /// Locks a mutex even if it is poisoned, because a panic in one call must not fail all later calls.
 fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -2,13 +2,15 @@
 
 use std::path::Path;
 use std::pin::pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use levee::account::{Account, AccountId, TierId};
+use levee::terms::Terms;
 use levee::wire::{Call, CounterResult, Credential, Hit, Item, Principal, Purpose};
 use levee::{Config, Millis, Timestamp};
 use levee_central::backend::Backend;
-use levee_central::directory::KeyFile;
+use levee_central::directory::{Accounts, KeyFile};
 use levee_central::{Ledger, Limiter, Period, Retention, Store};
 use tempfile::TempDir;
 
@@ -219,4 +221,59 @@ fn a_request_brings_the_usage_of_format_1_into_the_ledger_once() {
     spend(&limiter, 1, JANUARY);
     assert_eq!(used(&limiter), [12]);
     assert_eq!(periods(&limiter, "bucket", Period::used), [12]);
+}
+
+#[test]
+fn the_open_period_follows_a_changed_billing_day_even_if_all_is_refused() {
+    let limiter = in_memory(&QUOTA.replace("month", "billing_month"));
+    let bill_on = |day: u8| {
+        let keys = format!(
+            r#"{{"keys": [{{"key": "k", "account": "0", "tier": "pro"}}],
+                "accounts": {{"0": {{"billing_day": {day}, "limits": {{"quota": 50}}}}}}}}"#
+        );
+        limiter.set_accounts(Accounts::File(Arc::new(KeyFile::parse(keys.as_bytes()).unwrap())));
+    };
+    let on = |month: Timestamp, day: u64| month + Millis::DAY.times(day - 1);
+    bill_on(20);
+    spend(&limiter, 50, on(JANUARY, 22));
+    bill_on(25);
+    assert!(spend(&limiter, 1, on(FEBRUARY, 10)).status.refuses());
+    spend(&limiter, 7, on(FEBRUARY, 25));
+    assert_eq!(
+        periods(&limiter, "quota", |one| (one.start(), one.end(), one.used(), one.limit())),
+        [
+            (on(JANUARY, 20), on(FEBRUARY, 25), 50, Some(50)),
+            (on(FEBRUARY, 25), on(MARCH, 25), 7, Some(50))
+        ]
+    );
+}
+
+#[test]
+fn a_period_begins_in_the_month_that_its_time_zone_has() {
+    let limiter = in_memory(&QUOTA.replace('}', r#", "time_zone": "Asia/Tokyo"}"#));
+    spend(&limiter, 1, FEBRUARY);
+    assert_eq!(
+        periods(&limiter, "quota", |one| (one.start(), one.month())),
+        [(FEBRUARY - Millis::HOUR.times(9), Some((2027, 2)))]
+    );
+}
+
+#[test]
+fn a_token_gives_the_ledger_its_account_s_name() {
+    let file = format!(r#"{{"identity": {{"account": "claim:sub"}}, "policies": [{QUOTA}]}}"#);
+    let limiter =
+        Limiter::new(Config::parse(file.as_bytes()).unwrap(), Store::in_memory(1), "token");
+    let account = Account { id: AccountId::of(b"0"), tier: TierId::of(b"pro") };
+    let principal = Principal { credential: Credential::Account(account), address: None };
+    let mut terms = Terms::default();
+    terms.set_name(b"0");
+    let call = Call {
+        digest: limiter.digest(),
+        items: vec![Item { principal, purpose: Purpose::Renew, request: 0, hits: Vec::new() }],
+        terms: vec![(0, (&terms).into())],
+        ..Call::default()
+    };
+    limiter.respond(&call, &KeyFile::default().resolve(&call.items), JANUARY).unwrap();
+    spend(&limiter, 1, JANUARY);
+    assert_eq!(ledger(&limiter, "quota").account_name(), Some("0"));
 }

@@ -1,11 +1,12 @@
 //! Finds accounts' names in a keys file, so that output can show a name in place of a hash.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use levee::Config;
-use levee::account::AccountId;
+use levee::account::{Account, AccountId};
+use levee::config::Fault;
 use levee::request::key::{Part, account_label};
+use levee::{Config, Policy};
 use levee_central::directory::KeyFile;
 use serde_json::Value;
 
@@ -44,6 +45,7 @@ impl AccountNames {
 /// Prints a note for each account that the policy file names and `keys` lacks, as it may be mistyped.
 /// A `Config` keeps only the hashes of overridden accounts, so their names come from `text`.
 pub fn note_unknown(config: &Config, text: &[u8], keys: &KeyFile, keys_path: &Path) {
+    note_unusable_terms(config, keys, keys_path);
     if !config.needs_key_directory() {
         return;
     }
@@ -66,6 +68,45 @@ pub fn note_unknown(config: &Config, text: &[u8], keys: &KeyFile, keys_path: &Pa
     }
     if unknown.len() > NOTES_SHOWN {
         eprintln!("{path}: note: and {} more", unknown.len() - NOTES_SHOWN);
+    }
+}
+
+/// Prints a note for each thing in the keys file's `accounts` that has no effect under this policy file.
+fn note_unusable_terms(config: &Config, keys: &KeyFile, keys_path: &Path) {
+    let path = keys_path.display();
+    // Many accounts tend to share a mistake, so each is shown once, with the first account that has it.
+    let mut problems: BTreeMap<String, (&str, usize)> = BTreeMap::new();
+    let has_billing_month = config.policies.iter().any(Policy::has_billing_month);
+    for (name, terms) in keys.accounts_with_terms() {
+        let id = AccountId::of(name.as_bytes());
+        let tier = keys.holder(id).and_then(|(_, tier)| tier);
+        let mut own = config.unusable_terms(terms, tier.map(|tier| Account { id, tier }));
+        if config.plans.identity.is_some() {
+            own = vec!["with \"identity\", terms come from claims and not from this file".into()];
+        } else if terms.billing_day() > 1 && !has_billing_month {
+            own.push(
+                "it has a \"billing_day\", but no policy has the window \"billing_month\"".into(),
+            );
+        }
+        for problem in own {
+            let (first, accounts) = problems.entry(problem).or_insert((name, 0));
+            (*first, *accounts) = (name.min(*first), *accounts + 1);
+        }
+    }
+    let unusable = problems.iter().map(|(problem, (first, accounts))| {
+        let others =
+            if *accounts > 1 { format!(" and {} more", accounts - 1) } else { String::new() };
+        format!("{path}: note: ignored for the account {first:?}{others}: {problem}")
+    });
+    let keyless = keys.keyless_accounts();
+    let places = keyless.listed.iter().map(|Fault { line, column, message, .. }| {
+        format!("{path}:{line}:{column}: note: {message}")
+    });
+    for note in unusable.chain(places).take(NOTES_SHOWN) {
+        eprintln!("{note}");
+    }
+    if let Some(more @ 1..) = (problems.len() + keyless.count()).checked_sub(NOTES_SHOWN) {
+        eprintln!("{path}: note: and {more} more");
     }
 }
 

@@ -141,9 +141,14 @@ fn coverage(policy: &Policy) -> String {
 
 fn allowance(policy: &Policy, rule: &Rule, unit: &str) -> String {
     let Rule { limit, window, .. } = rule;
+    let time_zone = policy.time_zone.as_deref();
     let words = match (rule.algorithm, window) {
         _ if *limit == 0 => return "Refuses them all.".into(),
-        (_, Window::Month) => "in each calendar month, UTC".into(),
+        (_, Window::Month) => format!("in each calendar month, {}", time_zone.unwrap_or("UTC")),
+        (_, Window::BillingMonth) => {
+            format!("in each month from the account's billing day, {}", time_zone.unwrap_or("UTC"))
+        }
+        _ if let Some(zone) = time_zone => format!("in each {window}, from midnight in {zone}"),
         (Algorithm::FixedWindow, _) => format!("in each {window}, aligned to the clock"),
         (Algorithm::SlidingCounter, _) => format!("per sliding {window}"),
         (Algorithm::SlidingLog, _) => format!("in any {window}"),
@@ -267,6 +272,16 @@ fn describe_plans(config: &Config) -> impl Iterator<Item = String> {
             .needs_key_directory()
             .then(|| "A caller's account and tier come from the key directory (--keys).".into()),
     };
+    let claimed_terms = plans.identity.iter().flat_map(|claims| {
+        let day = claims
+            .billing_day
+            .iter()
+            .map(|claim| format!(" Its billing day is the claim {claim}."));
+        day.chain(
+            claims.limits.iter().map(|claim| format!(" Its own limits are in the claim {claim}.")),
+        )
+    });
+    let source = source.map(|source| source + &claimed_terms.collect::<String>());
     let anonymous = plans.anonymous_tier.and_then(|tier| plans.tiers.get(&tier));
     let anonymous = anonymous.map(|tier| {
         format!("Callers with no account, or a tier that no policy names, get the tier {tier}.")

@@ -37,7 +37,7 @@ impl PolicyFile {
     /// Works like [`PolicyFile::load`], but reads from any source. Messages refer to the source as
     /// `name`.
     pub fn read(name: &Path, source: impl Read) -> Result<PolicyFile> {
-        let (config, bytes) = read(name, source, MAX_FILE_BYTES, Config::parse)?;
+        let (config, bytes) = read(name, source, MAX_FILE_BYTES, levee_central::parse_policy_file)?;
         for note in &config.notes {
             eprintln!("{}: note: {}", place(name, note), note.message);
         }
@@ -48,7 +48,8 @@ impl PolicyFile {
         Ok(PolicyFile { text, has_comments, config })
     }
 
-    /// Loads the keys that go with this file, and prints a note for each account that they lack.
+    /// Loads the keys that go with this file, and prints a note for each account that they lack,
+    /// and for each of their terms that has no effect.
     pub fn load_keys(&self, path: &Path) -> Result<(KeyFile, Vec<u8>)> {
         let (keys, bytes) = load_keys(path)?;
         accounts::note_unknown(&self.config, self.text.as_bytes(), &keys, path);

@@ -62,6 +62,7 @@ fn row(plan: &str, policy: &Policy) -> String {
     let each = if policy.counts_messages() { "message" } else { "request" };
     let limit = [allowance(policy)]
         .into_iter()
+        .chain(policy.time_zone.as_ref().map(|zone| format!("renews at midnight in {zone}")))
         .chain(describe_cost::published(&policy.cost).or_else(|| {
             (policy.cost.default != 1).then(|| format!("a {each} costs {}", policy.cost.default))
         }))

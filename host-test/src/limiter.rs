@@ -69,7 +69,8 @@ impl Central {
     }
 
     pub fn set_policy(&mut self, file: &[u8]) -> Result<(), Rejected> {
-        let config = Config::parse(file).map_err(|errors| Rejected(errors.to_string()))?;
+        let config = levee_central::parse_policy_file(file)
+            .map_err(|errors| Rejected(errors.to_string()))?;
         if let Some(limiter) = &self.limiter {
             limiter.reload(config.clone());
         }
@@ -79,7 +80,7 @@ impl Central {
 
     pub fn set_keys(&mut self, file: &[u8]) -> Result<(), Rejected> {
         self.directory.keys =
-            KeyFile::parse(file).map_err(|errors| Rejected(errors.to_string()))?;
+            KeyFile::parse(file).map_err(|errors| Rejected(errors.to_string()))?.into();
         Ok(())
     }
 
@@ -177,6 +178,7 @@ impl Central {
             limiter.summary().trim(now);
         }
         limiter.follow_rules(now);
+        limiter.set_accounts(self.directory.accounts());
         let mut serve = || -> Result<Vec<u8>, Rejection> {
             limiter.authorize(call.authorization.as_bytes())?;
             match &*call.path {

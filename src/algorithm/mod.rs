@@ -8,6 +8,7 @@ mod concurrency;
 mod fixed_window;
 mod holders;
 mod penalty;
+mod period;
 mod sliding_counter;
 mod sliding_log;
 mod token_bucket;
@@ -23,6 +24,7 @@ use token_bucket::TokenBucket;
 
 use crate::{Millis, Timestamp};
 pub use penalty::{Offences, Penalty};
+pub use period::{Cadence, Period, date_of};
 pub use window::Window;
 
 /// The number type of limits and costs. A request costs one unit unless its policy sets a cost.

@@ -1,12 +1,10 @@
 //! The periods that limits are counted over.
 
 use core::fmt;
-use core::num::NonZeroU64;
+use core::num::{NonZeroU16, NonZeroU64};
 use core::ops::Range;
 
-use jiff::civil::Date;
-use jiff::tz::Offset;
-
+use super::{Cadence, Period};
 use crate::{Millis, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,6 +13,10 @@ pub enum Window {
     Every(NonZeroU64),
     /// A calendar month in UTC.
     Month,
+    /// A month that starts on an account's billing day. Until a counter's [`Period`] takes its place, that is the 1st.
+    BillingMonth,
+    /// What a window with a time zone or a billing day is for one counter, at present.
+    Period(Period),
 }
 
 impl Window {
@@ -26,7 +28,34 @@ impl Window {
     pub fn length(self) -> Millis {
         match self {
             Window::Every(length) => Millis(length.get()),
-            Window::Month => Millis::DAY.times(31),
+            Window::Month | Window::BillingMonth => Millis::DAY.times(31),
+            Window::Period(Period { cadence: Cadence::Days(days), .. }) => {
+                Millis::DAY.times(days.get().into())
+            }
+            Window::Period(_) => Millis::DAY.times(31),
+        }
+    }
+
+    /// `None` if the window is not made of whole days.
+    pub fn cadence(self) -> Option<Cadence> {
+        match self {
+            Window::Every(length) if length.get().is_multiple_of(Millis::DAY.0) => {
+                let days = u16::try_from(length.get() / Millis::DAY.0).ok()?;
+                NonZeroU16::new(days).map(Cadence::Days)
+            }
+            Window::Every(_) => None,
+            Window::Month => Some(Cadence::Month),
+            Window::BillingMonth => Some(Cadence::BillingMonth),
+            Window::Period(period) => Some(period.cadence),
+        }
+    }
+
+    /// The nearest window that needs no time zone and no billing day.
+    pub fn in_utc(self) -> Window {
+        match self.cadence() {
+            Some(Cadence::BillingMonth) => Window::Month,
+            Some(cadence) => cadence.window(),
+            None => self,
         }
     }
 
@@ -37,18 +66,13 @@ impl Window {
                 let start = time - Millis(time.0 % length);
                 start..start + self.length()
             }
-            // The calendar library ends in the year 9999, so any later time is in one endless window.
-            Window::Month => month_around(time).unwrap_or(time..Timestamp(u64::MAX)),
+            Window::Month | Window::BillingMonth => {
+                let Period { start, end, .. } = Cadence::Month.period_at(time, 1, 0);
+                start..end
+            }
+            Window::Period(period) => period.around(time),
         }
     }
-}
-
-fn month_around(time: Timestamp) -> Option<Range<Timestamp>> {
-    let instant = jiff::Timestamp::from_millisecond(i64::try_from(time.0).ok()?).ok()?;
-    let date: Date = Offset::UTC.to_datetime(instant).date();
-    let midnight = time - Millis(time.0 % Millis::DAY.0);
-    let start = midnight - Millis::DAY.times(u64::try_from(date.day() - 1).ok()?);
-    Some(start..start + Millis::DAY.times(u64::try_from(date.days_in_month()).ok()?))
 }
 
 impl fmt::Display for Window {
@@ -56,6 +80,8 @@ impl fmt::Display for Window {
         match self {
             Window::Every(_) => self.length().fmt(f),
             Window::Month => f.write_str("month"),
+            Window::BillingMonth => f.write_str("billing_month"),
+            Window::Period(period) => period.cadence.window().fmt(f),
         }
     }
 }

@@ -9,6 +9,7 @@ use super::unreported::{Unreported, UnreportedUsage};
 use crate::algorithm::{Rule, Units};
 use crate::config::{Action, Config, Policy, Settlement};
 use crate::prelude::*;
+use crate::recent::Recent;
 use crate::request::StreamId;
 use crate::telemetry::{Stat, Stats};
 use crate::time::{Millis, Timestamp};
@@ -18,6 +19,9 @@ use crate::wire::{
 
 /// How often what the limiter could not take is sent again.
 const RETRY_INTERVAL: Millis = Millis::SECOND;
+
+/// The most counters whose rules of their own are sure to be remembered.
+const OWN_RULES: usize = 28_672;
 
 /// What the limiter has charged a request under one policy.
 #[derive(Clone, Copy)]
@@ -62,10 +66,14 @@ impl CentralPermit {
     }
 }
 
+/// The rules that the policy file cannot give, because they come from an account's terms or have a period.
+type OwnRules = Recent<CounterRef, Rule>;
+
 pub struct Backlog {
     config: Rc<Config>,
     outbox: Outbox,
     unreported: UnreportedUsage,
+    own_rules: OwnRules,
     late: LateCharges,
     /// Whether something should go without waiting for a tick.
     is_urgent: bool,
@@ -79,6 +87,7 @@ impl Backlog {
             config,
             outbox: Outbox::default(),
             unreported: UnreportedUsage::default(),
+            own_rules: Recent::new(OWN_RULES),
             late: LateCharges::default(),
             is_urgent: false,
             retried_at: Timestamp::default(),
@@ -88,6 +97,14 @@ impl Backlog {
 
     pub(super) fn set_config(&mut self, config: Rc<Config>) {
         self.config = config;
+    }
+
+    /// Takes the rule that a request was counted by. It tells which usage can be reported as one sum,
+    /// and how long that is worth reporting.
+    pub fn note_rule(&mut self, counter: CounterRef, rule: Rule) {
+        if rule_of(&self.config, &self.own_rules, &counter) != Some(rule) {
+            self.own_rules.insert(counter, rule);
+        }
     }
 
     /// Has an item sent with the next call, or at the next tick.
@@ -118,7 +135,7 @@ impl Backlog {
             !self.config.central.speaks_rls && (receipt.is_some() || policy.falls_back_locally());
         if spent.units > charged.units
             && is_owed
-            && let Some(rule) = rule_of(&self.config, &counter)
+            && let Some(rule) = rule_of(&self.config, &self.own_rules, &counter)
         {
             // A cost that the response has just revealed should count before the client's next request.
             self.is_urgent |= policy.settlement == Settlement::OnResponse;
@@ -153,7 +170,7 @@ impl Backlog {
         is_limiter_healthy: bool,
         now: Timestamp,
     ) {
-        let rule = rule_of(&self.config, &permit.counter);
+        let rule = rule_of(&self.config, &self.own_rules, &permit.counter);
         let is_fresh = permit
             .asked_at
             .zip(rule)
@@ -235,7 +252,7 @@ impl Backlog {
         if matches!(item.purpose, Purpose::Charge(_)) {
             for hit in &item.hits {
                 let counter = CounterRef::of(item.principal, hit);
-                if let Some(rule) = rule_of(&self.config, &counter) {
+                if let Some(rule) = rule_of(&self.config, &self.own_rules, &counter) {
                     self.unreported.retry_later(
                         Unreported { counter, units: hit.cost, spent_at: date },
                         rule,
@@ -282,13 +299,17 @@ impl Backlog {
     fn make_retries_due(&mut self, now: Timestamp) {
         self.retried_at = now;
         self.outbox.make_retries_due(now);
-        self.unreported.make_retries_due(|counter| rule_of(&self.config, counter), now);
+        self.unreported
+            .make_retries_due(|counter| rule_of(&self.config, &self.own_rules, counter), now);
     }
 }
 
-fn rule_of(config: &Config, counter: &CounterRef) -> Option<Rule> {
+fn rule_of(config: &Config, own_rules: &OwnRules, counter: &CounterRef) -> Option<Rule> {
+    if let Some(rule) = own_rules.get(counter) {
+        return Some(*rule);
+    }
     let policy = config.policies.get(counter.policy)?;
-    config.plans.rule_for(policy, counter.principal.credential.account()).or(policy.shape())
+    config.plans.rule_for(policy, counter.principal.credential.account(), None).or(policy.shape())
 }
 
 /// What a late response says that one hit was charged. `None` if its policy does not count the request.

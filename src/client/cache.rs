@@ -6,15 +6,16 @@ use alloc::rc::Rc;
 use super::identities::Identities;
 use super::leases::{Grant, Leases, Renewal};
 use super::protocol::ItemReply;
-use super::{Backlog, Surroundings};
-use crate::account::{Identity, KeyHash, Subject};
-use crate::algorithm::{Algorithm, Meter, Units, Usage};
+use super::{Backlog, KnownTerms, Surroundings};
+use crate::account::{AccountId, Identity, KeyHash, Subject};
+use crate::algorithm::{Algorithm, Meter, Rule, Units, Usage, Window};
 use crate::config::{Config, Policy};
 use crate::decision::LimitStatus;
 use crate::hash::Hashed;
 use crate::local::{Counter, CounterStore, LocalLimiter, Owner, RefusalCache, is_lasting};
 use crate::prelude::*;
 use crate::telemetry::PolicyStat;
+use crate::terms::Terms;
 use crate::time::{Millis, Timestamp};
 use crate::wire::{CounterRef, CounterResult, Credential, Hit, Item, Note, Principal, Purpose};
 
@@ -35,6 +36,7 @@ struct Refusal {
 pub struct Cache {
     config: Rc<Config>,
     identities: Identities,
+    terms: KnownTerms,
     leases: Leases,
     refusals: RefusalCache<CounterKey, Refusal>,
 }
@@ -44,6 +46,7 @@ impl Cache {
         Cache {
             config,
             identities: Identities::new(),
+            terms: KnownTerms::new(),
             leases: Leases::new(),
             refusals: RefusalCache::new(),
         }
@@ -51,6 +54,14 @@ impl Cache {
 
     pub(super) fn set_config(&mut self, config: Rc<Config>) {
         self.config = config;
+    }
+
+    pub fn terms(&self) -> &KnownTerms {
+        &self.terms
+    }
+
+    pub(super) fn set_terms(&mut self, account: AccountId, terms: Option<Rc<Terms>>) {
+        self.terms.set(account, terms);
     }
 
     /// Who a caller is. `None` if only the limiter can tell.
@@ -159,12 +170,22 @@ impl Cache {
         sent_at: Timestamp,
         around: &mut Surroundings<impl CounterStore>,
     ) {
-        let identity = match (&reply.result, reply.note) {
+        let identity = match (&reply.result, &reply.note) {
             (Ok(result), _) if !result.is_guess => Some(result.identity),
-            (_, Some(Note::Identified(identity))) => Some(identity),
+            (_, Some(Note::Identified(identity))) => Some(*identity),
             _ => None,
         };
         if let (Some(identity), Some(key)) = (identity, item.principal.credential.key()) {
+            if let Some(account) = identity.account {
+                // A key in steady use whose account still has no terms has nothing to tell the other workers.
+                let is_as_before = reply.terms.is_none()
+                    && self.terms.of(Some(account)).is_none()
+                    && self.identities.get(&key, around.now).is_some();
+                if !is_as_before {
+                    around.local.share_terms(account.id, reply.terms.as_deref(), around.now);
+                    self.terms.set(account.id, reply.terms.clone());
+                }
+            }
             self.identities.insert(key, identity, sent_at);
             around.local.store().remember_identity(&key, identity, around.now);
         }
@@ -193,8 +214,15 @@ impl Cache {
             }
             if policy.falls_back_locally()
                 && !policy.holds_permits()
-                && let Some(rule) = config.plans.rule_for(policy, account)
+                && let Some(mut rule) =
+                    config.plans.rule_for(policy, account, self.terms.of(account))
             {
+                if let Window::Period(period) = counter.status.window
+                    && policy.has_calendar()
+                {
+                    around.local.share_period(policy, owner, period, now);
+                    rule = Rule { window: Window::Period(period), ..rule };
+                }
                 // A copy that was written in the millisecond in which a refund left is older than the refund.
                 let newer_from = if is_refund { sent_at + Millis(1) } else { sent_at };
                 let local_counter = around.local.counter(policy, rule, owner);

@@ -9,6 +9,7 @@ mod breaker;
 mod cache;
 mod calls;
 mod identities;
+mod known_terms;
 mod late;
 mod leases;
 mod lookups;
@@ -28,17 +29,19 @@ use breaker::CircuitBreaker;
 pub(crate) use cache::Cache;
 pub use calls::{Call, CallId};
 use calls::{CallKind, Calls, OpenCall};
+pub(crate) use known_terms::KnownTerms;
 pub(crate) use leases::Grant;
 use lookups::Lookups;
 use protocol::{ItemReply, Protocol, Reply};
 pub(crate) use side_calls::{SideCall, SideCalls};
 
-use crate::account::{Identity, KeyHash};
+use crate::account::{AccountId, Identity, KeyHash};
 use crate::config::Config;
 use crate::local::{CounterStore, LocalLimiter};
 use crate::prelude::*;
 use crate::request::StreamId;
 use crate::telemetry::{Stat, Stats};
+use crate::terms::Terms;
 use crate::time::{Millis, TICK, Timestamp};
 use crate::wire::{Credential, Failure, Item, ItemResult, MAX_ITEMS, Note, Purpose};
 
@@ -146,6 +149,15 @@ impl CentralClient {
         &self.cache
     }
 
+    pub fn terms(&self) -> &KnownTerms {
+        self.cache.terms()
+    }
+
+    /// Takes an account's terms from a token, or from what other workers have heard.
+    pub fn set_terms(&mut self, account: AccountId, terms: Option<Terms>) {
+        self.cache.set_terms(account, terms.map(Rc::new));
+    }
+
     pub fn backlog(&mut self) -> &mut Backlog {
         &mut self.backlog
     }
@@ -238,7 +250,7 @@ impl CentralClient {
         }
         let open = self.next_charges(is_tick, now).or_else(|| self.next_probe(is_tick, now))?;
         stats.add(Stat::Call, 1);
-        let (path, body, form) = self.protocol.encode(&open.items, now);
+        let (path, body, form) = self.protocol.encode(&open.items, self.cache.terms(), now);
         let id = self.calls.open(OpenCall { form, ..open }, now);
         Some(Call { id, path, body, timeout: self.config.central.call_timeout() })
     }
@@ -386,8 +398,11 @@ impl CentralClient {
         for item in requests.collect::<Vec<_>>().into_iter().rev() {
             self.waiting.push_front(item);
         }
-        let ask_again =
-            || ItemReply { result: Err(Failure::NotApplied), note: Some(Note::LookupRunning) };
+        let ask_again = || ItemReply {
+            result: Err(Failure::NotApplied),
+            note: Some(Note::LookupRunning),
+            terms: None,
+        };
         self.distribute(open, is_late, core::iter::repeat_with(ask_again), around);
         self.backlog.retry_now(around.now);
     }
@@ -408,7 +423,7 @@ impl CentralClient {
         self.distribute(
             open,
             is_late,
-            core::iter::repeat_with(|| ItemReply { result: Err(failure), note: None }),
+            core::iter::repeat_with(|| ItemReply { result: Err(failure), note: None, terms: None }),
             around,
         );
         // A late call has had its effect on the breaker, and the limiter may have recovered since.

@@ -3,11 +3,12 @@
 use alloc::borrow::Cow;
 use alloc::rc::Rc;
 
-use super::CallError;
+use super::{CallError, KnownTerms};
 use crate::account::Identity;
 use crate::config::{Config, Tiers};
 use crate::prelude::*;
 use crate::telemetry::{Stat, Stats};
+use crate::terms::Terms;
 use crate::time::{Millis, Timestamp};
 use crate::wire::{
     self, CallResponse, CounterResult, Failure, Item, ItemResult, MAX_ITEMS, Note, rls,
@@ -21,6 +22,8 @@ const DOWNGRADE_LASTS: Millis = Millis::MINUTE;
 pub struct ItemReply {
     pub result: Result<ItemResult, Failure>,
     pub note: Option<Note>,
+    /// Those of the account that the item's key belongs to.
+    pub terms: Option<Rc<Terms>>,
 }
 
 impl ItemReply {
@@ -79,7 +82,12 @@ impl Protocol {
     }
 
     /// Returns the call's path, its body and its form.
-    pub fn encode(&mut self, items: &[Item], now: Timestamp) -> (&'static str, Vec<u8>, Form) {
+    pub fn encode(
+        &mut self,
+        items: &[Item],
+        terms: &KnownTerms,
+        now: Timestamp,
+    ) -> (&'static str, Vec<u8>, Form) {
         if self.config.central.speaks_rls {
             let body = items.first().and_then(|item| self.encode_rls(item));
             return (
@@ -107,6 +115,7 @@ impl Protocol {
             } else {
                 Vec::new()
             },
+            terms: if form.has_additions { terms.for_call(items) } else { Vec::new() },
         };
         (wire::PATH, wire::encode(&[], &call), form)
     }
@@ -136,7 +145,9 @@ impl Protocol {
             };
             let results = items.iter().map(|item| self.decode_rls(item, status, stats));
             return Reply::Results(
-                results.map(|result| ItemReply { result: Ok(result), note: None }).collect(),
+                results
+                    .map(|result| ItemReply { result: Ok(result), note: None, terms: None })
+                    .collect(),
             );
         }
         match wire::decode(body) {
@@ -154,8 +165,14 @@ impl Protocol {
                 }
                 let mut notes = notes.into_iter().peekable();
                 let reply = |(index, result)| {
-                    let note = notes.next_if(|(item, _)| *item == index).map(|(_, note)| note);
-                    ItemReply { result, note }
+                    let mut reply = ItemReply { result, note: None, terms: None };
+                    while let Some((_, note)) = notes.next_if(|(item, _)| *item == index) {
+                        match note {
+                            Note::Terms(terms) => reply.terms = Some(Rc::new((&terms).into())),
+                            note => reply.note = Some(note),
+                        }
+                    }
+                    reply
                 };
                 Reply::Results(results.into_iter().enumerate().map(reply).collect())
             }

@@ -7,9 +7,9 @@ use super::calls::{Call, CallId};
 use crate::prelude::*;
 use crate::request::StreamId;
 use crate::time::Millis;
-use crate::wire;
 use crate::wire::live::{RULES_PATH, RulesQuestion};
 use crate::wire::report::{REPORT_PATH, Report, USAGE_PATH, UsageQuestion};
+use crate::wire::{self, TermsForm};
 
 /// No request waits for a report, so it can have longer than a decision.
 const REPORT_TIMEOUT: Millis = Millis(2_000);
@@ -30,7 +30,7 @@ pub enum SideCall {
 #[derive(Default)]
 pub struct SideCalls {
     open: Vec<(CallId, SideCall)>,
-    questions: VecDeque<(StreamId, UsageQuestion)>,
+    questions: VecDeque<(StreamId, UsageQuestion, Option<TermsForm>)>,
     last_number: u32,
 }
 
@@ -58,10 +58,15 @@ impl SideCalls {
     }
 
     /// Returns false if too many questions wait already.
-    pub fn ask_usage(&mut self, stream: StreamId, question: UsageQuestion) -> bool {
+    pub fn ask_usage(
+        &mut self,
+        stream: StreamId,
+        question: UsageQuestion,
+        terms: Option<TermsForm>,
+    ) -> bool {
         let has_room = self.questions.len() < MAX_WAITING_QUESTIONS;
         if has_room {
-            self.questions.push_back((stream, question));
+            self.questions.push_back((stream, question, terms));
         }
         has_room
     }
@@ -75,12 +80,12 @@ impl SideCalls {
         {
             return None;
         }
-        let (stream, question) = self.questions.pop_front()?;
+        let (stream, question, terms) = self.questions.pop_front()?;
         let id = self.open(SideCall::UsagePage(stream));
         Some(Call {
             id,
             path: USAGE_PATH,
-            body: wire::encode(&[], &question),
+            body: wire::encode_question(&question, terms.as_ref()),
             timeout: question.timeout,
         })
     }
@@ -92,7 +97,7 @@ impl SideCalls {
 
     /// Gives up the questions that have not been sent, and returns their streams.
     pub fn take_waiting(&mut self) -> Vec<StreamId> {
-        self.questions.drain(..).map(|(stream, _)| stream).collect()
+        self.questions.drain(..).map(|(stream, ..)| stream).collect()
     }
 
     fn open(&mut self, purpose: SideCall) -> CallId {

@@ -19,6 +19,12 @@ const EXAMPLES: &str =
 
 pub fn window(node: Node) -> Option<Window> {
     let text = node.as_text().unwrap_or_default().trim().to_ascii_lowercase();
+    if text == "billing_month" {
+        return Some(Window::BillingMonth);
+    }
+    if text.starts_with("bill") {
+        return node.fault("is not a length of time; did you mean \"billing_month\"?");
+    }
     let (count, unit) = split_while(&text, |c| c.is_ascii_digit() || c == ' ');
     if is_one_of(unit, &MONTH) {
         return match count.trim() {

@@ -3,6 +3,7 @@
 mod abuse;
 mod body;
 mod body_cost;
+mod calendar;
 mod callers;
 mod condition;
 mod connections;
@@ -17,6 +18,7 @@ mod matching;
 mod name;
 mod neighbours;
 mod overrides;
+mod own_limits;
 mod plan_fields;
 mod plans;
 mod policy;
@@ -28,6 +30,7 @@ mod template;
 mod unit;
 
 pub use body_cost::{BodyCost, LlmCost};
+pub use calendar::ZoneCheck;
 pub use callers::{CallerList, network};
 pub use fault::{Fault, Faults, quoted, suggestion};
 use json::{Node, Object};
@@ -145,19 +148,25 @@ impl Config {
         }
     }
 
+    /// Takes any name for a time zone.
     pub fn parse(file: &[u8]) -> Result<Config, Faults> {
         Config::parse_for_host(file, "")
     }
 
     /// `lacks` names what the host cannot do, as in `hosts.rs`. A field that needs any of it is a fault.
     pub fn parse_for_host(file: &[u8], lacks: &str) -> Result<Config, Faults> {
-        let (config, notes) =
-            json::read(file, MAX_FILE_BYTES, |root| read(&root.object(FILE_FIELDS)?, lacks))?;
+        Config::parse_with(file, lacks, |_| None)
+    }
+
+    pub fn parse_with(file: &[u8], lacks: &str, check_zone: ZoneCheck) -> Result<Config, Faults> {
+        let (config, notes) = json::read(file, MAX_FILE_BYTES, |root| {
+            read(&root.object(FILE_FIELDS)?, lacks, check_zone)
+        })?;
         Ok(Config { notes: notes.listed, ..config })
     }
 }
 
-fn read(file: &Object, lacks: &str) -> Option<Config> {
+fn read(file: &Object, lacks: &str, check_zone: ZoneCheck) -> Option<Config> {
     let policies = match file.get("deny").or(file.get("connections")) {
         Some(_) => file.optional("policies", vec![], policy_entry::policies),
         None => file.require("policies").and_then(policy_entry::policies),
@@ -211,6 +220,7 @@ fn read(file: &Object, lacks: &str) -> Option<Config> {
         notes: vec![],
     };
     reject_unused_fields(file, &config);
+    calendar::reject_unusable(file, &config, check_zone);
     plan_fields::reject_unchecked_api_keys(file, &config);
     if !lacks.is_empty() {
         hosts::reject_unsupported_fields(file, &config, lacks);

@@ -111,7 +111,8 @@ fn slug(text: &str) -> String {
         .unwrap_or("root".into())
 }
 
-/// The identity of a policy's counters. One without a `rule` has none.
+/// The identity of a policy's counters. One without a `rule` has none. A billing day and a time zone are no
+/// part of it, so usage outlasts a change of either.
 pub fn counters_identity(
     name: &str,
     key: &Key,
@@ -123,7 +124,7 @@ pub fn counters_identity(
         Denomination::Count => algorithm.name().into(),
         Denomination::Money => format!("{} of money", algorithm.name()),
     };
-    identity(name, key, &kind, &window.to_string())
+    identity(name, key, &kind, &window.in_utc().to_string())
 }
 
 /// Returns the hash under which a policy's usage is stored. It must be the same in every release, or an

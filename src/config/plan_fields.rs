@@ -16,7 +16,7 @@ use crate::request::key::Part;
 use crate::sort::sort;
 use crate::{Config, Denomination, Millis, Policy};
 
-pub const IDENTITY_FIELDS: &[&str] = &["account", "tier"];
+pub const IDENTITY_FIELDS: &[&str] = &["account", "tier", "billing_day", "limits"];
 pub const CENTRAL_FIELDS: &[&str] = &["cluster", "timeout", "protocol", "domain"];
 const MAX_TIERS: usize = 1_000;
 const MAX_TIMEOUT: Millis = Millis(10_000);
@@ -111,8 +111,14 @@ fn identity(node: Node) -> Option<IdentityClaims> {
         })
     };
     let account = fields.require("account").and_then(claim);
-    let tier = fields.optional("tier", None, |node| claim(node).map(Some));
-    Some(IdentityClaims { account: account?, tier: tier? })
+    let [tier, billing_day, limits] = ["tier", "billing_day", "limits"]
+        .map(|field| fields.optional(field, None, |node| claim(node).map(Some)));
+    Some(IdentityClaims {
+        account: account?,
+        tier: tier?,
+        billing_day: billing_day?,
+        limits: limits?,
+    })
 }
 
 /// Rejects plans that count by API key in a file with `identity`. Such a file has no key directory, so

@@ -3,8 +3,10 @@
 use hashbrown::HashMap;
 
 use super::overrides::Overrides;
+use super::own_limits;
 use crate::account::{Access, Account, TierId};
 use crate::prelude::*;
+use crate::terms::Terms;
 use crate::{Config, Millis, Policy, Rule, Units};
 
 /// How long a call to the limiter runs on after its requests have stopped waiting.
@@ -45,6 +47,9 @@ impl Tiers {
 pub struct IdentityClaims {
     pub account: String,
     pub tier: Option<String>,
+    pub billing_day: Option<String>,
+    /// A claim whose value is an object, with a limit for each policy that it names.
+    pub limits: Option<String>,
 }
 
 /// How the filter reaches the limiter.
@@ -118,10 +123,21 @@ impl Plans {
         self.tiers.get(&self.tier_of(account)?).map(String::as_str)
     }
 
-    /// The policy's rule for this caller, or `None` if it is unlimited.
-    pub fn rule_for(&self, policy: &Policy, account: Option<Account>) -> Option<Rule> {
+    /// The policy's rule for this caller, or `None` if it is unlimited. A live override comes first, then
+    /// the file's, and then the account's own `terms`.
+    pub fn rule_for(
+        &self,
+        policy: &Policy,
+        account: Option<Account>,
+        terms: Option<&Terms>,
+    ) -> Option<Rule> {
         let Some(account) = account.filter(|_| policy.needs_caller) else { return policy.rule() };
         let mut rule = policy.rule();
+        if let Some(limit) = terms.and_then(|terms| terms.limit(&policy.name))
+            && let Ok(own) = own_limits::to_override(limit, policy)
+        {
+            rule = own.applied_to(rule, policy);
+        }
         for overrides in [&self.overrides, &self.live_overrides] {
             let mut own = overrides.get(&account.id).into_iter().flatten();
             if let Some((_, limit)) = own.find(|(name, _)| *name == policy.name) {
@@ -158,6 +174,15 @@ impl Config {
         self.policies.iter().any(|policy| policy.needs_caller)
             || !self.deny.accounts.is_empty()
             || !self.exempt.accounts.is_empty()
+    }
+
+    /// Whether a token has more to tell of its account than the tier. The limiter needs the name only
+    /// to keep the usage of a day or longer.
+    pub fn takes_terms_from_claims(&self) -> bool {
+        let claims = self.plans.identity.as_ref();
+        claims.is_some_and(|claims| {
+            claims.limits.is_some() || self.policies.iter().any(Policy::is_billed)
+        })
     }
 
     pub fn needs_key_directory(&self) -> bool {

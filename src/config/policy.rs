@@ -38,6 +38,8 @@ pub struct Policy {
     pub scope: Scope,
     pub unit: Unit,
     pub limit: Limit,
+    /// The IANA name of the zone whose midnights start its windows. `None` is UTC.
+    pub time_zone: Option<String>,
     pub cost: Cost,
     pub count: Option<Count>,
     pub penalty: Option<Penalty>,
@@ -241,6 +243,7 @@ impl Policy {
             scope: Scope::Proxy,
             unit: Unit::Request,
             limit,
+            time_zone: None,
             cost: Cost::flat(1),
             count: None,
             penalty: None,

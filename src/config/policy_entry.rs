@@ -4,7 +4,8 @@ use super::json::{Node, Object};
 use super::matching::{self, MAX_ENTRIES};
 use super::name::{self, Names};
 use super::{
-    abuse, body, body_cost, condition, count, instant, key, plan_fields, rule, template, unit,
+    abuse, body, body_cost, calendar, condition, count, instant, key, plan_fields, rule, template,
+    unit,
 };
 use crate::algorithm::Penalty;
 use crate::config::{Action, Body, Condition, Limit, MAX_WILDCARDS, Scope, Settlement, Share};
@@ -35,6 +36,7 @@ pub const POLICY_FIELDS: &[&str] = &[
     "algorithm",
     "limit",
     "window",
+    "time_zone",
     "burst",
     "ttl",
     "cost",
@@ -117,6 +119,7 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
     } else {
         (plan_fields::scope(fields), rule::read(fields))
     };
+    let time_zone = calendar::time_zone(fields);
     let shape = limit.and_then(Limit::shape);
     if scope == Some(Scope::Proxy)
         && shape.is_some_and(|rule| rule.algorithm == Algorithm::SlidingLog)
@@ -169,6 +172,7 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
         scope: scope?,
         unit: unit?,
         limit: limit?,
+        time_zone: time_zone?,
         cost,
         enforced: enforced?,
         advertise: advertise?,

@@ -14,6 +14,9 @@ pub fn reject_unhonoured_fields(file: &Object, config: &Config) {
         config.needs_key_directory().then_some("which looks up no keys; use \"identity\"");
     reject(file, "usage_path", "which cannot list a caller's limits");
     reject(file, "overrides", "where the server has the limits");
+    if config.plans.identity.as_ref().is_some_and(|claims| claims.limits.is_some()) {
+        reject(file, "identity", "where the server has the limits; remove its \"limits\"");
+    }
     for (field, list) in [("exempt", &config.exempt), ("deny", &config.deny)] {
         no_keys
             .filter(|_| !list.accounts.is_empty())

@@ -65,10 +65,10 @@ pub fn read(policy: &Object) -> Option<Limit> {
         policy.useless("burst", "only \"token_bucket\" and \"leaky_bucket\" have a burst");
     }
     let window = window?;
-    if window == Window::Month && algorithm != Algorithm::FixedWindow {
-        return policy
-            .get("window")?
-            .fault("\"month\" works only with \"fixed_window\", and so without a burst");
+    if window.in_utc() == Window::Month && algorithm != Algorithm::FixedWindow {
+        return policy.get("window")?.fault(format_args!(
+            "\"{window}\" works only with \"fixed_window\", and so without a burst"
+        ));
     }
     if algorithm.is_bucket() && window.length() > MAX_BUCKET_WINDOW {
         return policy

@@ -417,7 +417,8 @@ impl Exchange {
             Progress::Decided => {
                 let stream = inquiry.stream();
                 if inquiry.awaits_body_round()
-                    && (inquiry.narrow_deferred(&context.config) || !context.bodies.let_go(stream))
+                    && (inquiry.narrow_deferred(&context.config, context.client.terms())
+                        || !context.bodies.let_go(stream))
                 {
                     return Exchange { phase: Phase::ReadingBody(Box::new(inquiry)), holds };
                 }
@@ -465,7 +466,8 @@ impl Exchange {
     ) -> Exchange {
         let exchange =
             Exchange { phase: Phase::AwaitingUsage { wants_html: question.wants_html }, holds };
-        if context.side_calls.ask_usage(stream, question) {
+        let terms = context.client.terms().of(question.principal.credential.account());
+        if context.side_calls.ask_usage(stream, question, terms.map(Into::into)) {
             exchange
         } else {
             exchange.take_usage_page(None)

@@ -1,6 +1,7 @@
 //! Limits that one proxy enforces alone, from counters that its workers share.
 
 mod address_audit;
+mod calendar;
 mod clearing;
 mod connections;
 mod counters;
@@ -27,6 +28,7 @@ use crate::decision::{Assessment, Decision, Outcome, PenaltyState, Write};
 use crate::matching::Match;
 use crate::prelude::*;
 use crate::telemetry::{PolicyStat, Stats};
+use crate::terms::Terms;
 use crate::time::{Millis, Timestamp};
 
 /// A charge younger than this may belong to a request that another worker is about to refund, so
@@ -261,6 +263,17 @@ impl<S: CounterStore> LocalLimiter<S> {
 }
 
 impl<S: CounterStore> Batch<'_, S> {
+    /// See [`LocalLimiter::with_period`].
+    pub fn with_period(
+        &self,
+        rule: Rule,
+        policy: &Policy,
+        owner: Owner,
+        terms: Option<&Terms>,
+    ) -> Rule {
+        self.limiter.with_period(rule, policy, owner, terms, self.now)
+    }
+
     /// Loads the counter that a request comes under. `policy` is the one that `matched` names.
     pub fn add(&mut self, matched: Match, policy: &Policy, rule: Rule, owner: Owner) {
         let Match { policy: index, cost, optional, .. } = matched;

@@ -7,6 +7,7 @@ use crate::config::{CallerList, Config, Policy, Share};
 use crate::decision::Outcome;
 use crate::prelude::*;
 use crate::request::{self, Request};
+use crate::terms::{OwnLimit, Terms};
 use crate::time::Timestamp;
 use crate::wire::{Credential, Hit, Item, Principal, Purpose};
 
@@ -108,6 +109,24 @@ pub(crate) fn credential(
         .or(config.plans.anonymous_tier)
         .unwrap_or(TierId::of(b""));
     Ok(Credential::Account(Account { id: AccountId::of(&name), tier }))
+}
+
+/// The account that a request's token names, and what the token says of its terms.
+pub fn claimed_terms(request: &impl Request, config: &Config) -> Option<(AccountId, Terms)> {
+    let claims = config.plans.identity.as_ref()?;
+    let (name, mut terms) = (request.claim(&claims.account)?, Terms::default());
+    terms.set_name(&name);
+    if let Some(day) = claims.billing_day.as_ref().and_then(|claim| request.claim(claim)) {
+        terms.set_billing_day_from_text(&day);
+    }
+    if let Some(claim) = &claims.limits {
+        request.claimed_limits(claim, &mut |policy, limit| terms.add_limit(policy, limit));
+        if request.claim(claim).is_some() {
+            // It is not an object. A limit for no policy has the limiter report that.
+            terms.add_limit(b"", OwnLimit::UNREADABLE);
+        }
+    }
+    Some((AccountId::of(&name), terms))
 }
 
 /// Hands `count` the subject of each of the request's counters under a policy, and whether that is free of

@@ -16,6 +16,7 @@ use alloc::borrow::Cow;
 pub(crate) use parameters::{cookie_values, query_values};
 
 use crate::prelude::*;
+use crate::terms::OwnLimit;
 
 /// The host's number for a request or a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -49,6 +50,8 @@ pub trait Request {
     fn headers(&self, name: &str) -> impl DoubleEndedIterator<Item = &[u8]> + Clone;
     /// A claim of a JWT that the host has verified.
     fn claim(&self, name: &str) -> Option<Cow<'_, [u8]>>;
+    /// Passes `each` the members of such a claim that is an object, each read as a limit.
+    fn claimed_limits(&self, _name: &str, _each: &mut dyn FnMut(&[u8], OwnLimit)) {}
     /// The identity in the client's certificate, if the host has verified that certificate.
     fn certificate(&self) -> Option<&[u8]>;
 

@@ -4,14 +4,16 @@
 //! then those of the form below, so a core type can gain a field or reorder its variants without
 //! changing them. The forms change only as [the module's header](super) allows.
 
-use core::num::NonZeroU64;
+use core::num::{NonZeroU16, NonZeroU64};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::account::{Access, Account, AccountId, Identity, TierId};
-use crate::algorithm::Offences;
+use crate::algorithm::{Cadence, Offences, Period};
 use crate::config::Action;
+use crate::prelude::*;
+use crate::terms::{OwnLimit, Terms};
 use crate::{LimitStatus, Millis, Timestamp, Window};
 
 // The core has aliases with these names. The wire repeats them, so that a change to one of the
@@ -195,9 +197,56 @@ enum ActionForm {
 }
 
 #[derive(Serialize, Deserialize)]
-enum WindowForm {
+pub enum WindowForm {
     Milliseconds(NonZeroU64),
     Month,
+    Period { start: u64, end: u64, cadence: CadenceForm, utc_offset: i16 },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum CadenceForm {
+    Days(NonZeroU16),
+    Month,
+    BillingMonth,
+}
+
+impl HasForm for Window {
+    type Form = WindowForm;
+
+    fn to_form(self) -> WindowForm {
+        match self {
+            Window::Every(length) => WindowForm::Milliseconds(length),
+            Window::Month | Window::BillingMonth => WindowForm::Month,
+            Window::Period(Period { start, end, cadence, utc_offset }) => {
+                let cadence = match cadence {
+                    Cadence::Days(days) => CadenceForm::Days(days),
+                    Cadence::Month => CadenceForm::Month,
+                    Cadence::BillingMonth => CadenceForm::BillingMonth,
+                };
+                WindowForm::Period { start: start.0, end: end.0, cadence, utc_offset }
+            }
+        }
+    }
+
+    fn from_form(form: WindowForm) -> Window {
+        match form {
+            WindowForm::Milliseconds(length) => Window::Every(length),
+            WindowForm::Month => Window::Month,
+            WindowForm::Period { start, end, cadence, utc_offset } => {
+                let cadence = match cadence {
+                    CadenceForm::Days(days) => Cadence::Days(days),
+                    CadenceForm::Month => Cadence::Month,
+                    CadenceForm::BillingMonth => Cadence::BillingMonth,
+                };
+                Window::Period(Period {
+                    start: Timestamp(start),
+                    end: Timestamp(end),
+                    cadence,
+                    utc_offset,
+                })
+            }
+        }
+    }
 }
 
 impl HasForm for LimitStatus {
@@ -212,10 +261,7 @@ impl HasForm for LimitStatus {
                 Action::Shadow => ActionForm::Shadow,
             },
             limit: self.limit,
-            window: match self.window {
-                Window::Every(length) => WindowForm::Milliseconds(length),
-                Window::Month => WindowForm::Month,
-            },
+            window: self.window.to_form(),
             remaining: self.remaining,
             reset: self.reset.to_form(),
             wait: self.wait.to_form(),
@@ -233,10 +279,7 @@ impl HasForm for LimitStatus {
                 ActionForm::Shadow => Action::Shadow,
             },
             limit: form.limit,
-            window: match form.window {
-                WindowForm::Milliseconds(length) => Window::Every(length),
-                WindowForm::Month => Window::Month,
-            },
+            window: Window::from_form(form.window),
             remaining: form.remaining,
             reset: Millis::from_form(form.reset),
             wait: form.wait.map(Millis::from_form),
@@ -244,5 +287,41 @@ impl HasForm for LimitStatus {
             // `CounterResult::whole_status` has the exact time.
             blocked_for: form.wait.filter(|_| form.is_blocked).map(Millis::from_form),
         }
+    }
+}
+
+/// An account's [`Terms`]. They are too large to copy, so a message holds this form itself.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TermsForm {
+    name: Option<String>,
+    billing_day: Option<u8>,
+    /// Each policy's name, and the bits of a floating-point number. Infinity is unlimited.
+    limits: Vec<(String, u64)>,
+}
+
+impl From<&Terms> for TermsForm {
+    fn from(terms: &Terms) -> TermsForm {
+        let limits = terms.limits().iter().map(|(policy, limit)| (policy.clone(), limit.to_bits()));
+        TermsForm {
+            name: terms.name().map(String::from),
+            billing_day: terms.given_billing_day(),
+            limits: limits.collect(),
+        }
+    }
+}
+
+impl From<&TermsForm> for Terms {
+    fn from(form: &TermsForm) -> Terms {
+        let mut terms = Terms::default();
+        if let Some(name) = &form.name {
+            terms.set_name(name.as_bytes());
+        }
+        if let Some(day) = form.billing_day {
+            terms.set_billing_day(Some(day.into()));
+        }
+        for (policy, bits) in &form.limits {
+            terms.add_limit(policy.as_bytes(), OwnLimit::from_bits(*bits));
+        }
+        terms
     }
 }

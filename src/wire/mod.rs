@@ -1,7 +1,7 @@
 //! The messages between a proxy and the central limiter, encoded with postcard.
 //!
-//! A call for decisions holds hashes and never a client's text. Times are durations, so the two
-//! clocks need not agree.
+//! A call for decisions holds hashes, and no client's text but what a verified token says of its
+//! account. Times other than a period's are durations, so the two clocks need not agree.
 //!
 //! Only types in this folder decide the bytes. The core's types cannot be serialised: a message
 //! that holds one converts it with `form.rs`. `tests/released_wire.rs` pins the bytes of 0.1.0.
@@ -41,8 +41,10 @@ use core::net::IpAddr;
 
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{Error, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::ser::SerializeTuple;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+pub use self::form::TermsForm;
 use self::form::{HasForm, KeyHash, Subject, Units};
 use crate::account::{Account, Identity};
 use crate::algorithm::{MAX_NARROW_UNITS, Offences};
@@ -58,7 +60,7 @@ pub const MAX_CALL_BYTES: usize = 2 * crate::config::MAX_FILE_BYTES;
 /// How long the limiter gives the key directory for one lookup.
 pub const LOOKUP_TIMEOUT: Millis = Millis(2_000);
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 pub struct Call<Items = Vec<Item>> {
     /// The digest of the proxy's policy file, into which [`Hit::policy`] points.
     pub digest: u64,
@@ -72,15 +74,41 @@ pub struct Call<Items = Vec<Item>> {
     /// Carried out in order.
     pub items: Items,
     /// How long after that the proxy still takes the response. Zero from 0.1.0, which reads no [`Note`] either.
-    #[serde(
-        skip_serializing_if = "is_default",
-        serialize_with = "form::serialize",
-        deserialize_with = "form_or_default"
-    )]
+    #[serde(deserialize_with = "form_or_default")]
     pub grace: Millis,
     /// For each hit whose [`Hit::optional`] is not 0: its item's position, its own there, and that number.
-    #[serde(skip_serializing_if = "is_default", deserialize_with = "list_or_empty")]
+    #[serde(deserialize_with = "list_or_empty")]
     pub optional_units: Vec<(usize, usize, Units)>,
+    /// The terms of the accounts that items name, each with the position of one such item.
+    #[serde(deserialize_with = "list_or_empty")]
+    pub terms: Vec<(usize, TermsForm)>,
+}
+
+/// A last field can be left out only if all later ones are, which a derived encoder cannot tell.
+impl<Items: Serialize> Serialize for Call<Items> {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        let are_set =
+            [self.grace > Millis::ZERO, !self.optional_units.is_empty(), !self.terms.is_empty()];
+        let additions = are_set.iter().rposition(|is_set| *is_set).map_or(0, |last| last + 1);
+        let mut fields = output.serialize_tuple(1 + additions)?;
+        fields.serialize_element(&(
+            self.digest,
+            &self.file,
+            self.worker,
+            self.timeout.to_form(),
+            &self.items,
+        ))?;
+        if additions > 0 {
+            fields.serialize_element(&self.grace.to_form())?;
+        }
+        if additions > 1 {
+            fields.serialize_element(&self.optional_units)?;
+        }
+        if additions > 2 {
+            fields.serialize_element(&self.terms)?;
+        }
+        fields.end()
+    }
 }
 
 /// The [`Call::optional_units`] of these items.
@@ -105,6 +133,11 @@ impl Call {
 
     pub fn reads_notes(&self) -> bool {
         self.grace > Millis::ZERO
+    }
+
+    /// Whether the proxy reads an account's terms, and sends those that it has with each request.
+    pub fn carries_terms(&self) -> bool {
+        self.reads_notes()
     }
 
     /// Whether the proxy reads numbers of units that do not fit 32 bits.
@@ -267,15 +300,15 @@ pub enum CallResponse {
         is_same_file: bool,
         /// One for each item.
         results: Vec<Result<ItemResult, Failure>>,
-        /// On items that failed, in order, each with the item's position.
+        /// In order, each with its item's position.
         #[serde(skip_serializing_if = "is_default", deserialize_with = "or_default")]
         notes: Vec<(usize, Note)>,
     },
 }
 
-/// What the limiter knows of the key of an item that it could not decide. With no note on such a
-/// key, the directory is failing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// What the limiter knows of an item's key. With no note on the key of an item that failed, the
+/// directory is failing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Note {
     /// The lookup is running or waits for its turn, so the proxy should ask again.
     LookupRunning,
@@ -283,6 +316,9 @@ pub enum Note {
     Identified(#[serde(with = "form")] Identity),
     /// The key's address has tried too many unknown keys for this one to be looked up.
     NotLookedUp,
+    /// The terms of the key's account, if it has any. It follows the item's other note, and is the
+    /// only one that an item which succeeded can have.
+    Terms(TermsForm),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -304,9 +340,11 @@ pub struct ItemResult {
 }
 
 impl ItemResult {
-    /// Cuts its numbers down to the 32 bits that a proxy of 0.1.0 reads. A lease always fits them.
+    /// Cuts it down to what a proxy of 0.1.0 reads: windows in UTC, and numbers of 32 bits, which a
+    /// lease always fits.
     pub fn narrow(&mut self) {
         for CounterResult { status, .. } in &mut self.counters {
+            status.window = status.window.in_utc();
             status.limit = status.limit.min(MAX_NARROW_UNITS);
             status.remaining = status.remaining.min(MAX_NARROW_UNITS);
         }
@@ -371,6 +409,22 @@ pub fn decode<'b, T: Deserialize<'b>>(bytes: &'b [u8]) -> Option<T> {
         .ok()
         .filter(|(_, rest)| rest.is_empty())
         .map(|(message, _)| message)
+}
+
+/// Encodes a question about usage. The terms of the caller's account are its last field.
+pub fn encode_question(question: &report::UsageQuestion, terms: Option<&TermsForm>) -> Vec<u8> {
+    let mut bytes = encode(&[], question);
+    if let Some(terms) = terms {
+        bytes = encode(&bytes, terms);
+    }
+    bytes
+}
+
+pub fn decode_question(bytes: &[u8]) -> Option<(report::UsageQuestion, Option<TermsForm>)> {
+    match postcard::take_from_bytes(bytes).ok()? {
+        (question, []) => Some((question, None)),
+        (question, rest) => Some((question, Some(decode(rest)?))),
+    }
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -3,11 +3,13 @@
 //! It does no I/O and reads no clock, so the harness runs it unchanged.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use hashbrown::HashMap;
 use levee::account::{Account, AccountId, KeyHash};
 use levee::recent::Recent;
 use levee::request::address::Prefixes;
+use levee::terms::Terms;
 use levee::wire::{Item, LOOKUP_TIMEOUT};
 use levee::{Millis, Timestamp};
 
@@ -50,8 +52,8 @@ const SUSPICIOUS_START: u32 = 10;
 
 /// How a lookup ended.
 pub enum Found {
-    /// The key's account, and that account's name.
-    Valid(Account, Box<str>),
+    /// The key's account, and that account's name and terms.
+    Valid(Account, Box<str>, Option<Arc<Terms>>),
     Unknown,
     /// The endpoint failed, for this reason.
     Failed(String),
@@ -99,7 +101,7 @@ struct Queued {
 
 pub struct KeyCache {
     valid: Recent<KeyHash, Known>,
-    holders: Recent<AccountId, Holder>,
+    holders: Recent<AccountId, (Holder, Option<Arc<Terms>>)>,
     /// Unknown keys have their own cache, so that invented keys cannot push valid ones out.
     unknown: Recent<KeyHash, Timestamp>,
     failed: Recent<KeyHash, Timestamp>,
@@ -145,7 +147,12 @@ impl Default for KeyCache {
 impl KeyCache {
     /// An account's name and tier, if one of its keys has been looked up.
     pub fn holder(&self, account: AccountId) -> Option<Holder> {
-        self.holders.get(&account).cloned()
+        self.holders.get(&account).map(|(holder, _)| holder.clone())
+    }
+
+    /// What came with the last of an account's keys to be looked up. `None` if none has been.
+    pub(super) fn terms(&self, account: AccountId) -> Option<Option<Arc<Terms>>> {
+        self.holders.get(&account).map(|(_, terms)| terms.clone())
     }
 
     pub fn health(&self) -> DirectoryHealth {
@@ -196,8 +203,8 @@ impl KeyCache {
         }
         self.note_health(&found, &lookup, now);
         match found {
-            Found::Valid(account, name) => {
-                self.holders.insert(account.id, (name, Some(account.tier)));
+            Found::Valid(account, name, terms) => {
+                self.holders.insert(account.id, ((name, Some(account.tier)), terms));
                 self.valid.insert(key, Known { account, learnt_at: now });
                 self.unknown_from_the_start = None;
             }

@@ -12,7 +12,7 @@ use ureq::http::Uri;
 use ureq::tls::{RootCerts, TlsConfig};
 
 use super::cache::{MAX_OPEN_LOOKUPS, lookup_patience};
-use super::{DirectoryHealth, Found, Holder, KeyCache, Resolution};
+use super::{Accounts, DirectoryHealth, Found, Holder, KeyCache, Resolution};
 use crate::deadline::Deadline;
 
 const MAX_RESPONSE_BYTES: u64 = 64 << 10;
@@ -21,7 +21,7 @@ pub struct Endpoint {
     url: Uri,
     token: Option<String>,
     agent: ureq::Agent,
-    cache: Mutex<KeyCache>,
+    cache: Arc<Mutex<KeyCache>>,
     /// Tells of the end of each lookup.
     ended: watch::Sender<()>,
     /// The cache's time counts from here, so that no step of the wall clock disturbs it.
@@ -44,7 +44,7 @@ impl Endpoint {
             url,
             token,
             agent: agent.build().new_agent(),
-            cache: Mutex::default(),
+            cache: Arc::default(),
             ended: watch::Sender::new(()),
             started_at: Instant::now(),
         })
@@ -53,6 +53,10 @@ impl Endpoint {
     /// An account's name and tier, if one of its keys has been looked up.
     pub fn holder(&self, account: AccountId) -> Option<Holder> {
         self.cache().holder(account)
+    }
+
+    pub(super) fn accounts(&self) -> Accounts {
+        Accounts::Endpoint(Arc::clone(&self.cache))
     }
 
     pub fn health(&self) -> DirectoryHealth {
@@ -133,8 +137,9 @@ impl Endpoint {
                 let body = body.map_err(|error| error.to_string())?;
                 let fields: Value =
                     serde_json::from_slice(&body).map_err(|_| "its answer is not JSON")?;
+                let terms = super::terms::read(&fields["billing_day"], &fields["limits"]);
                 super::account(&fields["account"], &fields["tier"])
-                    .map(|(account, name)| Found::Valid(account, name))
+                    .map(|(account, name)| Found::Valid(account, name, terms))
                     .map_err(|problem| format!("its answer {problem}"))
             }
             404 => Ok(Found::Unknown),

@@ -1,15 +1,18 @@
 //! Parses the keys file. No error quotes the file, since any part of it might be a key.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use levee::account::{Account, AccountId, KeyHash, key_hash};
 use levee::config::{Faults, json, suggestion};
+use levee::terms::Terms;
 use levee::wire::Item;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::file_accounts::{self, Members};
 use super::{Found, Holder, Resolution};
 
 pub const MAX_KEY_FILE_BYTES: usize = 1 << 30;
@@ -19,13 +22,18 @@ const FIELDS: [&str; 4] = ["key", "sha256", "account", "tier"];
 pub struct KeyFile {
     keys: HashMap<KeyHash, Account>,
     holders: HashMap<AccountId, Holder>,
+    terms: HashMap<AccountId, Arc<Terms>>,
+    /// The entries of `accounts` that no key has.
+    keyless: Faults,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File<'a> {
     #[serde(borrow)]
     keys: Vec<&'a RawValue>,
+    #[serde(borrow, default)]
+    accounts: Members<'a>,
 }
 
 #[derive(Deserialize)]
@@ -46,12 +54,13 @@ impl KeyFile {
         let (mut keys, mut errors) = (HashMap::new(), Faults::default());
         let plain = plain_json(bytes);
         let start = plain.as_deref().map_or(0, |plain| plain.as_ptr().addr());
-        let entries = plain.as_deref().map_err(Clone::clone).and_then(entries).unwrap_or_else(
-            |(offset, message)| {
-                errors.add(offset, || message);
-                Vec::new()
-            },
-        );
+        let File { keys: entries, accounts } =
+            plain.as_deref().map_err(Clone::clone).and_then(entries).unwrap_or_else(
+                |(offset, message)| {
+                    errors.add(offset, || message);
+                    File::default()
+                },
+            );
         keys.reserve(entries.len());
         let mut holders: HashMap<AccountId, Holder> = HashMap::new();
         for raw in entries {
@@ -72,8 +81,26 @@ impl KeyFile {
                 errors.add(raw.get().as_ptr().addr() - start, || format!("this entry {problem}"));
             }
         }
+        let (mut terms, mut keyless, mut listed) =
+            (HashMap::new(), Faults::default(), HashSet::new());
+        for (name, raw) in accounts.0 {
+            let (account, offset) =
+                (AccountId::of(name.trim().as_bytes()), raw.get().as_ptr().addr() - start);
+            match file_accounts::read_entry(raw) {
+                Err(problem) => errors.add(offset, || format!("this account {problem}")),
+                Ok(_) if !listed.insert(account) => {
+                    errors.add(offset, || "this account is listed twice".into())
+                }
+                Ok(_) if !holders.contains_key(&account) => {
+                    keyless.add(offset, || {
+                        "no key has this account, so its terms have no effect".into()
+                    });
+                }
+                Ok(own) => terms.extend(own.map(|own| (account, own))),
+            }
+        }
         if errors.count() == 0 {
-            Ok(KeyFile { keys, holders })
+            Ok(KeyFile { keys, holders, terms, keyless: keyless.with_lines(bytes) })
         } else {
             Err(errors.with_lines(bytes))
         }
@@ -81,6 +108,20 @@ impl KeyFile {
 
     pub fn holder(&self, account: AccountId) -> Option<Holder> {
         self.holders.get(&account).cloned()
+    }
+
+    pub(super) fn terms(&self, account: AccountId) -> Option<Arc<Terms>> {
+        self.terms.get(&account).cloned()
+    }
+
+    /// The name of every account that has terms, and those terms, in no particular order.
+    pub fn accounts_with_terms(&self) -> impl Iterator<Item = (&str, &Terms)> {
+        self.terms.iter().map(|(account, terms)| (&*self.holders[account].0, &**terms))
+    }
+
+    /// Where `accounts` lists an account that no key has.
+    pub fn keyless_accounts(&self) -> &Faults {
+        &self.keyless
     }
 
     /// Every account with its name, in no particular order.
@@ -97,7 +138,9 @@ impl KeyFile {
     /// What a keys endpoint with these keys would respond.
     pub fn find(&self, key: &KeyHash) -> Found {
         match self.keys.get(key) {
-            Some(account) => Found::Valid(*account, self.holders[&account.id].0.clone()),
+            Some(account) => {
+                Found::Valid(*account, self.holders[&account.id].0.clone(), self.terms(account.id))
+            }
             None => Found::Unknown,
         }
     }
@@ -113,13 +156,12 @@ fn plain_json(bytes: &[u8]) -> Result<Cow<'_, [u8]>, (usize, String)> {
     Ok(json::to_plain(text))
 }
 
-fn entries(text: &[u8]) -> Result<Vec<&RawValue>, (usize, String)> {
-    const SHAPE: &str =
-        r#"expected just {"keys": [{"key": "...", "account": "...", "tier": "..."}, ...]}"#;
+fn entries(text: &[u8]) -> Result<File<'_>, (usize, String)> {
+    const SHAPE: &str = r#"expected just {"keys": [{"key": "...", "account": "...", "tier": "..."}, ...]}, and optionally "accounts": {"NAME": {...}}"#;
     if !text.trim_ascii_start().starts_with(b"{") {
         return Err((0, SHAPE.into()));
     }
-    serde_json::from_slice::<File>(text).map(|file| file.keys).map_err(|error| {
+    serde_json::from_slice::<File>(text).map_err(|error| {
         let before: usize = text
             .split_inclusive(|byte| *byte == b'\n')
             .take(error.line().saturating_sub(1))
@@ -152,6 +194,9 @@ fn misshapen(raw: &RawValue) -> String {
     let fields =
         serde_json::from_str::<serde_json::Map<String, Value>>(raw.get()).unwrap_or_default();
     match fields.keys().find(|name| !FIELDS.contains(&name.as_str())) {
+        Some(term) if ["billing_day", "limits"].contains(&term.as_str()) => {
+            format!("has \"{term}\", which belongs in the file's \"accounts\"")
+        }
         Some(unknown) => format!("has an unknown field; {}", suggestion(unknown, &FIELDS)),
         None => {
             "must be an object with each field once, and \"key\" or \"sha256\" in quotes".into()

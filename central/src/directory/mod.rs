@@ -5,8 +5,10 @@ mod cache;
 #[cfg(feature = "server")]
 mod endpoint;
 mod file;
+mod file_accounts;
 #[cfg(feature = "server")]
 mod source;
+mod terms;
 
 pub use cache::{DirectoryHealth, Found, KeyCache};
 #[cfg(feature = "server")]
@@ -16,6 +18,8 @@ use levee::account::{Account, AccountId, KeyHash, TierId};
 use levee::wire::{Credential, Item};
 #[cfg(feature = "server")]
 pub use source::Directory;
+pub use terms::Accounts;
+pub(crate) use terms::{Known, TermsBook};
 
 /// An account's name, and its tier unless its keys have several.
 pub type Holder = (Box<str>, Option<TierId>);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use levee::account::AccountId;
 use levee::wire::Item;
 
-use super::{DirectoryHealth, Endpoint, Holder, KeyFile, Resolution};
+use super::{Accounts, DirectoryHealth, Endpoint, Holder, KeyFile, Resolution};
 use crate::deadline::Deadline;
 
 #[derive(Clone)]
@@ -30,10 +30,11 @@ impl Directory {
         }
     }
 
-    /// Finds accounts' names for as long as it is kept, also after a reload.
-    pub(crate) fn names(&self) -> Arc<dyn Fn(AccountId) -> Option<Box<str>> + Send + Sync> {
-        let directory = self.clone();
-        Arc::new(move |account| Some(directory.holder(account)?.0))
+    pub(crate) fn accounts(&self) -> Accounts {
+        match self {
+            Directory::File(keys) => Accounts::File(Arc::clone(keys)),
+            Directory::Endpoint(endpoint) => endpoint.accounts(),
+        }
     }
 
     pub(crate) fn health(&self) -> DirectoryHealth {

@@ -1,7 +1,6 @@
 //! Turns what an item did to its counters into postings. This is the one place that adds to a ledger.
 
 use hashbrown::HashMap;
-use jiff::tz::TimeZone;
 use levee::account::AccountId;
 use levee::decision::Write;
 use levee::wire::{Item, Purpose, Receipt};
@@ -11,6 +10,7 @@ use super::ledger::{Earlier, Entry, Ledger, Names, PeriodRule, Posting, Spending
 use super::rules::Rules;
 use super::store::Key;
 use super::{Engine, Target};
+use crate::time_zones;
 
 /// A short window's counter is listed a minute at a time, so that its ledger seldom changes.
 const LISTING_STEP: Millis = Millis::MINUTE;
@@ -60,7 +60,7 @@ impl Engine {
                 Entry::Nothing
             };
             let earlier = self.unrecorded_usage(ledger, target, entry, now);
-            if matches!(entry, Entry::Nothing) && earlier.is_none() {
+            if matches!(entry, Entry::Nothing) && earlier.is_none() && !target.has_new_end {
                 continue;
             }
             let rule = target.counter.rule;
@@ -102,7 +102,8 @@ impl Engine {
                 _ => current.clone(),
             };
             let is_money = ledger.policy.counts_money();
-            PeriodRule { current, earlier, time_zone: TimeZone::UTC, limit, is_money }
+            let time_zone = time_zones::of(ledger.policy.time_zone.as_deref());
+            PeriodRule { current, earlier, time_zone, limit, is_money }
         });
         Posting {
             ledger: ledger.key,

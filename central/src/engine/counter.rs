@@ -2,9 +2,10 @@
 //! permits.
 
 use levee::algorithm::narrow;
-use levee::{Algorithm, Meter, Millis, Rule, SlidingLog, Timestamp, Units, Usage};
+use levee::{Algorithm, Meter, Millis, Rule, SlidingLog, Timestamp, Units, Usage, Window};
 
 use super::budget::{Pool, Rank, Ranking};
+use super::calendar;
 use super::store::{Key, Store, Stored};
 
 #[derive(Clone, Copy)]
@@ -134,22 +135,22 @@ impl Counter {
         let Stored { usage, expiry } = store.get(self.key).unwrap_or_default();
         let adjusted = usage.under_former_rate(&self.rule, expiry, now);
         let meter = Meter::read(self.rule, adjusted.unwrap_or(usage), now);
-        // A counter that only refuses must still learn of a new clock or rate, or it would never drain.
-        if adjusted.is_some()
-            || usage.at.is_before_clock_step(now)
-            || meter.expiry() > expiry.max(now)
-        {
+        let has_new_end = match self.rule.window {
+            Window::Period(_) => {
+                meter.used() > 0 && calendar::stored(&meter, self.pool).expiry != expiry
+            }
+            _ => meter.expiry() > expiry.max(now),
+        };
+        // A counter that only refuses must still learn of a new clock, rate or calendar, or it would
+        // drain at the wrong time.
+        if adjusted.is_some() || usage.at.is_before_clock_step(now) || has_new_end {
             self.save(store, &meter);
         }
         meter
     }
 
     fn save(&self, store: &mut Store, meter: &Meter) {
-        store.put(
-            self.key,
-            Stored { usage: meter.usage(), expiry: meter.expiry() },
-            self.is_durable(),
-        );
+        store.put(self.key, calendar::stored(meter, self.pool), self.is_durable());
     }
 
     fn of_meter(meter: &Meter, needed: Units) -> CounterState {

@@ -6,6 +6,7 @@
 
 pub mod bookkeeping;
 pub mod budget;
+mod calendar;
 mod counter;
 pub mod files;
 pub mod leases;
@@ -73,6 +74,8 @@ struct Target<'a> {
     /// Whether the proxy's file has the same rule, so that it can read the counter's amount.
     is_proxy_rule: bool,
     outlasts_reset: bool,
+    /// Whether a change of calendar moves the end of its open period, which the ledger has to follow.
+    has_new_end: bool,
     ledger: Option<LedgerRef<'a>>,
     /// The counter as the item found it.
     before: CounterState,
@@ -230,6 +233,7 @@ impl Engine {
         let Placed {
             policy,
             counter,
+            calendar,
             needed,
             action,
             penalty,
@@ -238,6 +242,8 @@ impl Engine {
             outlasts_reset,
             ledger,
         } = placed;
+        let counter = calendar.place(counter, &mut self.store, now);
+        let has_new_end = calendar::has_new_end(&counter, &mut self.store, now);
         self.leases.note(counter.key, worker, hit.holding);
         let is_decided = purpose == Purpose::Decide;
         let state = counter.read(&mut self.store, needed, now);
@@ -255,6 +261,7 @@ impl Engine {
             allows_leases,
             is_proxy_rule,
             outlasts_reset,
+            has_new_end,
             ledger,
             before: state,
             state,

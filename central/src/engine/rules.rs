@@ -11,11 +11,12 @@ use levee::{Config, Decision, LimitStatus, Millis, Policy, Rule, Units};
 
 use super::bookkeeping::LedgerRef;
 use super::budget::Pool;
+use super::calendar::Calendar;
 use super::counter::Counter;
 use super::files::OwnFile;
-use super::ledger::{NameSource, Retention};
+use super::ledger::Retention;
 use super::store::Key;
-use crate::directory::Resolution;
+use crate::directory::{Known, Resolution, TermsBook};
 
 /// The policy files and settings that apply to all items of one call.
 #[derive(Clone)]
@@ -26,20 +27,22 @@ pub struct Rules {
     /// How much of each limit this limiter gives out.
     pub(crate) share: Share,
     pub(crate) worker: u64,
+    pub(crate) terms: TermsBook,
     /// Whether a hit that costs nothing is refused when nothing is left. An RLS call with zero hits
     /// asks that.
     pub(crate) needs_room: bool,
     /// Whether a reset only lifts the penalty where an account's counter lasts a day or longer.
     pub(crate) spares_quotas: bool,
     pub(crate) retention: Retention,
-    pub(crate) names: NameSource,
 }
 
 /// A hit that applies to its caller, with the counter and the rule that were found for it.
 pub(crate) struct Placed<'a> {
     /// The policy as the caller's file has it.
     pub policy: &'a Policy,
+    /// Its rule has the window as the file writes it, until `calendar` has placed it in a period.
     pub counter: Counter,
+    pub calendar: Calendar<'a>,
     /// The units that must be left for the request to pass.
     pub needed: Units,
     pub action: Action,
@@ -59,8 +62,17 @@ impl Rules {
         &self.own.config.policies[..self.own.written_policies]
     }
 
+    /// What is known of the terms of an item's caller.
+    pub(crate) fn terms_of(&self, item: &Item, account: Option<Account>) -> Known {
+        match account {
+            Some(account) => self.terms.of(account.id, item, &self.file),
+            None => Known::NoTerms,
+        }
+    }
+
+    /// An account's name, from the key directory or from a token.
     pub(crate) fn account_name(&self, account: AccountId) -> Option<Box<str>> {
-        (self.names)(account)
+        self.terms.name_of(account)
     }
 
     pub(crate) fn identify(
@@ -86,9 +98,11 @@ impl Rules {
         let (file, account) = (&*self.file, identity.account);
         let policy =
             file.policies.get(hit.policy).filter(|policy| self.covers(policy, hit, identity))?;
-        let proxy_rule = file.plans.rule_for(policy, account)?;
+        let known = self.terms_of(item, account);
+        let terms = known.terms();
+        let proxy_rule = file.plans.rule_for(policy, account, terms)?;
         let (deciding_file, deciding) = self.own.counterpart(file, policy, account);
-        let rule = self.share_of(deciding_file.plans.rule_for(deciding, account)?, policy);
+        let rule = self.share_of(deciding_file.plans.rule_for(deciding, account, terms)?, policy);
         let subject = policy.subject(hit.parts, account, item.principal.address);
         // Shadow is the off switch, so it holds whichever side has it.
         let action = match deciding.action_for(&subject) {
@@ -113,13 +127,19 @@ impl Rules {
                 pool: self.pool_of(policy, account),
                 is_shadow: action == Action::Shadow,
             },
+            calendar: Calendar {
+                time_zone: deciding.time_zone.as_deref(),
+                billing_day: known.billing_day(),
+            },
             needed: policy
                 .needed(hit.cost.saturating_sub(hit.optional))
                 .max(self.needs_room.into()),
             action,
             penalty: penalty.map(|penalty| (Key { policy: penalty.identity, subject }, penalty)),
             allows_leases: policy.allows_leases() && deciding.allows_leases(),
-            is_proxy_rule: rule == proxy_rule && !has_live_override,
+            is_proxy_rule: rule == proxy_rule
+                && !has_live_override
+                && (terms.is_none() || self.terms.are_known_to_caller()),
             outlasts_reset: self.spares_quotas
                 && account.is_some()
                 && policy.counts_accounts()

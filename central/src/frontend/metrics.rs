@@ -25,6 +25,7 @@ pub struct Metrics {
     failed_reloads: Counter,
     failed_sign_ins: Counter,
     slow_lookups: Counter,
+    unusable_terms: Counter,
     directory_errors: Counter,
     store_up: Gauge,
     directory_up: Gauge,
@@ -84,6 +85,12 @@ impl Metrics {
                 "Lookups that took most of a request's wait, or longer",
                 Counter::default(),
             ),
+            unusable_terms: add(
+                &mut all,
+                "unusable_terms",
+                "Billing days and limits from the keys endpoint or a token that were ignored",
+                Counter::default(),
+            ),
             failed_reloads: add(
                 &mut all,
                 "failed_reloads",
@@ -132,6 +139,10 @@ impl Metrics {
 
     pub fn count_failed_sign_in(&self) {
         self.failed_sign_ins.inc();
+    }
+
+    pub fn set_unusable_terms(&self, total: u64) {
+        self.unusable_terms.inner().store(total, Ordering::Relaxed);
     }
 
     pub fn count_failed_reload(&self) {

@@ -36,7 +36,7 @@ pub struct Service {
 
 impl Service {
     pub(super) fn new(limiter: Limiter<dyn Backend>, directory: Directory) -> Service {
-        limiter.set_names(directory.names());
+        limiter.set_accounts(directory.accounts());
         let (directory, metrics) = (RwLock::new(directory), Metrics::new());
         let audit_log = AuditLog::new(limiter.backend().now());
         Service {
@@ -71,7 +71,7 @@ impl Service {
     }
 
     pub fn set_directory(&self, directory: Directory) {
-        self.limiter.set_names(directory.names());
+        self.limiter.set_accounts(directory.accounts());
         // The old one is dropped after the lock, since freeing a large file takes a while.
         let _old = std::mem::replace(
             &mut *self.directory.write().unwrap_or_else(PoisonError::into_inner),
@@ -157,6 +157,7 @@ impl Service {
         resolutions: &[Resolution],
         deadline: Deadline,
     ) -> Vec<Result<ItemResult, Failure>> {
+        self.limiter.review_terms(rules, items, resolutions);
         let resolved = Instant::now();
         let results = self.limiter.backend().decide(rules, items, resolutions, deadline).await;
 
@@ -202,6 +203,7 @@ impl Service {
     }
 
     pub(super) fn metrics_text(&self) -> String {
+        self.metrics.set_unusable_terms(self.limiter.unusable_terms());
         self.metrics.to_text(self.limiter.backend(), self.directory().health())
     }
 

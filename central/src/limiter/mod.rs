@@ -11,9 +11,9 @@ use levee::wire::{self, Call, CallResponse, Credential, Failure, Item, ItemResul
 use levee::{Config, Timestamp};
 
 use crate::backend::{Backend, Embedded};
-use crate::directory::Resolution;
+use crate::directory::{Accounts, Resolution, TermsBook};
 use crate::engine::files::Files;
-use crate::engine::ledger::{NameSource, Retention};
+use crate::engine::ledger::Retention;
 use crate::engine::rules::Rules;
 use crate::engine::store::Store;
 use crate::live::{self, AppliedRules, KnownRules, RuleBook};
@@ -65,12 +65,12 @@ pub struct Limiter<B: ?Sized = Embedded> {
     token: Token,
     previous_token: Option<Token>,
     files: Mutex<Files>,
+    terms: Mutex<TermsBook>,
     known_rules: Mutex<KnownRules>,
     /// Locked while the file is rebuilt, which decisions and proxies' questions do not wait for.
     applied_rules: Mutex<AppliedRules>,
     share: Share,
     retention: Retention,
-    names: Mutex<NameSource>,
     rls_warnings: LoggedLines,
     rls_sampler: SharedSampler,
     summary: ReplicaSummary,
@@ -117,6 +117,7 @@ impl Limiter {
         resolutions: &[Resolution],
         now: Timestamp,
     ) -> Vec<Result<ItemResult, Failure>> {
+        self.review_terms(rules, items, resolutions);
         let results = self.backend.decide_at(rules, items, resolutions, now);
         self.summary.record_quotas(&rules.file, results.iter().flatten(), || now);
         results
@@ -134,11 +135,11 @@ impl<B: Backend + ?Sized> Limiter<B> {
             token: Token::new(token),
             previous_token: None,
             files: Mutex::new(Files::new(applied_rules.own_file())),
+            terms: Mutex::default(),
             known_rules: Mutex::default(),
             applied_rules: Mutex::new(applied_rules),
             share: Share::ALL,
             retention: Retention::default(),
-            names: Mutex::new(Arc::new(|_| None)),
             rls_warnings: LoggedLines::default(),
             rls_sampler: SharedSampler::default(),
             summary,
@@ -161,6 +162,26 @@ impl<B: Backend + ?Sized> Limiter<B> {
         fleet
     }
 
+    /// Gives it the key directory's names and terms. Call this again when the directory is replaced.
+    pub fn set_accounts(&self, accounts: Accounts) {
+        // The old one is dropped after the lock, since it may hold a large keys file.
+        let _old = locked(&self.terms).replace_accounts(accounts);
+    }
+
+    /// Remembers the terms that come with items, and reports those that cannot be used.
+    pub(crate) fn review_terms(&self, rules: &Rules, items: &[Item], resolutions: &[Resolution]) {
+        for (item, resolution) in items.iter().zip(resolutions) {
+            if let Resolution::Account(account) = resolution {
+                rules.terms.review(*account, item, &rules.file, &rules.own.config);
+            }
+        }
+    }
+
+    /// How many terms from an endpoint or a token have been found unusable.
+    pub fn unusable_terms(&self) -> u64 {
+        locked(&self.terms).unusable()
+    }
+
     /// Makes it enforce only this much of each limit, as one of several regions.
     pub fn with_share(self, share: Share) -> Self {
         Limiter { share, ..self }
@@ -169,12 +190,6 @@ impl<B: Backend + ?Sized> Limiter<B> {
     /// Sets how long ledgers keep a period after its end.
     pub fn with_retention(self, retention: Retention) -> Self {
         Limiter { retention, ..self }
-    }
-
-    /// Sets where ledgers get their accounts' names from.
-    pub fn set_names(&self, names: NameSource) {
-        // The old one is dropped after the lock, since it may hold a large keys file.
-        let _old = std::mem::replace(&mut *locked(&self.names), names);
     }
 
     /// Makes it accept a second token, while proxies move from that one to the first.
@@ -194,16 +209,21 @@ impl<B: Backend + ?Sized> Limiter<B> {
             let config = Config::parse(file.as_bytes()).map_err(|_| Rejection::UnreadableFile)?;
             locked(&self.files).add(call.digest, config);
         }
+        let mut terms = locked(&self.terms).clone();
+        terms.set_known_to_caller(call.carries_terms());
+        terms.tell(call.terms.iter().filter_map(|(item, terms)| {
+            Some((call.items.get(*item)?.principal.credential.account()?.id, terms.into()))
+        }));
         let files = locked(&self.files);
         Ok(files.find(call.digest).map(|file| Rules {
             own: files.own(),
             file,
             share: self.share,
             worker: call.worker,
+            terms,
             needs_room: false,
             spares_quotas: false,
             retention: self.retention,
-            names: Arc::clone(&locked(&self.names)),
         }))
     }
 
@@ -215,10 +235,10 @@ impl<B: Backend + ?Sized> Limiter<B> {
             own,
             share: self.share,
             worker: 0,
+            terms: locked(&self.terms).clone(),
             needs_room: false,
             spares_quotas: false,
             retention: self.retention,
-            names: Arc::clone(&locked(&self.names)),
         }
     }
 
@@ -238,6 +258,13 @@ impl<B: Backend + ?Sized> Limiter<B> {
         for (index, (item, resolution)) in call.items.iter().zip(resolutions).enumerate() {
             if results[index].is_err() && call.reads_notes() {
                 notes.extend(note(rules, item, *resolution).map(|note| (index, note)));
+            }
+            if let (Resolution::Account(account), Credential::Key(_)) =
+                (resolution, item.principal.credential)
+                && call.carries_terms()
+                && let Some(terms) = rules.terms_of(item, Some(*account)).terms()
+            {
+                notes.push((index, Note::Terms(terms.into())));
             }
         }
         let is_same_file = locked(&self.files).is_current(call.digest, now);
@@ -265,8 +292,11 @@ impl<B: Backend + ?Sized> Limiter<B> {
 
     /// Reads a caller's question about its own usage.
     pub fn read_question(&self, body: &[u8]) -> Result<(UsageQuestion, UsageQuery), Rejection> {
-        let question = wire::decode(body).ok_or(Rejection::Malformed)?;
-        Ok((question, self.usage_query(Who::Caller(question), Purpose::Look)))
+        let (question, terms) = wire::decode_question(body).ok_or(Rejection::Malformed)?;
+        let mut query = self.usage_query(Who::Caller(question), Purpose::Look);
+        let told = question.principal.credential.account().zip(terms);
+        query.rules.terms.tell(told.map(|(account, terms)| (account.id, (&terms).into())));
+        Ok((question, query))
     }
 
     pub fn usage_query(&self, who: Who, purpose: Purpose) -> UsageQuery {

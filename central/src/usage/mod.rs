@@ -166,11 +166,12 @@ impl UsageQuery {
             item.hits.iter().find(|hit| hit.policy == counter_result.status.policy)
         });
         let placed = hit.and_then(|hit| self.rules.place(hit, item, item_result.identity));
-        let rule = placed.map(|placed| placed.counter.rule).or(self
-            .rules
-            .file
-            .plans
-            .rule_for(policy, item_result.identity.account));
+        let known = self.rules.terms_of(item, item_result.identity.account);
+        let rule = placed.map(|placed| placed.counter.rule).or(self.rules.file.plans.rule_for(
+            policy,
+            item_result.identity.account,
+            known.terms(),
+        ));
         let status = counter_result.map(|counter_result| counter_result.status);
         let reset = status.filter(|_| !policy.holds_permits()).map(|status| status.reset);
         let note = match status {

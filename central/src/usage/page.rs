@@ -94,7 +94,7 @@ pub fn allowance(policy: &Policy) -> String {
 
 /// Without a window the limit is for requests in flight.
 fn in_words(limit: Option<Figure>, burst: Figure, window: Option<&str>) -> String {
-    match (limit, window) {
+    match (limit, window.map(|window| window.replace('_', " "))) {
         (None, _) => "unlimited".into(),
         (Some(limit), None) => format!("{limit} at a time"),
         (Some(limit), Some(window)) if burst.is_zero() => format!("{limit} per {window}"),

@@ -21,11 +21,14 @@ pub fn filter(config: &Config) -> String {
     let headers =
         pseudo.into_iter().chain(headers.iter().map(|name| (format!("{HEADER}{name}"), &**name)));
     let headers = headers.map(|(key, name)| json!({"request_headers": {"header_name": name, "descriptor_key": key, "skip_if_absent": true}}));
-    let claims = claims.iter().map(String::as_str).map(|name| {
+    let limits =
+        entries::limit_claims(config).into_iter().map(|(name, policy)| (name, Some(policy)));
+    let claims = claims.iter().map(|name| (name.as_str(), None)).chain(limits).map(|(name, member)| {
         // A JWT claim may be named by a URL, whose dots do not separate levels.
         let levels = if name.contains('/') { vec![name] } else { name.split('.').collect() };
-        let path: Vec<_> = ["jwt"].into_iter().chain(levels).map(|key| json!({ "key": key })).collect();
+        let path: Vec<_> = ["jwt"].into_iter().chain(levels).chain(member).map(|key| json!({ "key": key })).collect();
         let source = json!({"key": "envoy.filters.http.jwt_authn", "path": path});
+        let name = member.map_or(name.into(), |member| format!("{name}.{member}"));
         json!({"metadata": {"metadata_key": source, "descriptor_key": format!("{CLAIM}{name}"), "skip_if_absent": true}})
     });
     let actions: Vec<String> = headers.chain(claims).map(|action| format!("- {action}")).collect();

@@ -48,6 +48,7 @@ mod serve;
 mod shipped_logs;
 mod slow_store;
 mod stores;
+mod terms;
 mod token_rotation;
 mod top;
 mod tune;

@@ -7,6 +7,7 @@ mod protobuf;
 
 use std::borrow::Cow;
 
+use levee::terms::OwnLimit;
 use protobuf::{entries, field, fields};
 
 /// Holds what `jwt_authn` has verified, under each provider's `payload_in_metadata`.
@@ -16,6 +17,7 @@ const JWT_FILTER: &[u8] = b"envoy.filters.http.jwt_authn";
 const MAP: u64 = 1;
 
 // Fields of google.protobuf.Value.
+const NULL: u64 = 1;
 const NUMBER: u64 = 2;
 const STRING: u64 = 3;
 const BOOLEAN: u64 = 4;
@@ -23,15 +25,37 @@ const STRUCT: u64 = 5;
 
 /// `metadata` is an envoy.config.core.v3.Metadata. Lists and fractions count as missing.
 pub fn find<'m>(metadata: &'m [u8], name: &str) -> Option<Cow<'m, [u8]>> {
+    scalar(value_of(metadata, name, |value| scalar(value).is_some())?)
+}
+
+/// Passes `each` the members of a claim that is an object.
+pub fn limits(metadata: &[u8], name: &str, each: &mut dyn FnMut(&[u8], OwnLimit)) {
+    let claim = value_of(metadata, name, |value| field(value, STRUCT).is_some());
+    let object = claim.and_then(|value| field(value, STRUCT)).unwrap_or_default();
+    for (policy, value) in entries(object, MAP) {
+        match fields(value).next() {
+            Some((NULL, _)) => {}
+            Some((NUMBER, bytes)) if let Ok(bytes) = bytes.try_into() => {
+                each(policy, OwnLimit::of_number(f64::from_le_bytes(bytes)));
+            }
+            Some((STRING, text)) => each(policy, OwnLimit::of_text(text)),
+            _ => each(policy, OwnLimit::UNREADABLE),
+        }
+    }
+}
+
+/// The first google.protobuf.Value of that name which `fits`.
+fn value_of<'m>(metadata: &'m [u8], name: &str, fits: fn(&[u8]) -> bool) -> Option<&'m [u8]> {
     let (_, payloads) = entries(metadata, MAP).find(|(filter, _)| *filter == JWT_FILTER)?;
-    entries(payloads, MAP).find_map(|(_, payload)| nested(field(payload, STRUCT)?, name.as_bytes()))
+    entries(payloads, MAP)
+        .find_map(|(_, payload)| nested(field(payload, STRUCT)?, name.as_bytes(), fits))
 }
 
 /// A dot in `path` may separate levels or belong to a name, as in `https://example.com/plan`.
-fn nested<'m>(object: &'m [u8], path: &[u8]) -> Option<Cow<'m, [u8]>> {
+fn nested<'m>(object: &'m [u8], path: &[u8], fits: fn(&[u8]) -> bool) -> Option<&'m [u8]> {
     entries(object, MAP).find_map(|(name, value)| match path.strip_prefix(name)? {
-        [] => scalar(value),
-        [b'.', rest @ ..] => nested(field(value, STRUCT)?, rest),
+        [] => fits(value).then_some(value),
+        [b'.', rest @ ..] => nested(field(value, STRUCT)?, rest, fits),
         _ => None,
     })
 }

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use levee::is_same_header;
+use levee::terms::OwnLimit;
 
 use crate::host::Body;
 use crate::{certificates, claims, host, pairs, traffic_server};
@@ -96,6 +97,12 @@ impl levee::Request for HostStream {
 
     fn claim(&self, name: &str) -> Option<Cow<'_, [u8]>> {
         claims::find(self.metadata.get_or_init(|| host::property(b"metadata")).as_deref()?, name)
+    }
+
+    fn claimed_limits(&self, name: &str, each: &mut dyn FnMut(&[u8], OwnLimit)) {
+        if let Some(metadata) = self.metadata.get_or_init(|| host::property(b"metadata")) {
+            claims::limits(metadata, name, each);
+        }
     }
 
     fn certificate(&self) -> Option<&[u8]> {

@@ -23,6 +23,7 @@ mod matching;
 mod outages;
 mod parts;
 mod penalties;
+mod periods;
 mod permits;
 mod plans;
 mod queues;
@@ -32,6 +33,7 @@ mod rls;
 mod robustness;
 mod statuses;
 mod table;
+mod terms;
 mod upgrades;
 mod websockets;
 

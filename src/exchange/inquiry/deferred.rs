@@ -1,6 +1,7 @@
 //! The second round of an inquiry, for the policies that need the request's body.
 
 use super::{Certainty, Inquiry};
+use crate::client::KnownTerms;
 use crate::config::Config;
 use crate::decision::Decision;
 use crate::matching::Match;
@@ -35,13 +36,14 @@ impl Inquiry {
     }
 
     /// Drops the deferred policies that are not for this caller, and returns whether any is left.
-    pub fn narrow_deferred(&mut self, config: &Config) -> bool {
+    pub fn narrow_deferred(&mut self, config: &Config, terms: &KnownTerms) -> bool {
         let BodyRound::Ahead(matches) = &mut self.body_round else { return false };
         if let (Some(identity), Certainty::Known) = (self.identity, self.certainty) {
             let (tier, account) = (config.plans.tier_of(identity.account), identity.account);
             matches.retain(|matched| {
                 config.policies.get(matched.policy).is_some_and(|policy| {
-                    let is_limited = config.plans.rule_for(policy, account).is_some();
+                    let is_limited =
+                        config.plans.rule_for(policy, account, terms.of(account)).is_some();
                     !identity.is_exempt()
                         && policy.tiers.cover(tier)
                         && policy.covers_account(account.map(|own| own.id), matched.account_check)

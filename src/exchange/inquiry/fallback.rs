@@ -2,7 +2,7 @@
 
 use alloc::rc::Rc;
 
-use super::{Certainty, Inquiry, Progress};
+use super::{Certainty, Inquiry, Progress, recall_terms};
 use crate::account::Identity;
 use crate::algorithm::Units;
 use crate::client::{Cause, CentralPermit, Charged, Spent};
@@ -69,6 +69,7 @@ impl Inquiry {
         if let Some(identity) = last_known.filter(|identity| identity.account.is_some()) {
             self.principal = self.principal.resolved(identity);
             self.certainty = Certainty::Known;
+            recall_terms(identity, context);
         } else if last_known.is_some() || context.client.cache().was_invalid(&key) {
             self.certainty = Certainty::Guessed;
         } else if self.certainty == Certainty::Known {
@@ -118,6 +119,7 @@ impl Inquiry {
         else {
             return;
         };
+        self.note_own_rule(hit, policy, context);
         let action = policy.action_for(&self.subject(policy, hit));
         let own = self.decision.statuses.iter().filter(|status| status.policy == hit.policy);
         // With `enforce_percent`, a policy can have both an enforced and a shadow counter for one request.

@@ -169,6 +169,20 @@ impl Inquiry {
         policy.subject(hit.parts, self.decision.account, self.principal.address)
     }
 
+    /// Tells the backlog of a rule that it cannot find in the policy file, before any usage is reported under it.
+    fn note_own_rule(&self, hit: &Hit, policy: &Policy, context: &mut Context<impl CounterStore>) {
+        let account = self.decision.account;
+        let terms = context.client.terms().of(account);
+        if (terms.is_some() || policy.has_calendar())
+            && let Some(rule) = context.config.plans.rule_for(policy, account, terms)
+        {
+            let subject = self.subject(policy, hit);
+            let owner = Owner::of(policy, account, &subject, true);
+            let rule = context.local.with_period(rule, policy, owner, terms, context.now);
+            context.client.backlog().note_rule(CounterRef::of(self.principal, hit), rule);
+        }
+    }
+
     fn take_for_anonymous(&mut self, context: &mut Context<impl CounterStore>) {
         self.certainty = Certainty::Guessed;
         context.count(Stat::GuessedKey);
@@ -203,6 +217,7 @@ impl Inquiry {
                 (config.plans.tier_of(identity.account), identity.account.map(|account| account.id))
             }
         };
+        let terms = context.client.terms().of(identity.account);
         self.hits.retain(|hit| {
             let applies = |policy: &&Policy| {
                 policy.tiers.cover(tier) && policy.covers_account(account, hit.account_check)
@@ -214,7 +229,7 @@ impl Inquiry {
                 self.decision.add_denial(hit.policy, policy);
                 return false;
             }
-            let is_limited = config.plans.rule_for(policy, identity.account).is_some();
+            let is_limited = config.plans.rule_for(policy, identity.account, terms).is_some();
             if !is_limited {
                 self.decision.add_uncounted(hit.policy);
             }
@@ -247,10 +262,11 @@ impl Inquiry {
         context: &mut Context<impl CounterStore>,
     ) -> Outcome {
         let (config, account) = (&*context.config, self.decision.account);
+        let terms = context.client.terms().of(account);
         let mut batch = context.local.batch(context.now);
         for hit in hits {
             let Some(policy) = config.policies.get(hit.policy) else { continue };
-            let Some(rule) = config.plans.rule_for(policy, account) else { continue };
+            let Some(rule) = config.plans.rule_for(policy, account, terms) else { continue };
             let mut subject = self.subject(policy, hit);
             // Plans often share a counter, and what a better plan allows must not use up the
             // allowance of the address's anonymous callers.
@@ -263,7 +279,9 @@ impl Inquiry {
                 && policy.is_verified(!hit.is_unverified, account, self.principal.address);
             let Hit { policy: index, cost, optional, account_check, .. } = *hit;
             let matched = Match { policy: index, cost, optional, account_check };
-            batch.add(matched, policy, rule, Owner::of(policy, account, &subject, is_verified));
+            let owner = Owner::of(policy, account, &subject, is_verified);
+            let rule = batch.with_period(rule, policy, owner, terms);
+            batch.add(matched, policy, rule, owner);
         }
         batch.commit(
             &config.policies,
@@ -382,8 +400,9 @@ impl Inquiry {
         context: &mut Context<impl CounterStore>,
     ) -> Progress {
         let identity = self.last_valid_identity(context);
-        if identity.is_none() {
-            self.take_for_anonymous(context);
+        match identity {
+            Some(identity) => recall_terms(identity, context),
+            None => self.take_for_anonymous(context),
         }
         self.identity = Some(identity.unwrap_or_default());
         self.advance(holds, context)
@@ -475,6 +494,7 @@ impl Inquiry {
         }
         let (counter, account) = (CounterRef::of(self.principal, hit), self.decision.account);
         if !policy.holds_permits() {
+            self.note_own_rule(hit, policy, context);
             let charged =
                 Charged { counter, units: policy.up_front(hit.cost), receipt: result.receipt };
             return holds.add(Hold::Charge(Charge {
@@ -486,7 +506,8 @@ impl Inquiry {
         holds.add(Hold::CentralPermit(CentralPermit::granted(counter, context.now), hit.cost));
         // The proxy counts its own requests in flight too, which is where `on_failure: local` starts from.
         if policy.falls_back_locally()
-            && let Some(rule) = context.config.plans.rule_for(policy, account)
+            && let Some(rule) =
+                context.config.plans.rule_for(policy, account, context.client.terms().of(account))
         {
             let subject = self.subject(policy, hit);
             let own =
@@ -495,6 +516,14 @@ impl Inquiry {
                 holds.add(Hold::LocalPermit(permit));
             }
         }
+    }
+}
+
+/// For an identity that any worker may have heard, takes the terms that were heard with it.
+fn recall_terms(identity: Identity, context: &mut Context<impl CounterStore>) {
+    if let Some(account) = identity.account {
+        let terms = context.local.shared_terms(account.id, &context.config, context.now);
+        context.client.set_terms(account.id, terms);
     }
 }
 

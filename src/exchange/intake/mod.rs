@@ -24,6 +24,7 @@ pub(crate) struct Intake {
     /// Whether what is learnt about a caller later can undo a charge that is made on arrival.
     may_undo_charges: bool,
     reads_bodies: bool,
+    takes_terms_from_claims: bool,
     // These are kept between requests, to spare allocations.
     matches: Vec<Match>,
     subject: Vec<u8>,
@@ -39,6 +40,7 @@ impl Intake {
             matcher: Matcher::new(&config.policies),
             may_undo_charges: counts_callers_here || !config.exempt.accounts.is_empty(),
             reads_bodies: config.policies.iter().any(Policy::reads_body),
+            takes_terms_from_claims: config.takes_terms_from_claims(),
             matches: Vec::new(),
             subject: Vec::new(),
         }
@@ -79,6 +81,7 @@ impl Intake {
         .and_then(|()| {
             self.take_body_matches(config);
             let credential = matching::credential(caller, config)?;
+            self.take_claimed_terms(credential, caller.request, context);
             let (cache, backlog) = context.client.cache_and_backlog();
             let identity = cache.identify(credential, backlog, context.now);
             if self.likely_access(identity, credential, context) != Access::Exempt {
@@ -123,6 +126,7 @@ impl Intake {
         let deferred = self.take_body_matches(config);
         decision.dialect = body::dialect(&deferred, config, caller.request);
         let credential = needed.unwrap_or_default();
+        self.take_claimed_terms(credential, caller.request, context);
         let (cache, backlog) = context.client.cache_and_backlog();
         let identity = cache.identify(credential, backlog, context.now);
         // Denials yield to `exempt`, so they wait for the inquiry if the caller may be an exempt account.
@@ -155,6 +159,20 @@ impl Intake {
             inquiry.defer(deferred);
         }
         Ok(Some(inquiry))
+    }
+
+    fn take_claimed_terms(
+        &self,
+        credential: Credential,
+        request: &impl Request,
+        context: &mut Context<impl CounterStore>,
+    ) {
+        if self.takes_terms_from_claims
+            && credential.account().is_some()
+            && let Some((account, terms)) = matching::claimed_terms(request, &context.config)
+        {
+            context.client.set_terms(account, Some(terms));
+        }
     }
 
     /// Takes the policies that need the body out of the matches.

@@ -13,6 +13,7 @@ use crate::exchange::inquiry::{Inquiry, Progress};
 use crate::local::CounterStore;
 use crate::prelude::*;
 use crate::request::StreamId;
+use crate::terms::Terms;
 use crate::wire::{Hit, Principal};
 
 struct Round {
@@ -31,6 +32,8 @@ pub(super) enum Verdict {
 
 pub(super) struct Counting {
     principal: Principal,
+    /// Those of the handshake's token. The socket can outlast the worker's memory of them.
+    claimed_terms: Option<Terms>,
     /// What one message asks of each policy, of any tier.
     hits: Vec<Hit>,
     /// False if all the policies are shadows, which must never hold a message up.
@@ -44,7 +47,12 @@ pub(super) struct Counting {
 }
 
 impl Counting {
-    pub fn new(principal: Principal, hits: Vec<Hit>, config: &Config) -> Counting {
+    pub fn new(
+        principal: Principal,
+        claimed_terms: Option<Terms>,
+        hits: Vec<Hit>,
+        config: &Config,
+    ) -> Counting {
         let enforced = hits.iter().filter_map(|hit| {
             let policy = config.policies.get(hit.policy)?;
             let capacity = policy.rule().map_or(Units::MAX, |rule| rule.capacity());
@@ -53,6 +61,7 @@ impl Counting {
         let room = enforced.min();
         Counting {
             principal,
+            claimed_terms,
             hits,
             is_enforced: room.is_some(),
             is_exempt: false,
@@ -99,6 +108,11 @@ impl Counting {
         let hits = self.hits.iter().filter(applies);
         let hits =
             hits.map(|hit| Hit { cost: hit.cost.saturating_mul(messages), ..*hit }).collect();
+        if let Some(account) = self.principal.credential.account()
+            && context.client.terms().of(Some(account)).is_none()
+        {
+            context.client.set_terms(account.id, self.claimed_terms.clone());
+        }
         let (cache, backlog) = context.client.cache_and_backlog();
         let identity = cache.identify(self.principal.credential, backlog, now);
         let mut principal = self.principal;

@@ -366,7 +366,9 @@ impl Sockets {
         }
         let address = credential.and_then(|_| caller.address());
         let principal = Principal { credential: credential.unwrap_or_default(), address };
-        Ok(Some(Counting::new(principal, hits, config)))
+        let claimed =
+            matching::claimed_terms(stream, config).filter(|_| config.takes_terms_from_claims());
+        Ok(Some(Counting::new(principal, claimed.map(|(_, terms)| terms), hits, config)))
     }
 
     /// Returns why the socket has to close, if it does.

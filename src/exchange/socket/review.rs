@@ -82,7 +82,8 @@ impl Review {
             return self.decision.add_denial(matched.policy, policy);
         }
         let (account, address, now) = (self.decision.account, caller.address(), context.now);
-        let Some(rule) = caller.config().plans.rule_for(policy, account) else { return };
+        let terms = context.client.terms().of(account);
+        let Some(rule) = caller.config().plans.rule_for(policy, account, terms) else { return };
         let mut look_at = |owner: Owner| {
             if let Some(left) = context.local.running_block(policy, owner, now) {
                 let blocked = Assessment::new(Action::Refuse, None, PenaltyState::Blocked(left));

@@ -11,8 +11,6 @@ mod counters;
 mod period;
 mod posting;
 
-use std::sync::Arc;
-
 pub use counters::{CounterId, CounterList};
 use levee::account::AccountId;
 use levee::{Millis, Timestamp};
@@ -39,9 +37,6 @@ impl Retention {
         Millis::DAY.times(31 * u64::from(self.0))
     }
 }
-
-/// Finds an account's name, if that is known.
-pub type NameSource = Arc<dyn Fn(AccountId) -> Option<Box<str>> + Send + Sync>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ledger {
@@ -185,7 +180,10 @@ impl Ledger {
 
     fn enter(&mut self, posting: &Posting, rule: &PeriodRule) -> Changed {
         let (spending, at) = match posting.entry {
-            Entry::Nothing => return Changed::Nothing,
+            Entry::Nothing => {
+                let open = self.periods.last_mut().filter(|last| last.contains(posting.now));
+                return open.map_or(Changed::Nothing, |open| open.follow(rule));
+            }
             Entry::Reset => {
                 let open = self.periods.iter_mut().rfind(|period| period.contains(posting.now));
                 let Some(open) = open else { return Changed::Nothing };

@@ -12,6 +12,7 @@ use levee::request::key::{ApiKeySource, Part};
 use levee::request::route::OVERRIDE_HEADERS;
 use levee::{Config, Policy};
 
+use levee::terms::OwnLimit;
 use levee::wire::rls::messages::Entry;
 
 pub const ADDRESS: &str = "remote_address";
@@ -76,6 +77,16 @@ impl levee::Request for Described<'_> {
 
     fn claim(&self, name: &str) -> Option<Cow<'_, [u8]>> {
         self.prefixed(CLAIM, name).filter(|value| !value.is_empty()).map(Cow::from)
+    }
+
+    /// Envoy sends each member of the claim as an entry of its own.
+    fn claimed_limits(&self, name: &str, each: &mut dyn FnMut(&[u8], OwnLimit)) {
+        let prefix = format!("{CLAIM}{name}.");
+        for entry in &self.entries {
+            if let Some(policy) = entry.key.strip_prefix(prefix.as_bytes()) {
+                each(policy, OwnLimit::of_text(&entry.value));
+            }
+        }
     }
 
     fn certificate(&self) -> Option<&[u8]> {
@@ -155,6 +166,14 @@ pub fn shortfalls(config: &Config) -> Vec<String> {
             "usage_path is not answered over RLS, because only Levee's own filter does that",
         ),
         (
+            config
+                .plans
+                .identity
+                .as_ref()
+                .is_some_and(|claims| claims.billing_day.is_some() || claims.limits.is_some()),
+            "over RLS, Envoy sends only claims that are text, so a token needs its billing day and its limits in quotes",
+        ),
+        (
             fails_closed,
             "over RLS, on_failure closed holds only while Envoy reaches the limiter; otherwise its failure_mode_deny decides",
         ),
@@ -209,10 +228,19 @@ pub fn needed(config: &Config) -> [BTreeSet<String>; 2] {
             .plans
             .identity
             .iter()
-            .flat_map(|identity| identity.tier.iter().chain([&identity.account]))
+            .flat_map(|identity| {
+                identity.tier.iter().chain(&identity.billing_day).chain([&identity.account])
+            })
             .map(|name| &**name),
     );
     [headers, claims].map(|names| names.into_iter().map(String::from).collect())
+}
+
+/// The claim that has an account's limits, with each policy that it can name.
+pub fn limit_claims(config: &Config) -> BTreeSet<(&str, &str)> {
+    let claim = config.plans.identity.as_ref().and_then(|claims| claims.limits.as_deref());
+    let policies = carried(config).filter(|policy| policy.needs_caller && !policy.denies());
+    policies.filter_map(|policy| Some((claim?, &*policy.name))).collect()
 }
 
 fn carried(config: &Config) -> impl Iterator<Item = &Policy> {

@@ -13,6 +13,7 @@ mod samples;
 use entries::Described;
 use levee::account::{Account, AccountId, TierId};
 use levee::config::{AccountCheck, Share, quoted};
+use levee::matching::claimed_terms;
 use levee::wire::rls::messages::{Descriptor, RateLimitRequest};
 use levee::wire::rls::{CLIENT, POLICY, PROBE, TIER};
 use levee::wire::{Credential, Hit, Item, MAX_ITEMS, Principal, Purpose};
@@ -116,7 +117,11 @@ impl<B: Backend + ?Sized> Limiter<B> {
                 sample: self.sample(request, now),
             });
         }
-        Ok(Inquiry { rules: Rules { needs_room, ..rules }, items, questions, places })
+        let mut terms = rules.terms.clone();
+        if config.plans.identity.is_some() {
+            terms.tell(requests.iter().filter_map(|request| claimed_terms(request, config)));
+        }
+        Ok(Inquiry { rules: Rules { needs_room, terms, ..rules }, items, questions, places })
     }
 
     /// Envoy's actions often spread one request over several descriptors. So a descriptor joins the

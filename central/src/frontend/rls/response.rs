@@ -171,7 +171,7 @@ fn status(decision: &Decision, is_direct: bool, config: &Config) -> DescriptorSt
 fn in_units(window: Window) -> (i32, Option<u32>) {
     const UNKNOWN: i32 = 0;
     const MONTH: i32 = 5;
-    if window == Window::Month {
+    if window.in_utc() == Window::Month {
         return (MONTH, None);
     }
     let length = window.length().0;

@@ -146,7 +146,7 @@ impl TargetReader<'_> {
     fn why_unknown(&self, name: &str) -> String {
         const UNKNOWN: &str = "that is neither an address nor an account in the keys file";
         let Directory::File(keys) = &self.directory else { return UNKNOWN.into() };
-        if let Found::Valid(_, holder) = keys.find(&key_hash(name.as_bytes())) {
+        if let Found::Valid(_, holder, _) = keys.find(&key_hash(name.as_bytes())) {
             return format!("that is an API key; name its account, {}", quoted(&holder));
         }
         let mut names: Vec<&str> = keys.accounts().map(|(_, name)| name).collect();

@@ -1,0 +1,46 @@
+//! A worker's memory of the terms of the accounts that it has served lately.
+
+use alloc::rc::Rc;
+
+use crate::account::{Account, AccountId};
+use crate::hash::Hashed;
+use crate::prelude::*;
+use crate::recent::Recent;
+use crate::terms::Terms;
+use crate::wire::{Item, TermsForm};
+
+/// Twice that of the identities, so that an account's terms outlast every fresh identity that names it.
+const CAPACITY: usize = 7_168;
+
+/// Accounts without terms take no room.
+pub struct KnownTerms(Recent<Hashed<16>, Rc<Terms>>);
+
+impl KnownTerms {
+    pub(super) fn new() -> KnownTerms {
+        KnownTerms(Recent::new(CAPACITY))
+    }
+
+    pub fn of(&self, account: Option<Account>) -> Option<&Terms> {
+        self.0.get(&Hashed(account?.id.0)).map(|terms| &**terms)
+    }
+
+    pub fn set(&mut self, account: AccountId, terms: Option<Rc<Terms>>) {
+        match terms {
+            Some(terms) => self.0.insert(Hashed(account.0), terms),
+            None => self.0.remove(&Hashed(account.0)),
+        }
+    }
+
+    /// The terms that go with a call's items. They may reach a replica that has never heard of their accounts.
+    pub(super) fn for_call(&self, items: &[Item]) -> Vec<(usize, TermsForm)> {
+        let (mut listed, mut last_listed) = (Vec::new(), None);
+        for (position, item) in items.iter().enumerate().filter(|(_, item)| !item.hits.is_empty()) {
+            let account = item.principal.credential.account();
+            if let Some(terms) = self.of(account).filter(|_| account != last_listed) {
+                listed.push((position, terms.into()));
+                last_listed = account;
+            }
+        }
+        listed
+    }
+}
