@@ -22,6 +22,22 @@ impl Figure {
         }
     }
 
+    /// The sum of two figures of one denomination.
+    pub fn plus(self, other: Figure) -> Figure {
+        let denomination = match self {
+            Figure::Count(_) => Denomination::Count,
+            Figure::Money(_) => Denomination::Money,
+        };
+        Figure::new(self.units().saturating_add(other.units()), denomination)
+    }
+
+    fn units(self) -> Units {
+        match self {
+            Figure::Count(count) => count,
+            Figure::Money(money) => (money * Denomination::MILLIONTHS as f64).round() as Units,
+        }
+    }
+
     pub fn is_zero(self) -> bool {
         matches!(self, Figure::Count(0) | Figure::Money(0.0))
     }
@@ -43,10 +59,7 @@ impl fmt::Display for Figure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Figure::Count(count) => count.fmt(f),
-            Figure::Money(money) => {
-                let units = (money * Denomination::MILLIONTHS as f64).round() as Units;
-                Denomination::Money.amount(units).fmt(f)
-            }
+            Figure::Money(_) => Denomination::Money.amount(self.units()).fmt(f),
         }
     }
 }

@@ -277,3 +277,13 @@ fn a_token_gives_the_ledger_its_account_s_name() {
     spend(&limiter, 1, JANUARY);
     assert_eq!(ledger(&limiter, "quota").account_name(), Some("0"));
 }
+
+#[test]
+fn a_journal_with_ledgers_opens_whole() {
+    let (_folder, limiter) = from_fixture(include_bytes!("fixtures/usage-v2-ledgers.levee"));
+    assert_eq!(ledger(&limiter, "quota").account_name(), Some("zero"));
+    assert_eq!(
+        periods(&limiter, "quota", |one| (one.month(), one.used(), one.forgiven(), one.overage())),
+        [(Some((2027, 1)), 100_015, 10, 5), (Some((2027, 2)), 7, 0, 0)]
+    );
+}

@@ -1,5 +1,5 @@
-//! `levee export`: writes the module, a proxy's config, a table of limits, a JSON Schema or shell
-//! completions.
+//! `levee export`: writes the module, a proxy's config, a table of limits, usage, a JSON Schema or
+//! shell completions.
 
 use std::io::IsTerminal;
 use std::net::{IpAddr, SocketAddr};
@@ -46,6 +46,8 @@ enum What {
         #[arg(long, value_name = "FILE")]
         config: PathBuf,
     },
+    /// What each account used in the periods that began in one month, from a running limiter
+    Usage(crate::admin::export::Arguments),
     /// A script that completes `levee` in a shell
     Completions { shell: clap_complete::Shell },
     /// A JSON Schema, for editors
@@ -117,7 +119,9 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         }
         What::Istio(cluster) | What::EnvoyGateway(cluster) => vec![&cluster.config],
         What::Limits { config } => vec![config],
-        What::Module | What::Completions { .. } | What::Schema { .. } => Vec::new(),
+        What::Module | What::Usage(_) | What::Completions { .. } | What::Schema { .. } => {
+            Vec::new()
+        }
     };
     ensure_spared(arguments.output.as_ref(), inputs)?;
     let bytes: Vec<u8> = match &arguments.what {
@@ -131,6 +135,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         What::Limits { config } => {
             crate::limits_table::to_markdown(&PolicyFile::load(config)?.config).into()
         }
+        What::Usage(usage) => return crate::admin::export::run(usage, arguments.output.as_deref()),
         What::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(

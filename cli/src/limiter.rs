@@ -10,7 +10,7 @@ use levee::config::Share;
 use levee_central::directory::{Endpoint, KeyFile};
 use levee_central::rls::entries;
 use levee_central::server::{Change, Directory, Place, Port, Protocol, Server};
-use levee_central::{Budget, Limiter, Store, StoreError};
+use levee_central::{Budget, Limiter, Retention, Store, StoreError};
 
 use crate::admin::port::TOKEN_VARIABLE;
 use crate::input_file::{load, load_keys};
@@ -29,6 +29,9 @@ pub struct Options {
     /// The most counters that anonymous clients may have in the store. Past it, the least used are evicted
     #[arg(long, value_name = "N", default_value_t = Budget::DEFAULT_COUNTERS, value_parser = counter_budget)]
     pub max_anonymous_counters: usize,
+    /// For how many months a closed period is kept, for `levee export usage`
+    #[arg(long, value_name = "N", default_value_t = Retention::default().0, value_parser = clap::value_parser!(u16).range(1..=1_200))]
+    pub history_months: u16,
 }
 
 fn counter_budget(text: &str) -> Result<usize, String> {
@@ -136,6 +139,7 @@ impl Running {
             Limiter::with_backend(config, backend, token)
                 .with_previous_token(previous_token)
                 .with_share(share)
+                .with_retention(Retention(options.history_months))
         };
         let budget = Budget::new(options.max_anonymous_counters);
         let server =

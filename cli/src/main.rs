@@ -74,7 +74,7 @@ enum Command {
     Token(admin::token::Arguments),
     /// Copy usage from one store to another
     Copy(store::Arguments),
-    /// Write the module, a proxy's config, a table of limits or a JSON Schema
+    /// Write the module, a proxy's config, a table of limits, a month's usage or a JSON Schema
     Export(export::Arguments),
     /// Run logged traffic through the filter
     Replay(replay::Arguments),

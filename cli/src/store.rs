@@ -27,13 +27,16 @@ pub fn copy(arguments: &Arguments) -> Result<ExitCode> {
         ![&from, &to].iter().any(|place| matches!(place, Place::Memory)),
         "`memory` keeps nothing to copy"
     );
-    let Copied { found, written, records } = server::copy(from, to)?;
+    let Copied { found, written, records, ledgers } = server::copy(from, to)?;
     let rest = if written < found {
         "; the other store had newer or greater ones for the rest"
     } else {
         ""
     };
     println!("Copied {} of {found}{rest}.", counted(written as u64, "live counter"));
+    if ledgers > 0 {
+        println!("Copied {}, with the periods to bill.", counted(ledgers as u64, "ledger"));
+    }
     if records > 0 {
         println!("Copied {}, such as live rules.", counted(records as u64, "other record"));
     }

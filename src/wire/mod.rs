@@ -229,16 +229,7 @@ impl CounterRef {
     /// An item about this counter alone.
     pub fn item(self, purpose: Purpose, cost: Units) -> Item {
         let CounterRef { principal, policy, parts } = self;
-        let hit = Hit {
-            policy,
-            parts,
-            is_unverified: false,
-            cost,
-            want: 0,
-            holding: None,
-            account_check: AccountCheck::Usual,
-            optional: 0,
-        };
+        let hit = Hit { cost, ..Hit::without_cost(policy, parts) };
         Item { principal, purpose, request: 0, hits: vec![hit] }
     }
 }
@@ -281,6 +272,22 @@ pub struct Hit {
     /// The part of `cost` that is charged and need not fit. It travels in [`Call::optional_units`].
     #[serde(skip)]
     pub optional: Units,
+}
+
+impl Hit {
+    /// A hit that only names a counter.
+    pub fn without_cost(policy: usize, parts: Option<Subject>) -> Hit {
+        Hit {
+            policy,
+            parts,
+            is_unverified: false,
+            cost: 0,
+            want: 0,
+            holding: None,
+            account_check: AccountCheck::Usual,
+            optional: 0,
+        }
+    }
 }
 
 /// Proof of a charge, which only the limiter reads.

@@ -9,19 +9,25 @@ use levee::wire::report::Reset;
 use levee::wire::{Failure, Item, ItemResult};
 use levee::{Timestamp, Usage};
 
-use super::{Backend, BoxFuture, Health, RecordSet, SetEdit, SetWrite, system_time};
+use super::{
+    Backend, BoxFuture, Health, LedgerPage, LedgerScan, RecordSet, SetEdit, SetWrite, system_time,
+};
 use crate::deadline::Deadline;
 use crate::directory::Resolution;
 use crate::engine::budget::Budget;
 use crate::engine::ledger::Ledger;
 use crate::engine::rules::Rules;
 use crate::engine::store::{self, Key, Store, StoreError, Stored};
+use crate::engine::takeover::Takeover;
 use crate::engine::{Engine, Unwritten};
 use crate::locked;
 use crate::summary::{RESETS_LAST, ReplicaSummary};
 
 /// The store keeps each reset as a counter of the account, under this made-up policy identity.
 const RESETS: u64 = u64::from_le_bytes(*b"#resets#");
+
+/// A scan copies this many ledgers each time that it holds the lock.
+const PAGE: usize = 128;
 
 pub struct Embedded {
     engine: Mutex<Engine>,
@@ -133,6 +139,24 @@ impl Backend for Embedded {
         Box::pin(ready(Ok(found.collect())))
     }
 
+    fn scan_ledgers(&self) -> Box<dyn LedgerScan + '_> {
+        Box::new(Scan { backend: self, next_shard: 0, keys: Vec::new() })
+    }
+
+    /// Call it before the first sweep, which drops the counters whose period ended while no limiter ran.
+    fn take_over<'a>(&'a self, takeover: &'a Takeover) -> BoxFuture<'a, Result<usize, StoreError>> {
+        let mut engine = locked(&self.engine);
+        for (key, used_at) in engine.store().counters_without_ledger(|key| takeover.ledger_of(key))
+        {
+            if let Some((item, resolution)) = takeover.item(key, false) {
+                // Only an item whose caller is unknown, or which changes a counter, can fail.
+                let _ = engine.decide(takeover.rules, &item, resolution, used_at);
+            }
+        }
+        engine.store().flush();
+        Box::pin(ready(Ok(0)))
+    }
+
     /// A ledger changes in the same step as its counter.
     fn settle_ledgers(&self) -> BoxFuture<'_, Result<(), StoreError>> {
         Box::pin(ready(Ok(())))
@@ -155,6 +179,28 @@ impl Backend for Embedded {
     /// Writes every counter to the journal, including those of windows under an hour.
     fn close(&self) -> Result<(), StoreError> {
         store::rewrite(&|step| step(locked(&self.engine).store()))
+    }
+}
+
+/// A ledger never changes its shard, so going through each shard's keys finds it once.
+struct Scan<'a> {
+    backend: &'a Embedded,
+    next_shard: usize,
+    /// What is left of the shard before.
+    keys: Vec<Key>,
+}
+
+impl LedgerScan for Scan<'_> {
+    fn next_page(&mut self) -> BoxFuture<'_, Result<Option<LedgerPage>, StoreError>> {
+        Box::pin(async move {
+            if self.keys.is_empty() {
+                let keys = locked(&self.backend.engine).store().ledger_keys(self.next_shard);
+                let Some(keys) = keys else { return Ok(None) };
+                (self.keys, self.next_shard) = (keys, self.next_shard + 1);
+            }
+            let page = self.keys.split_off(self.keys.len().saturating_sub(PAGE));
+            self.backend.read_ledgers(&page).await.map(Some)
+        })
     }
 }
 

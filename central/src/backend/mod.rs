@@ -26,9 +26,20 @@ use crate::engine::ledger::Ledger;
 use crate::engine::rules::Rules;
 pub use crate::engine::store::sets::{RecordSet, SetEdit, SetRecord, SetWrite};
 use crate::engine::store::{Key, StoreError};
+use crate::engine::takeover::Takeover;
 use crate::summary::ReplicaSummary;
 
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
+
+/// Ledgers, each with its key.
+pub type LedgerPage = Vec<(Key, Ledger)>;
+
+/// Goes through a store's ledgers in no particular order, in pages that are small enough to stall no
+/// decision.
+pub trait LedgerScan: Send {
+    /// A page may be empty. `None` once each ledger has been returned exactly once.
+    fn next_page(&mut self) -> BoxFuture<'_, Result<Option<LedgerPage>, StoreError>>;
+}
 
 /// Keeps a limiter's counters, and whatever else must outlive the process or reach other replicas.
 pub trait Backend: Send + Sync {
@@ -75,6 +86,12 @@ pub trait Backend: Send + Sync {
         &'a self,
         keys: &'a [Key],
     ) -> BoxFuture<'a, Result<Vec<(Key, Ledger)>, StoreError>>;
+
+    fn scan_ledgers(&self) -> Box<dyn LedgerScan + '_>;
+
+    /// Brings what 0.1.0 has charged to accounts into their ledgers. Returns how many counters have to be
+    /// looked at again, because a replica of 0.1.0 may still be charging them.
+    fn take_over<'a>(&'a self, takeover: &'a Takeover) -> BoxFuture<'a, Result<usize, StoreError>>;
 
     /// Waits until the ledgers have all that this replica has decided so far.
     fn settle_ledgers(&self) -> BoxFuture<'_, Result<(), StoreError>>;

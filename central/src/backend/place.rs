@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::redis::{Address, Redis};
-use super::{Backend, Embedded, RecordSet, SetEdit, change_set, system_time};
+use super::{Backend, Embedded, LedgerPage, RecordSet, SetEdit, change_set, system_time};
 use crate::engine::store::Record;
 use crate::{Budget, Store, StoreError};
 
@@ -33,6 +33,7 @@ impl Place {
 #[derive(Default)]
 pub(crate) struct Contents {
     pub counters: Vec<Record>,
+    pub ledgers: LedgerPage,
     pub sets: BTreeMap<String, Arc<RecordSet>>,
 }
 
@@ -42,32 +43,46 @@ pub struct Copied {
     pub written: usize,
     /// How many records of sets it wrote.
     pub records: usize,
+    /// How many ledgers it added to.
+    pub ledgers: usize,
 }
 
-/// Copies every live counter and record. Where both places have a counter, the one with more use is
-/// kept, and where both have a record, it stays as it is. So a copy can be repeated.
+/// Copies every live counter, ledger and record. Where both places have a counter or a period, the one
+/// with more use is kept, and where both have a record, it stays as it is. So a copy can be repeated.
 #[tokio::main(flavor = "current_thread")]
 pub async fn copy(from: Place, to: Place) -> Result<Copied, StoreError> {
     let now = system_time();
-    let Contents { mut counters, sets } = match from {
+    let Contents { mut counters, mut ledgers, sets } = match from {
         Place::Memory => Contents::default(),
         Place::Folder(folder) => {
-            let store = Store::open_existing(&folder)?;
-            Contents { counters: store.records().collect(), sets: store.into_sets() }
+            let mut store = Store::open_existing(&folder)?;
+            let (counters, ledgers) = (store.records().collect(), store.take_ledgers());
+            Contents { counters, ledgers, sets: store.into_sets() }
         }
         Place::Redis(address) => address.read_all().await?,
     };
     counters.retain(|counter| counter.expiry() > now);
-    let (written, backend): (usize, Box<dyn Backend>) = match to {
-        Place::Memory => (0, Box::new(Embedded::new(Store::in_memory(0)))),
+    ledgers.retain(|(_, ledger)| ledger.expiry() > now);
+    // Ledgers go first: a running limiter adds a counter's usage to a ledger that lacks it.
+    let (merged, written, backend): (usize, usize, Box<dyn Backend>) = match to {
+        Place::Memory => (0, 0, Box::new(Embedded::new(Store::in_memory(0)))),
         Place::Redis(address) => {
+            let merged = address.clone().write_ledgers(&ledgers).await?;
             let written = address.clone().write_all(&counters).await?;
-            (written, Place::Redis(address).open(Budget::new(Budget::DEFAULT_COUNTERS)).await?)
+            (
+                merged,
+                written,
+                Place::Redis(address).open(Budget::new(Budget::DEFAULT_COUNTERS)).await?,
+            )
         }
         Place::Folder(folder) => {
             let mut store = Store::open(&folder, rand::random())?;
+            let merged = ledgers
+                .iter()
+                .filter(|(key, ledger)| store.merge_ledger(*key, ledger, now))
+                .count();
             let written = counters.iter().filter(|counter| store.merge(counter, now)).count();
-            (written, Box::new(Embedded::new(store)))
+            (merged, written, Box::new(Embedded::new(store)))
         }
     };
     let mut records = 0;
@@ -81,5 +96,5 @@ pub async fn copy(from: Place, to: Place) -> Result<Copied, StoreError> {
         records += change_set(&*backend, name, now, add_missing).await?.1;
     }
     backend.close()?;
-    Ok(Copied { found: counters.len(), written, records })
+    Ok(Copied { found: counters.len(), written, records, ledgers: merged })
 }

@@ -14,6 +14,7 @@ pub mod ledger;
 mod offender;
 pub mod rules;
 pub mod store;
+pub mod takeover;
 
 use levee::algorithm::Offences;
 use levee::decision::{self, Assessment, PenaltyState, Write};

@@ -24,3 +24,5 @@ mod rule_sync;
 pub mod server;
 #[cfg(feature = "server")]
 mod service;
+#[cfg(feature = "server")]
+mod takeover;

@@ -13,6 +13,7 @@ use super::audit::{AuditLog, Change};
 use super::metrics::Metrics;
 use super::quota_review::QuotaReview;
 use super::rule_sync::RuleSync;
+use super::takeover::TakeoverState;
 use crate::backend::{Backend, Health, system_time};
 use crate::deadline::Deadline;
 use crate::directory::{Directory, Resolution};
@@ -32,6 +33,7 @@ pub struct Service {
     id: u64,
     slow_store_log: Throttle,
     quota_review: QuotaReview,
+    takeover_state: TakeoverState,
 }
 
 impl Service {
@@ -49,6 +51,7 @@ impl Service {
             id: rand::random(),
             slow_store_log: Throttle::default(),
             quota_review: QuotaReview::default(),
+            takeover_state: TakeoverState::default(),
         }
     }
 
@@ -82,6 +85,10 @@ impl Service {
 
     pub(super) fn quota_review(&self) -> &QuotaReview {
         &self.quota_review
+    }
+
+    pub(super) fn takeover_state(&self) -> &TakeoverState {
+        &self.takeover_state
     }
 
     pub(super) fn directory(&self) -> Directory {

@@ -1,6 +1,7 @@
 //! Builds the statement of what one account or address has used of each limit.
 
 mod page;
+mod rows;
 
 use std::net::IpAddr;
 
@@ -11,6 +12,7 @@ use levee::wire::report::UsageQuestion;
 use levee::wire::{CounterResult, Credential, Failure, Hit, Item, ItemResult, Principal, Purpose};
 use levee::{Policy, Timestamp};
 pub use page::allowance;
+pub use rows::{Month, UsageRow};
 use serde::{Deserialize, Serialize};
 
 use crate::{Figure, Rules};
@@ -90,16 +92,7 @@ impl UsageQuery {
                 Who::Address(address) => policy.key.parts_at(Some(address)),
                 Who::Account(..) | Who::Caller(_) => policy.key.parts_at(None),
             }?;
-            Some(Hit {
-                policy: index,
-                parts,
-                is_unverified: false,
-                cost: 0,
-                want: 0,
-                holding: None,
-                account_check: Default::default(),
-                optional: 0,
-            })
+            Some(Hit::without_cost(index, parts))
         };
         let hits: Vec<Hit> = rules.written_policies().iter().enumerate().filter_map(hit).collect();
         let item = |principal| Item { principal, purpose, request: 0, hits: hits.clone() };

@@ -11,7 +11,7 @@ use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use crate::endpoint::Upstream;
 
-const TIMEOUT: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Without an `authority`, it trusts the system's.
 pub fn agent(admin: &Upstream, authority: Option<&Path>) -> Result<Agent> {

@@ -25,6 +25,7 @@ mod json_logs;
 mod kubernetes;
 mod kubernetes_rules;
 mod latency;
+mod ledgers;
 mod limits;
 mod live_rules;
 mod llm;

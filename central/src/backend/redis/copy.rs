@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
+use levee::Millis;
 use redis::cmd;
 
 use super::topology::Topology;
-use super::values::{StoredCounter, Swap, Swapped};
-use super::{Address, sets};
+use super::values::{Bytes, StoredCounter, Swap, Swapped};
+use super::{Address, ledgers, sets};
 use crate::StoreError;
+use crate::backend::LedgerScan;
 use crate::backend::place::Contents;
-use crate::engine::store::Record;
+use crate::engine::ledger::{Changed, Ledger};
+use crate::engine::store::{Key, Record};
 
 const AT_ONCE: usize = 1_000;
 
@@ -23,6 +26,10 @@ impl Address {
             for (value, name) in topology.read(&names).await?.0.iter().zip(&names) {
                 contents.counters.extend(value.decode().ok_or_else(|| unreadable(name))?.record);
             }
+        }
+        let mut ledger_scan = ledgers::Scan::new(&topology);
+        while let Some(page) = ledger_scan.next_page().await? {
+            contents.ledgers.extend(page);
         }
         let prefix = sets::key_prefix(&topology);
         for key in scan(&topology, &format!("{prefix}*")).await? {
@@ -47,30 +54,49 @@ impl Address {
                 for ((name, record), old) in left.into_iter().zip(values) {
                     let stored = old.decode().ok_or_else(|| unreadable(&name))?;
                     if record.outweighs(stored.record.as_ref(), now) {
-                        changes.push((
+                        let new = StoredCounter { record: Some(record.clone()), ..stored }
+                            .encode_unposted();
+                        changes.push(Change {
                             name,
-                            record,
+                            source: record,
                             old,
-                            StoredCounter { record: Some(record.clone()), ..stored }
-                                .encode_unposted(),
-                        ));
+                            new,
+                            lifetime: record.expiry() - now,
+                        });
                     }
                 }
-                let swaps = changes.iter().map(|(name, record, old, new)| Swap {
-                    name,
-                    old,
-                    new,
-                    lifetime: record.expiry() - now,
-                });
-                let results = topology.swap(&swaps.collect::<Vec<_>>()).await;
-                left = Vec::new();
-                for ((name, record, ..), swapped) in changes.into_iter().zip(results) {
-                    match swapped {
-                        Swapped::Yes(_) => written += 1,
-                        Swapped::Conflict => left.push((name, record)),
-                        Swapped::Failed(_, error) => return Err(error.into()),
+                left = swap_all(&topology, changes, &mut written).await?;
+            }
+        }
+        Ok(written)
+    }
+
+    /// Adds to each of Redis's ledgers what these have beyond it, and returns how many it changed.
+    pub(crate) async fn write_ledgers(self, all: &[(Key, Ledger)]) -> Result<usize, StoreError> {
+        let (topology, mut written) = (self.reach().await?, 0);
+        for chunk in all.chunks(AT_ONCE) {
+            let mut left: Vec<(String, &Ledger)> = chunk
+                .iter()
+                .map(|(key, ledger)| (ledgers::name_of(&topology, *key), ledger))
+                .collect();
+            while !left.is_empty() {
+                let names: Vec<&str> = left.iter().map(|(name, _)| &**name).collect();
+                let (values, now) = topology.read(&names).await?;
+                let mut changes = Vec::new();
+                for ((name, ledger), old) in left.into_iter().zip(values) {
+                    let mut merged = ledgers::decode(&name, &old)?.unwrap_or_default();
+                    if merged.merge(ledger, now) != Changed::Nothing {
+                        let new = Bytes::stamped(&merged);
+                        changes.push(Change {
+                            name,
+                            source: ledger,
+                            old,
+                            new,
+                            lifetime: merged.expiry() - now,
+                        });
                     }
                 }
+                left = swap_all(&topology, changes, &mut written).await?;
             }
         }
         Ok(written)
@@ -84,6 +110,39 @@ impl Address {
         }
         Ok(topology)
     }
+}
+
+/// A key's new value, and what it was made from.
+struct Change<T> {
+    name: String,
+    source: T,
+    old: Bytes,
+    new: Bytes,
+    lifetime: Millis,
+}
+
+/// Adds the swaps that succeed to `written`, and returns the names and sources of those in conflict.
+async fn swap_all<T>(
+    topology: &Topology,
+    changes: Vec<Change<T>>,
+    written: &mut usize,
+) -> Result<Vec<(String, T)>, StoreError> {
+    let swaps = (changes.iter()).map(|Change { name, old, new, lifetime, .. }| Swap {
+        name,
+        old,
+        new,
+        lifetime: *lifetime,
+    });
+    let results = topology.swap(&swaps.collect::<Vec<_>>()).await;
+    let mut in_conflict = Vec::new();
+    for (change, swapped) in changes.into_iter().zip(results) {
+        match swapped {
+            Swapped::Yes(_) => *written += 1,
+            Swapped::Conflict => in_conflict.push((change.name, change.source)),
+            Swapped::Failed(_, error) => return Err(error.into()),
+        }
+    }
+    Ok(in_conflict)
 }
 
 /// The names that match the pattern, on every primary.

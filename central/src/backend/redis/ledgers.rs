@@ -18,9 +18,11 @@ use tokio::sync::oneshot;
 
 use super::Shared;
 use super::copy::unreadable;
+use super::scan::KeyScan;
 use super::topology::Topology;
 use super::values::{Bytes, Swap, Swapped};
 use crate::StoreError;
+use crate::backend::{BoxFuture, LedgerPage, LedgerScan};
 use crate::engine::ledger::{Changed, Ledger, Posting};
 use crate::engine::store::Key;
 use crate::throttle::Throttle;
@@ -237,7 +239,7 @@ impl Waiting {
 }
 
 /// Starts the name of every ledger.
-pub fn key_prefix(topology: &Topology) -> String {
+fn key_prefix(topology: &Topology) -> String {
     topology.namespace() + "ledger1:"
 }
 
@@ -265,4 +267,61 @@ pub async fn read(topology: &Topology, keys: &[Key]) -> Result<Vec<(Key, Ledger)
         }
     }
     Ok(ledgers)
+}
+
+pub struct Scan<'a> {
+    topology: &'a Topology,
+    keys: KeyScan<'a>,
+}
+
+impl Scan<'_> {
+    pub fn new(topology: &Topology) -> Scan<'_> {
+        Scan { topology, keys: KeyScan::new(topology, key_prefix(topology)) }
+    }
+}
+
+impl LedgerScan for Scan<'_> {
+    fn next_page(&mut self) -> BoxFuture<'_, Result<Option<LedgerPage>, StoreError>> {
+        Box::pin(async move {
+            let Some(keys) = self.keys.next_page().await? else { return Ok(None) };
+            read(self.topology, &keys).await.map(Some)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use levee::account::AccountId;
+
+    use super::*;
+    use crate::backend::redis::{Address, Passwords};
+
+    fn value(stamp: u64) -> Bytes {
+        Bytes::with_stamp(stamp, &Ledger::default())
+    }
+
+    #[test]
+    fn keys_and_values_of_format_1_are_found_and_read_whole() {
+        let address = Address::parse("redis://localhost", Passwords::default()).unwrap();
+        let fixture = include_str!("../../../tests/fixtures/redis-ledger1.txt");
+        let (name, digits) = fixture.trim().split_once(' ').unwrap();
+        let key = Ledger::key("quota", AccountId::of(b"0"));
+        assert_eq!(name_of(&Topology::new(address).unwrap(), key), name);
+        let payload = &hex::decode(digits).unwrap()[9..];
+        let ledger = decode(name, &Bytes::new(payload)).unwrap().unwrap();
+        assert_eq!((ledger.policy(), ledger.account_name()), ("quota", Some("zero")));
+        let periods = ledger.periods(Timestamp(0));
+        let figures = periods.map(|period| (period.used(), period.forgiven(), period.overage()));
+        assert!(figures.eq([(100_015, 10, 5), (7, 0, 0)]));
+    }
+
+    #[test]
+    fn an_unconfirmed_swap_is_repeated_only_on_the_value_that_it_replaces() {
+        let repeated_on = |stamp| {
+            let write = Write { old: value(1), new: value(2), expiry: Timestamp(0) };
+            let mut waiting = Waiting { postings: Vec::new(), unconfirmed: Some(write) };
+            waiting.next_write("name", value(stamp)).unwrap().map(|(write, _)| write.new.stamp())
+        };
+        assert_eq!([1, 2, 3].map(repeated_on), [Some(2), None, None]);
+    }
 }

@@ -14,8 +14,10 @@ mod job;
 mod ledgers;
 mod node;
 mod round;
+mod scan;
 mod sets;
 mod summary;
+mod takeover;
 mod topology;
 mod values;
 
@@ -37,12 +39,13 @@ use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::time::Duration;
 use topology::Topology;
 
-use super::{Backend, BoxFuture, Health, RecordSet, SetEdit, SetWrite, system_time};
+use super::{Backend, BoxFuture, Health, LedgerScan, RecordSet, SetEdit, SetWrite, system_time};
 use crate::deadline::Deadline;
 use crate::directory::Resolution;
 use crate::engine::ledger::Ledger;
 use crate::engine::rules::Rules;
 use crate::engine::store::Key;
+use crate::engine::takeover::Takeover;
 use crate::summary::ReplicaSummary;
 use crate::{Budget, StoreError, locked};
 
@@ -207,6 +210,14 @@ impl Backend for Redis {
             let _ = self.shared.ledgers.settle().await;
             ledgers::read(&self.shared.topology, keys).await
         })
+    }
+
+    fn scan_ledgers(&self) -> Box<dyn LedgerScan + '_> {
+        Box::new(ledgers::Scan::new(&self.shared.topology))
+    }
+
+    fn take_over<'a>(&'a self, takeover: &'a Takeover) -> BoxFuture<'a, Result<usize, StoreError>> {
+        Box::pin(self.take_over_all(takeover))
     }
 
     fn settle_ledgers(&self) -> BoxFuture<'_, Result<(), StoreError>> {

@@ -48,7 +48,8 @@ impl Node {
         Ok(())
     }
 
-    async fn open_connection(&self) -> RedisResult<MultiplexedConnection> {
+    /// A new connection, which nothing else uses and which is not made again if it is lost.
+    pub async fn open_connection(&self) -> RedisResult<MultiplexedConnection> {
         let config = AsyncConnectionConfig::new()
             .set_connection_timeout(Some(PATIENCE))
             .set_response_timeout(Some(PATIENCE))

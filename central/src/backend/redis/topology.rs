@@ -72,6 +72,11 @@ impl Topology {
             .map(|(_, node)| Arc::clone(node))
     }
 
+    /// The last slot of each range, in order, and its primary.
+    pub fn layout(&self) -> Vec<(u16, Host)> {
+        locked(&self.ranges).iter().map(|(last, node)| (*last, node.host.clone())).collect()
+    }
+
     pub fn primaries(&self) -> Vec<Arc<Node>> {
         let mut primaries: Vec<Arc<Node>> =
             locked(&self.ranges).iter().map(|(_, node)| Arc::clone(node)).collect();

@@ -28,7 +28,6 @@ struct Entry {
 }
 
 impl Rankings {
-    #[cfg(feature = "server")]
     pub(super) fn get(&self, key: Key) -> Option<Ranking> {
         self.entries.get(&key).map(|entry| entry.ranking)
     }

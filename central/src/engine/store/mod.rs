@@ -91,6 +91,8 @@ pub enum StoreError {
     Redis(String),
     #[error("the Redis store did not confirm the change, which may or may not be stored: {0}")]
     Unconfirmed(String),
+    #[error("the Redis user may not list keys; add +scan to its ACL")]
+    MayNotScan,
     #[error("too many other changes were made at the same time; try again")]
     Contended,
 }

@@ -9,6 +9,7 @@ use levee::Timestamp;
 use super::sets::RecordSet;
 use super::{Key, Record, Shard, Store, StoreError, journal};
 use crate::engine::budget::Ranking;
+use crate::engine::ledger::{Changed, Ledger};
 
 impl Store {
     /// A small store for the counters of one round of swaps. It needs no upkeep.
@@ -52,6 +53,15 @@ impl Store {
 
     pub(crate) fn ranking_of(&mut self, key: Key) -> Option<Ranking> {
         self.shard(key).rankings.get(key)
+    }
+
+    /// Takes what the ledger has beyond the store's own, and returns whether that is anything.
+    pub(crate) fn merge_ledger(&mut self, key: Key, ledger: &Ledger, now: Timestamp) -> bool {
+        self.shard(key).ledgers.entry(key).or_default().merge(ledger, now) != Changed::Nothing
+    }
+
+    pub(crate) fn take_ledgers(&mut self) -> Vec<(Key, Ledger)> {
+        self.shards.iter_mut().flat_map(|shard| std::mem::take(&mut shard.ledgers)).collect()
     }
 
     pub(crate) fn into_sets(self) -> BTreeMap<String, Arc<RecordSet>> {

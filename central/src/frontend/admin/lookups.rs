@@ -6,18 +6,20 @@ use std::time::{Duration, Instant};
 
 use levee::account::AccountId;
 use levee::request::address;
-use levee::request::key::{self, Part, address_label};
+use levee::request::key::{self, address_label};
 use levee::wire::Purpose;
 use levee::wire::live::Target;
 use levee::wire::report::Reset;
 use serde::{Deserialize, Serialize};
 
 use super::Operator;
+use super::account_ledgers::{AccountLedgers, CounterLine};
 use super::rules::{self, RuleView};
+use crate::Figure;
 use crate::directory::Directory;
 use crate::frontend::audit::{Change, checked_reason};
 use crate::frontend::service::Service;
-use crate::usage::{Statement, Who};
+use crate::usage::{Statement, UsageQuery, UsageRow, Who};
 
 /// How logs and the dashboard start the label of an account whose name is unknown.
 pub(super) const HASHED: &str = "account#";
@@ -28,22 +30,32 @@ pub struct Lookup {
     /// The account that was asked about. Exactly one of `account` and `address` is set.
     pub account: Option<String>,
     pub address: Option<String>,
-    /// After a reset, the policies whose keys have more than the account, so that their counters cannot be found.
+    /// After a reset, the policies with counters of the account that could not be found.
     pub not_reset: Vec<String>,
     /// The live rules that cover the client, the newest first. Rules with conditions are not among them.
     #[serde(default)]
     pub rules: Vec<RuleView>,
+    /// The account's counters that are in use, under policies whose key has more than the account.
+    #[serde(default)]
+    pub counters: Vec<CounterLine>,
+    /// The policies under which it has more counters than those.
+    #[serde(default)]
+    pub partly_listed: Vec<String>,
+    /// The account's periods, the open ones included.
+    #[serde(default)]
+    pub history: Vec<UsageRow>,
     #[serde(flatten)]
     pub statement: Statement,
 }
 
 /// An error is a status and its reason. That never quotes `name`, which may be a key typed by mistake.
 impl Service {
-    /// Clears an account's usage and blocks, and adds that to the audit log.
+    /// Clears an account's usage and blocks, under one policy or under all, and adds that to the audit log.
     pub(super) async fn reset(
         &self,
         operator: &Operator,
         name: &str,
+        only: Option<&str>,
         reason: Option<&str>,
     ) -> Result<Lookup, (u16, String)> {
         let (name, reason) = (name.trim(), checked_reason(reason)?);
@@ -54,7 +66,11 @@ impl Service {
                 "only an account can be reset; to free an address, unblock it".into(),
             ));
         };
-        let before = self.statement(who, Purpose::Look).await?;
+        let mut query = self.limiter().usage_query(who, Purpose::Reset);
+        if let Some(policy) = only {
+            narrow_to(&mut query, policy)?;
+        }
+        let before = self.describe(who).await?.statement;
         // Tokens and endpoints cannot be asked whether an account exists.
         let is_seen = self.directory().holder(account).is_some()
             || self
@@ -72,23 +88,29 @@ impl Service {
                 "the limiter has no usage, block or recent traffic of such an account".into(),
             ));
         }
-        self.statement(who, Purpose::Reset).await?;
-        self.limiter().announce(Reset { number: rand::random(), account }, self.now());
+        let ledgers = self.ledgers_of(account).await?;
+        self.statement(&query).await?;
+        self.listed_counters(&query, &ledgers, only).await?;
+        // Proxies would clear what they count under other policies too. Under a central policy they need
+        // no announcement, because they remember a refusal for only a second.
+        if only.is_none() {
+            self.limiter().announce(Reset { number: rand::random(), account }, self.now());
+        }
         let target =
             if name.starts_with(HASHED) { self.account_name(account) } else { name.into() };
-        let details = cleared(&before);
+        let details = cleared(&before, only);
         self.record_change(
             operator,
             Change { action: "reset".into(), target: target.clone(), details, reason },
         );
 
-        let rules = self.limiter().own_rules();
-        let others = rules
-            .file
-            .policies
-            .iter()
-            .filter(|policy| policy.counts_accounts() && policy.key.parts != [Part::Account]);
-        let not_reset: BTreeSet<String> = others.map(|policy| policy.name.clone()).collect();
+        let local = query.rules.written_policies().iter().filter(|policy| {
+            !policy.is_central() && policy.counts_accounts() && !policy.has_one_counter()
+        });
+        let missed =
+            local.map(|policy| policy.name.clone()).chain(ledgers.partly_listed(self.now()));
+        let not_reset: BTreeSet<String> =
+            missed.filter(|policy| only.is_none_or(|name| name == policy)).collect();
         let after = self.describe(who).await?;
         Ok(Lookup { account: Some(target), not_reset: not_reset.into_iter().collect(), ..after })
     }
@@ -118,10 +140,20 @@ impl Service {
         };
         let book = self.read_rules().await.map_err(|error| (503, error.to_string()))?;
         let rules = self.limiter().own_rules();
-        let mut statement = self.statement(who, Purpose::Look).await?;
-        let now = self.now();
+        let query = self.limiter().usage_query(who, Purpose::Look);
+        let mut statement = self.statement(&query).await?;
+        let ledgers = match account {
+            Some(account) => self.ledgers_of(account).await?,
+            None => AccountLedgers::default(),
+        };
+        let counters = self.listed_counters(&query, &ledgers, None).await?;
+        let (name, now) = (account.map(|account| self.account_name(account)), self.now());
         let summary = self.limiter().traffic(now);
         for line in &mut statement.limits {
+            let own = counters.iter().filter(|counter| counter.policy == line.policy);
+            line.used = line.used.or(own.clone().map(|counter| counter.used).reduce(Figure::plus));
+            let blocked = own.filter_map(|counter| counter.blocked_seconds).max();
+            line.blocked_seconds = line.blocked_seconds.or(blocked);
             let policy = rules
                 .file
                 .policies
@@ -144,7 +176,10 @@ impl Service {
         }
         Ok(Lookup {
             rules: covering,
-            account: account.map(|account| self.account_name(account)),
+            history: ledgers.history(name.as_deref().unwrap_or_default(), now),
+            partly_listed: ledgers.partly_listed(now),
+            counters,
+            account: name,
             not_reset: Vec::new(),
             address: address.map(|address| address.to_string()),
             statement,
@@ -173,25 +208,48 @@ impl Service {
         }
     }
 
-    async fn statement(&self, who: Who, purpose: Purpose) -> Result<Statement, (u16, String)> {
-        let query = self.limiter().usage_query(who, purpose);
+    async fn statement(&self, query: &UsageQuery) -> Result<Statement, (u16, String)> {
         let results = self.decide(&query.rules, &query.items, Instant::now(), STORE_TIMEOUT).await;
-        query
-            .statement(&results, self.now())
-            .ok_or((503, "the store did not answer; try again".into()))
+        query.statement(&results, self.now()).ok_or_else(store_failure)
     }
 }
 
+pub(super) fn store_failure() -> (u16, String) {
+    (503, "the store did not answer; try again".into())
+}
+
+/// Leaves a reset only its hits under the policy with this name.
+fn narrow_to(query: &mut UsageQuery, name: &str) -> Result<(), (u16, String)> {
+    let policies = query.rules.written_policies();
+    let named = || policies.iter().filter(|policy| policy.name == name && policy.counts_accounts());
+    if named().next().is_none() {
+        return Err((404, "no policy of that name counts accounts".into()));
+    }
+    if !named().any(|policy| policy.is_central()) {
+        return Err((
+            400,
+            "each proxy counts that policy itself, and can only reset all of an account's policies"
+                .into(),
+        ));
+    }
+    for item in &mut query.items {
+        item.hits.retain(|hit| policies[hit.policy].name == name);
+    }
+    Ok(())
+}
+
 /// Says what a reset cleared, from the account's statement before it.
-fn cleared(before: &Statement) -> String {
+fn cleared(before: &Statement, only: Option<&str>) -> String {
     let used: Vec<String> = (before.limits.iter())
+        .filter(|line| only.is_none_or(|name| name == line.policy))
         .filter_map(|line| {
             Some(format!("{} of {}", line.used.filter(|used| !used.is_zero())?, line.policy))
         })
         .collect();
+    let scope = only.map(|name| format!(" under {name}")).unwrap_or_default();
     if used.is_empty() {
-        "cleared its usage and blocks".into()
+        format!("cleared its usage and blocks{scope}")
     } else {
-        format!("cleared its usage and blocks; it had used {}", used.join(", "))
+        format!("cleared its usage and blocks{scope}; it had used {}", used.join(", "))
     }
 }

@@ -2,8 +2,10 @@
 //!
 //! The token is a header and never a cookie, so a browser sends it for no other page.
 
+mod account_ledgers;
 mod audit;
 mod dashboard;
+mod export;
 mod failed_sign_ins;
 mod guard;
 mod input;
@@ -17,8 +19,9 @@ mod tokens;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+pub use account_ledgers::CounterLine;
 pub use guard::{Guard, SignIn};
-use http_body_util::Full;
+use http_body_util::{Either, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{self, HeaderValue};
 use hyper::http::uri::Authority;
@@ -32,7 +35,8 @@ pub use tokens::{Reserved, TokenFile};
 use super::http::{self, HEALTH_PATH, health};
 use super::service::Service;
 
-type HttpResponse = Response<Full<Bytes>>;
+pub type Body = Either<Full<Bytes>, export::ExportBody>;
+type HttpResponse = Response<Body>;
 
 pub async fn respond(
     service: Arc<Service>,
@@ -42,7 +46,7 @@ pub async fn respond(
 ) -> HttpResponse {
     let host = http::header(&request, header::HOST);
     let mut response = match (request.method(), request.uri().path()) {
-        (&Method::GET | &Method::HEAD, HEALTH_PATH) => health(&service),
+        (&Method::GET | &Method::HEAD, HEALTH_PATH) => health(&service).map(Either::Left),
         (&Method::GET, "/metrics") if guard.is_on_loopback() && is_borrowed_name(host) => {
             failure(403, "on loopback, ask by address or as localhost")
         }
@@ -137,8 +141,17 @@ async fn respond_to_operator(
             overview::respond(service, parameter("limit"), dashboard::respond).await
         }
         (&Method::GET, "/api/usage") => json_or_failure(service.look_up(&name).await),
+        (&Method::GET, "/api/export") if head.version < hyper::Version::HTTP_11 => {
+            failure(505, "an export needs HTTP/1.1 or later, which can tell whether it is complete")
+        }
+        (&Method::GET, "/api/export") => {
+            export::respond(service, parameter("period"), parameter("format")).await
+        }
         (&Method::POST, "/api/reset") => {
-            json_or_failure(service.reset(operator, &name, parameter("reason").as_deref()).await)
+            let [policy, reason] = ["policy", "reason"].map(parameter);
+            json_or_failure(
+                service.reset(operator, &name, policy.as_deref(), reason.as_deref()).await,
+            )
         }
         (&Method::GET, "/api/rules") => {
             let query = ["target", "offset", "limit"].map(parameter);
@@ -186,7 +199,7 @@ fn in_json(status: u16, value: &impl Serialize) -> HttpResponse {
 }
 
 fn typed(status: u16, content_type: &'static str, body: String) -> HttpResponse {
-    let mut response = http::response(status, body);
+    let mut response = http::response(status, body).map(Either::Left);
     response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
 }

@@ -119,17 +119,22 @@ async fn respond(
     peer: IpAddr,
     request: Request<Incoming>,
     admission: Admission,
-) -> Result<Response<grpc::Body>, &'static str> {
+) -> Result<Response<Either<grpc::Body, admin::Body>>, &'static str> {
     if admission == Admission::CutOff {
         return Err("too many requests without the token");
     }
     let version = request.version();
     let mut response = match protocol {
         // Boxed, since HTTP/2 copies the whole future into a task for each call.
-        Protocol::Levee => Box::pin(proxies::respond(service, request)).await.map(Either::Left),
-        Protocol::Rls { is_open } => grpc::respond(&service, request, is_open).await,
+        Protocol::Levee => {
+            let response = Box::pin(proxies::respond(service, request)).await;
+            response.map(|body| Either::Left(Either::Left(body)))
+        }
+        Protocol::Rls { is_open } => {
+            grpc::respond(&service, request, is_open).await.map(Either::Left)
+        }
         Protocol::Admin(guard) => {
-            Box::pin(admin::respond(service, request, &guard, peer)).await.map(Either::Left)
+            Box::pin(admin::respond(service, request, &guard, peer)).await.map(Either::Right)
         }
     };
     // HTTP/2 says the same with GOAWAY.

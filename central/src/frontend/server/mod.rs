@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 pub use super::admin::rules;
-pub use super::admin::{Guard, Lookup, Operator, Reserved, Role, TokenFile};
+pub use super::admin::{CounterLine, Guard, Lookup, Operator, Reserved, Role, TokenFile};
 pub use super::audit::{AuditEntry, AuditPage, Change};
 pub use super::service::Service;
 pub use crate::backend::place::{Copied, Place, copy};
@@ -49,8 +49,14 @@ impl Server {
     ) -> Result<Server, Box<dyn std::error::Error + Send + Sync>> {
         let threads = Arc::new(Threads::start()?);
         let runtime = threads.pick();
+        let is_shared = matches!(place, Place::Redis(_));
         let backend = runtime.block_on(place.open(budget))?;
         let service = Arc::new(Service::new(limiter(backend), directory));
+        if is_shared {
+            runtime.spawn(Arc::clone(&service).keep_taking_over());
+        } else {
+            runtime.block_on(service.take_over_usage())?;
+        }
         // A store that is away now is read when a proxy next asks.
         let _ = runtime.block_on(service.read_rules());
         runtime.spawn(Arc::clone(&service).sync_rules());

@@ -151,7 +151,7 @@ export function reset(name, account) {
   propose({
     verb: "Reset",
     subject: name,
-    effect: "This clears the account's usage and its penalties. It cannot be undone.",
+    effect: "This clears the account's usage and its penalties, but not its history. It cannot be undone.",
     fields: [],
     send: ({ reason }) => post(withQuery("reset", { name: account, reason })),
     outcome: (/** @type {Usage} */ { not_reset }) =>

@@ -15,6 +15,9 @@ const ACCESS = {
   denied: "The policy file denies it.",
 };
 
+/** How many of each policy's latest periods the history shows. */
+const PERIODS_SHOWN = 14;
+
 const panel = /** @type {HTMLDialogElement} */ (byId("lookup"));
 let wanted = "";
 /** How far the limiter's clock is ahead of the browser's. */
@@ -81,6 +84,8 @@ function findings(name, usage, rules) {
         "Limits",
         usage.limits.length ? limitsTable(usage.limits) : nothing("No limit applies."),
       ),
+    usage.counters.length > 0 && card("counters", "Counters", countersTable(usage)),
+    usage.history.length > 0 && card("history", "History", historyTable(usage.history)),
     card("own-rules", "Live rules", ownRules(rules)),
   ];
 }
@@ -121,6 +126,51 @@ const limitsTable = (lines) =>
       ],
     })),
   );
+
+/** @param {Usage} usage */
+function countersTable({ counters, partly_listed }) {
+  const listed = table(
+    [
+      ["Policy", "name"],
+      ["Counter", "text"],
+      ["Used", "number"],
+      ["Left", "number"],
+    ],
+    counters.map((line) => ({
+      key: `${line.policy} ${line.counter}`,
+      cells: [line.policy, line.counter, units(line, line.used), units(line, line.remaining)],
+    })),
+  );
+  const more = partly_listed.map((policy) => notice("info", `It has more counters under ${policy}.`));
+  return element("div", {}, listed, ...more);
+}
+
+/** @param {UsageRow[]} history */
+function historyTable(history) {
+  const time = (/** @type {string} */ text) => text.replace(/T00:00:00Z|:00Z/, "").replace("T", " ");
+  const recent = history.filter((row, index) => history[index - PERIODS_SHOWN]?.policy !== row.policy);
+  return table(
+    [
+      ["Policy", "name"],
+      ["From (UTC)", "word"],
+      ["Until", "word"],
+      ["Used", "number"],
+      ["Limit", "number"],
+      ["Overage", "number"],
+    ],
+    recent.map((row) => ({
+      key: `${row.policy} ${row.period_start}`,
+      cells: [
+        row.policy,
+        time(row.period_start),
+        time(row.period_end),
+        units(row, row.used),
+        row.limit === null ? "unlimited" : units(row, row.limit),
+        row.overage > 0 && units(row, row.overage),
+      ],
+    })),
+  );
+}
 
 /** @param {UsageLine} line */
 function allowance(line) {

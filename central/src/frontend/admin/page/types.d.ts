@@ -95,10 +95,29 @@ type UsageLine = {
   blocked_seconds: number | null;
   note: string | null;
 };
+type CounterLine = {
+  policy: string;
+  counter: string;
+  used: number;
+  remaining: number;
+  is_money: boolean;
+};
+type UsageRow = {
+  policy: string;
+  period_start: string;
+  period_end: string;
+  used: number;
+  limit: number | null;
+  overage: number;
+  is_money: boolean;
+};
 type Usage = {
   account: string | null;
   tier: string | null;
   access: "limited" | "exempt" | "denied";
   not_reset: string[];
   limits: UsageLine[];
+  counters: CounterLine[];
+  partly_listed: string[];
+  history: UsageRow[];
 };
