@@ -21,6 +21,7 @@ mod served;
 mod soak;
 mod traffic;
 mod valkey;
+mod websockets;
 
 use std::net::SocketAddr;
 
@@ -51,6 +52,7 @@ enum Suite {
     Edge,
     Conditions,
     Bodies,
+    Websockets,
     Contention,
     Memory,
     Abuse,
@@ -84,6 +86,7 @@ fn main() {
             Suite::Edge => edge::run(rounds),
             Suite::Conditions => conditions::run(rounds),
             Suite::Bodies => bodies::run(rounds),
+            Suite::Websockets => websockets::run(rounds),
             Suite::Contention => edge::contend(rounds),
             Suite::Admin => admin::run(),
             Suite::Memory => memory::run(),

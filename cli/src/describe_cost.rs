@@ -1,6 +1,6 @@
 //! Describes in words what a request costs under a policy, and what the policy needs of its body.
 
-use levee::config::{BodyCost, Cost, LlmCost};
+use levee::config::{BodyCost, LlmCost};
 use levee::request::body::GraphQlCost;
 use levee::request::body::llm::Measure;
 use levee::{Config, Policy};
@@ -9,10 +9,11 @@ use crate::describe::listed;
 use crate::terminal::counted;
 
 /// What the policy's limit is a number of, in the singular.
-pub fn unit(cost: &Cost) -> &'static str {
+pub fn unit(policy: &Policy) -> &'static str {
+    let cost = &policy.cost;
     let is_one_each = cost.response_header.is_none() && cost.all().all(|units| units == 1);
     match &cost.body {
-        None if is_one_each => "request",
+        None if is_one_each => counted_thing(policy),
         Some(BodyCost::Items(_)) if is_one_each => "item",
         Some(BodyCost::Llm(llm)) => match llm.measure {
             Measure::Tokens => "token",
@@ -24,6 +25,10 @@ pub fn unit(cost: &Cost) -> &'static str {
     }
 }
 
+pub fn counted_thing(policy: &Policy) -> &'static str {
+    if policy.counts_messages() { "message" } else { "request" }
+}
+
 pub fn describe(policy: &Policy, config: &Config) -> Vec<String> {
     let cost = &policy.cost;
     let by_route = || {
@@ -32,8 +37,8 @@ pub fn describe(policy: &Policy, config: &Config) -> Vec<String> {
         format!("{}{}", cost.default, priced.collect::<String>())
     };
     let mut sentences = match &cost.body {
-        None if unit(cost) == "request" => Vec::new(),
-        None => vec![format!("A request costs {}.", by_route())],
+        None if unit(policy) == counted_thing(policy) => Vec::new(),
+        None => vec![format!("A {} costs {}.", counted_thing(policy), by_route())],
         Some(BodyCost::Items(field)) => {
             let array =
                 field.as_ref().map_or("the body".into(), |name| format!("the body's field {name}"));
@@ -119,7 +124,8 @@ fn describe_llm(llm: &LlmCost, config: &Config) -> Vec<String> {
 }
 
 /// A phrase for a published table of limits, if the cost comes from the body.
-pub fn published(cost: &Cost) -> Option<String> {
+pub fn published(policy: &Policy) -> Option<String> {
+    let cost = &policy.cost;
     Some(match cost.body.as_ref()? {
         BodyCost::Items(_) => format!("each item of a batch costs {}", cost.default),
         BodyCost::GraphQl(graphql) => {
@@ -134,6 +140,6 @@ pub fn published(cost: &Cost) -> Option<String> {
         BodyCost::Llm(llm) if llm.measure == Measure::Money => {
             "a call costs the price of its tokens".into()
         }
-        BodyCost::Llm(_) => format!("a call costs its {}s", unit(cost)),
+        BodyCost::Llm(_) => format!("a call costs its {}s", unit(policy)),
     })
 }

@@ -59,10 +59,10 @@ fn row(plan: &str, policy: &Policy) -> String {
         policy.cost.routes.iter().map(|(route, cost)| format!("{} costs {cost}", route.text));
     let statuses =
         policy.count.as_ref().map(|count| counted_statuses(count, |names| names.join(", ")));
-    let each = if policy.counts_messages() { "message" } else { "request" };
+    let each = describe_cost::counted_thing(policy);
     let limit = [allowance(policy)]
         .into_iter()
-        .chain(describe_cost::published(&policy.cost).or_else(|| {
+        .chain(describe_cost::published(policy).or_else(|| {
             (policy.cost.default != 1).then(|| format!("a {each} costs {}", policy.cost.default))
         }))
         .chain(prices)

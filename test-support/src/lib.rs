@@ -9,6 +9,7 @@ mod origin;
 mod process;
 mod relay;
 mod valkey;
+mod websocket;
 
 pub use burst::{Burst, allow_open_files};
 pub use client::{Connection, admitted, connect, is_closed_at_accept, send};
@@ -19,3 +20,4 @@ pub use process::{
 };
 pub use relay::Relay;
 pub use valkey::Valkey;
+pub use websocket::{Ending, SocketClient, SocketOrigin};

@@ -51,3 +51,4 @@ mod stores;
 mod token_rotation;
 mod top;
 mod tune;
+mod websockets;
