@@ -240,7 +240,12 @@ impl<S: CounterStore> Worker<S> {
         match event {
             Event::RequestBody if sockets.reads(id) => {
                 context.now = clock();
-                return sockets.take_request_chunk(id, is_released, stream, context);
+                let is_traffic = stream.chunk_len() > 0;
+                let step = sockets.take_request_chunk(id, is_released, stream, context);
+                if is_traffic {
+                    self.note_traffic();
+                }
+                return step;
             }
             Event::RequestTrailers => return sockets.take_request_trailers(id),
             Event::ResponseBody => return sockets.take_response_chunk(id, stream, clock),

@@ -52,8 +52,11 @@ export class Driver {
     this.#keepTime(invocation, now);
   }
 
-  /** Keeps a stream's invocation on call while `lasts`, so that it depends on no other staying alive. */
-  async hold(id: number, invocation: Invocation, lasts: () => boolean): Promise<void> {
+  /**
+   * Keeps a stream's invocation on call while `lasts`, so that it depends on no other staying alive.
+   * `onWake` runs under that invocation each time that it stirs.
+   */
+  async hold(id: number, invocation: Invocation, lasts: () => boolean, onWake?: () => void): Promise<void> {
     const held = { invocation, seenAt: Date.now() };
     const goesOn = () => this.guest.streams.has(id) && lasts();
     this.#held.set(id, held);
@@ -61,6 +64,7 @@ export class Driver {
     for (let nap = FIRST_NAP; goesOn(); nap = Math.min(2 * nap, LONGEST_NAP)) {
       await invocation.nap(nap);
       held.seenAt = Date.now();
+      onWake?.();
       if (goesOn()) this.attend(invocation, true);
     }
     this.#held.delete(id);

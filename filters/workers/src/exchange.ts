@@ -7,6 +7,7 @@ import { editRequest, editResponse } from "./edits.js";
 import type { Invocation } from "./invocation.js";
 import { Passage } from "./passage.js";
 import { toResponse } from "./reply.js";
+import { SocketRelay } from "./socket.js";
 import { type Excess, Stream } from "./stream.js";
 import { Upload } from "./upload.js";
 
@@ -25,32 +26,45 @@ export async function exchange<Incoming extends Request>(
   { request, invocation, forward, onExcess }: Exchange<Incoming>,
 ): Promise<Response> {
   const stream = new Stream(request);
-  const passage = new Passage(driver, invocation, stream);
+  const passage = new Passage(driver, invocation, stream, onExcess);
   const end = () => passage.end();
   let bodySent: Promise<void> | undefined;
   try {
     const hasWaited = stream.verdict === "pending";
     if (hasWaited) request.signal.addEventListener("abort", end);
     let upload = hasWaited ? await awaitVerdict(request, stream, passage) : undefined;
-    const { verdict, excess } = stream;
+    const { verdict } = stream;
     if (verdict === "pending" || (hasWaited && request.signal.aborted)) {
       return new Response(null, { status: CLIENT_LEFT });
     }
-    if (excess) void report(excess, onExcess);
+    if (stream.excess) void passage.reportExcess();
     if (verdict !== "forward") {
       const reply = toResponse(verdict, request);
       return editResponse(reply, passage.showResponse(reply, true));
     }
 
-    const { watchesBodies, holdsPermit } = passage.interest;
-    if (watchesBodies || holdsPermit) {
+    const { watchesBodies, holdsPermit, countsMessages } = passage.interest;
+    let relay: SocketRelay | undefined;
+    if (watchesBodies || holdsPermit || countsMessages) {
       request.signal.addEventListener("abort", end);
       // Not under waitUntil: if the invocation dies, so must the sign that it lives.
-      void passage.hold(() => true);
+      void passage.hold(
+        () => true,
+        () => relay?.advance(),
+      );
     }
     if (watchesBodies && request.body) upload ??= new Upload(request, passage);
     const answer = await forward(editRequest(request, stream.requestEdits, upload));
 
+    if (countsMessages && answer.webSocket) {
+      const edits = passage.showResponse(answer, false);
+      relay = new SocketRelay(answer.webSocket, passage);
+      bodySent = relay.ended;
+      return editResponse(
+        new Response(null, { status: 101, headers: answer.headers, webSocket: relay.outer }),
+        edits,
+      );
+    }
     // The runtime never reads the body of an answer to HEAD, and a WebSocket has none.
     // A locked body is left for the runtime to refuse, since a pipe from it would never end.
     const hasBody =
@@ -85,13 +99,4 @@ async function awaitVerdict(request: Request, stream: Stream, passage: Passage):
   upload.show().catch(() => isPending() && passage.end());
   await passage.hold(isPending);
   return upload;
-}
-
-/** A fault in the Worker's logging must not change an answer. The callback may be async. */
-async function report(excess: Excess, onExcess: (excess: Excess) => unknown): Promise<void> {
-  try {
-    await onExcess(excess);
-  } catch (fault) {
-    console.error("levee: onExcess failed:", fault);
-  }
 }

@@ -37,6 +37,8 @@ export interface Interest {
   watchesBodies: boolean;
   /** It holds something until its response's body ends. */
   holdsPermit: boolean;
+  /** It is a handshake, and the messages of its WebSocket are counted. */
+  countsMessages: boolean;
 }
 
 /** The module's wish to be ticked. Each wish is a new object, which is how a timer finds that it is stale. */
@@ -89,7 +91,7 @@ export class Guest implements Instance {
     this.streams.set(id, stream);
     const action = this.#enter(id, (exports) => {
       exports.proxy_on_context_create(id, ROOT);
-      return exports.proxy_on_request_headers(id, 0, Number(!stream.hasBody));
+      return exports.proxy_on_request_headers(id, 0, Number(!stream.hasBody && !stream.isHandshake));
     });
     if (action === CONTINUE) stream.decide("forward");
     stream.detach();
@@ -98,7 +100,12 @@ export class Guest implements Instance {
 
   interest(id: number): Interest {
     const bits = this.#enter(id, (exports) => exports.levee_interest(id)) ?? 0;
-    return { awaitsBody: (bits & 1) !== 0, watchesBodies: (bits & 2) !== 0, holdsPermit: (bits & 4) !== 0 };
+    return {
+      awaitsBody: (bits & 1) !== 0,
+      watchesBodies: (bits & 2) !== 0,
+      holdsPermit: (bits & 4) !== 0,
+      countsMessages: (bits & 16) !== 0,
+    };
   }
 
   /** Returns the piece as the module leaves it, or nothing if the stream has been closed. */
@@ -113,6 +120,16 @@ export class Guest implements Instance {
     stream.chunk = undefined;
     if (action === CONTINUE) stream.decide("forward");
     return this.hasTrapped ? undefined : left;
+  }
+
+  /** Leaves the frames in the stream's `chunk`, where the module may change them until it lets them go on. */
+  showFrames(id: number, frames: Uint8Array): void {
+    const stream = this.streams.get(id);
+    if (!stream) return;
+    stream.chunk = frames;
+    stream.isPaused = true;
+    const action = this.#enter(id, (exports) => exports.proxy_on_request_body(id, frames.length, 0));
+    if (action === CONTINUE) stream.isPaused = false;
   }
 
   respond(id: number, response: Response, isEnd: boolean): void {

@@ -135,7 +135,16 @@ export function importsFor(instance: Instance, setting: Setting): Imports {
         return stream() ? OK : BAD_ARGUMENT;
       },
       proxy_continue_stream() {
-        stream()?.decide("forward");
+        const current = stream();
+        if (!current) return BAD_ARGUMENT;
+        current.isPaused = false;
+        current.decide("forward");
+        return OK;
+      },
+      proxy_close_stream() {
+        const current = stream();
+        if (!current) return BAD_ARGUMENT;
+        current.isReset = true;
         return OK;
       },
       proxy_send_local_response(status, _details, _size, bodyAt, bodyLength, at, length, grpcStatus) {
@@ -149,11 +158,10 @@ export function importsFor(instance: Instance, setting: Setting): Imports {
         instance.memory.setU32(tokenAt, token);
         return OK;
       },
-      // An isolate has nowhere to keep metrics, has no connections, and never replaces its root context.
+      // An isolate has nowhere to keep metrics, and never replaces its root context.
       proxy_define_metric: () => UNIMPLEMENTED,
       proxy_increment_metric: () => UNIMPLEMENTED,
       proxy_record_metric: () => UNIMPLEMENTED,
-      proxy_close_stream: () => UNIMPLEMENTED,
       proxy_done: () => UNIMPLEMENTED,
     },
     wasi_snapshot_preview1: {

@@ -1,7 +1,7 @@
 import type { Driver } from "./driver.js";
 import type { Interest, Side } from "./guest.js";
 import type { Invocation } from "./invocation.js";
-import type { Edit, Stream } from "./stream.js";
+import type { Edit, Excess, Stream } from "./stream.js";
 
 const NO_BYTES = new Uint8Array(0);
 
@@ -10,12 +10,14 @@ export class Passage {
   readonly #driver: Driver;
   readonly #invocation: Invocation;
   readonly #stream: Stream;
+  readonly #onExcess: (excess: Excess) => unknown;
   readonly #id: number;
   /** The bodies that the module has changed, and may be keeping bytes of. */
   #edited: Set<Side> | undefined;
 
   /** Shows the module the request's headers. */
-  constructor(driver: Driver, invocation: Invocation, stream: Stream) {
+  constructor(driver: Driver, invocation: Invocation, stream: Stream, onExcess: (excess: Excess) => unknown) {
+    this.#onExcess = onExcess;
     this.#driver = driver;
     this.#invocation = invocation;
     this.#stream = stream;
@@ -28,9 +30,9 @@ export class Passage {
   }
 
   /** Keeps the invocation on call for the module while `lasts`, or until the stream ends. */
-  hold(lasts: () => boolean): Promise<void> {
+  hold(lasts: () => boolean, onWake?: () => void): Promise<void> {
     this.#stream.onNews = () => this.#invocation.wake();
-    return this.#driver.hold(this.#id, this.#invocation, lasts);
+    return this.#driver.hold(this.#id, this.#invocation, lasts, onWake);
   }
 
   /** Returns the module's changes to the headers. */
@@ -45,6 +47,31 @@ export class Passage {
 
   showResponseChunk(chunk: Uint8Array | undefined): Uint8Array {
     return this.#show("response", chunk);
+  }
+
+  showFrames(frames: Uint8Array): void {
+    this.#driver.guest.showFrames(this.#id, frames);
+    this.#driver.attend(this.#invocation);
+  }
+
+  /** What has become of the frames that were last shown. They are lost if the stream is closed, as by a trap. */
+  takeFrames(): Uint8Array | "undecided" | "reset" | "lost" {
+    if (this.#stream.excess) void this.reportExcess();
+    const { isReset, isPaused, chunk } = this.#stream;
+    if (isReset) return "reset";
+    if (!this.#driver.guest.streams.has(this.#id)) return "lost";
+    return isPaused ? "undecided" : (chunk ?? NO_BYTES);
+  }
+
+  /** A fault in the Worker's logging must not change an answer. The callback may be async. */
+  async reportExcess(): Promise<void> {
+    const { excess } = this.#stream;
+    this.#stream.excess = undefined;
+    try {
+      if (excess) await this.#onExcess(excess);
+    } catch (fault) {
+      console.error("levee: onExcess failed:", fault);
+    }
   }
 
   /** Ends the stream once `sent` settles, which may be long after the handler has returned. */

@@ -3,7 +3,7 @@ import type { Setting } from "./imports.js";
 import { SharedData } from "./shared-data.js";
 
 /** What no Worker has: a view of connections, verified JWTs, names in certificates, gRPC, trailers, and idle time. */
-const LACKS = "connections,claims,certificates,grpc,trailers,uptime,websockets";
+const LACKS = "connections,claims,certificates,grpc,trailers,uptime";
 
 /** A policy file that the module has accepted, with the counters that its instances share. */
 export class Plugin {

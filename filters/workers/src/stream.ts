@@ -19,6 +19,8 @@ export type Edit = [name: string, value: string | null];
 /** One request as the module sees it. */
 export class Stream {
   readonly hasBody: boolean;
+  /** Whether it asks for an upgrade, as to a WebSocket. */
+  readonly isHandshake: boolean;
   readonly requestEdits: Edit[] = [];
   readonly responseEdits: Edit[] = [];
   verdict: "pending" | "forward" | Reply = "pending";
@@ -27,7 +29,11 @@ export class Stream {
   response: Response | undefined;
   /** The piece of a body that the module is looking at, and may replace. */
   chunk: Uint8Array | undefined;
-  /** Tells a request that waits that it has a verdict, or that the module may want its body. */
+  /** Whether the module has stopped a WebSocket's frames, which stay in `chunk` until it resumes them. */
+  isPaused = false;
+  /** Whether the module has asked for the stream to be ended at once. */
+  isReset = false;
+  /** Tells a request that waits that the module has acted on it, as with a verdict. */
   onNews: (() => void) | undefined;
   #request: Request | undefined;
   #address: string | undefined;
@@ -36,6 +42,7 @@ export class Stream {
   constructor(request: Request) {
     this.#request = request;
     this.hasBody = request.body !== null;
+    this.isHandshake = request.headers.has("upgrade") && request.method === "GET";
   }
 
   get address(): string | undefined {
@@ -48,10 +55,13 @@ export class Stream {
     return this.#headers ?? [];
   }
 
-  /** The module decides a waiting request while another runs, which must not touch this one's objects. */
+  /**
+   * The module decides a waiting request, or looks at a WebSocket again, while another request runs.
+   * That must not touch this one's objects.
+   */
   detach(): void {
     const isWaiting = this.verdict === "pending";
-    this.#address = isWaiting ? this.address : undefined;
+    this.#address = isWaiting || this.isHandshake ? this.address : undefined;
     this.#headers = isWaiting ? this.headers : undefined;
     this.#request = undefined;
   }

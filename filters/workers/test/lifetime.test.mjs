@@ -35,12 +35,20 @@ test("when the request that carries a call is cancelled, the others are answered
 
 test("when it is killed with its call and the timer, the others take over", async (t) => {
   const site = await startCentralSite(t, STRICT, FROZEN);
-  const { first, others } = await crowd(site, "/first?doomed");
+  site.sluice.shut();
+  const first = begin(site.port, "/first?doomed");
+  await until("the first call is out", () => site.sluice.held() === 1);
   first.cancel();
   await until("the Worker knows", async () => (await site.seen()).cancelled === 1);
+  // Had they come earlier, a tick could have put them in a call of the doomed request.
+  const others = Array.from({ length: 4 }, () => send(site.port, "/other"));
+  await until("all have arrived", async () => (await site.seen()).arrived === 5);
   site.sluice.open();
   await site.advance(1_000);
-  assert.deepEqual(await others(), [200, 200, 200, 200]);
+  assert.deepEqual(
+    (await Promise.all(others)).map((answer) => answer.status),
+    [200, 200, 200, 200],
+  );
 });
 
 test("when each answer starts the next call, requests take turns to make them", async (t) => {
