@@ -85,6 +85,19 @@ fn each_event_is_forwarded_as_soon_as_it_is_complete() {
 }
 
 #[test]
+fn a_stream_that_turns_unreadable_ends_with_an_error_and_no_half_event() {
+    let whole = chat_chunk(TEXT, "");
+    let start = gzip(format!("{whole}data: {{\"cho").as_bytes());
+    let (charge, out) = read_all(dropping("gzip"), &[&start, b"not gzip", b"nor this"]);
+    let out = String::from_utf8(out).unwrap();
+    let event = out.strip_prefix(&whole).unwrap().trim_start().strip_prefix("data: ").unwrap();
+    let error: serde_json::Value = serde_json::from_str(event).unwrap();
+    assert_eq!(error["error"]["code"], "stream_unreadable");
+    assert!(event.ends_with("\n\n"));
+    assert!(matches!(charge, Charge::Estimated(usage) if usage.output == reserved().output));
+}
+
+#[test]
 fn only_a_successful_readable_event_stream_is_edited() {
     assert_eq!(dropping("gzip").forward(), Forward::Edited);
     for (status, content_type, encoding) in

@@ -20,6 +20,14 @@ use super::usage::{Charge, Estimate, Usage};
 use crate::prelude::*;
 use crate::request::split_at_byte;
 
+/// Ends an edited stream whose rest cannot be decoded, so that its client does not take it for complete.
+/// OpenAI's SDKs raise an error on it. The blank line before it ends any event that was partly forwarded.
+const BROKEN_STREAM_EVENT: &[u8] = br#"
+
+data: {"error": {"message": "The proxy could not decompress the rest of the stream.", "type": "server_error", "param": null, "code": "stream_unreadable"}}
+
+"#;
+
 /// What to do with the chunk that `include_usage` adds to a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum UsageChunk {
@@ -112,15 +120,19 @@ impl ResponseReader {
             Decoding::Inflate(inflater) => {
                 if inflater.push(chunk, &mut read).is_err() {
                     self.decoding = Decoding::Unreadable;
+                    if self.forward == Forward::Edited {
+                        // The event that broke off is dropped.
+                        self.framing = Framing::Opaque;
+                        out.extend(BROKEN_STREAM_EVENT);
+                    }
                 }
             }
             Decoding::Unreadable => {}
         }
     }
 
-    /// Whether the rest of the body cannot be decoded. Under [`Forward::Edited`] the client will get no
-    /// more of it, so its stream should be reset.
-    pub fn is_unreadable(&self) -> bool {
+    /// Whether the rest of the body cannot be decoded.
+    fn is_unreadable(&self) -> bool {
         matches!(self.decoding, Decoding::Unreadable)
     }
 
