@@ -308,6 +308,9 @@ impl<S: CounterStore> Worker<S> {
             }
             (Event::Woken, Some(exchange)) => self.move_on(id, exchange, stream),
             (Event::Woken, None) => (Step::Wait, None),
+            (Event::ResponseHeaders, Some(exchange)) if exchange.withholds_body() => {
+                exchange.take_early_response(id, stream, context)
+            }
             (Event::ResponseHeaders, Some(exchange)) => {
                 (Step::Continue, exchange.respond(id, stream, context))
             }

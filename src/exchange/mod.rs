@@ -4,6 +4,7 @@
 //! do for it. So a request that is decided at once and holds nothing is never stored.
 
 mod context;
+mod early_response;
 mod final_cost;
 mod held_bodies;
 mod hold;
@@ -64,8 +65,6 @@ enum Phase {
     AwaitingLimiter(Box<Inquiry>),
     /// Its headers have been admitted, and other policies need its body.
     ReadingBody(Box<Inquiry>),
-    /// It has had a response before its body was decided, so that body must never go on.
-    Preempted,
     /// The client left while it waited. The inquiry runs on, so that what it charges is settled.
     Abandoned(Box<Inquiry>),
     /// It is admitted, and waits for this turn in the worker's queue.
@@ -264,12 +263,8 @@ impl Exchange {
         let Exchange { phase, mut holds } = self;
         let (mut statuses, decided_at, cost) = match phase {
             Phase::Forwarded { statuses, decided_at, cost } => (statuses, decided_at, cost),
-            Phase::AwaitingEnd(_) | Phase::Streaming | Phase::Preempted => {
+            Phase::AwaitingEnd(_) | Phase::Streaming => {
                 return Some(Exchange { phase, holds });
-            }
-            Phase::ReadingBody(_) => {
-                Exchange::drop_unread(id, holds, context);
-                return Some(Exchange { phase: Phase::Preempted, holds: Holds::default() });
             }
             // Another filter has responded to a request that waits, as after a timeout.
             phase => return Exchange { phase, holds }.end(id, context),
@@ -352,7 +347,6 @@ impl Exchange {
                 context.count(Stat::EstimatedUsage)
             }
             Phase::Ready(_)
-            | Phase::Preempted
             | Phase::AwaitingUsage { .. }
             | Phase::UsageReady(_)
             | Phase::Forwarded { .. }

@@ -1,6 +1,7 @@
 //! Policies that read a request's body, in real Envoy.
 
-use std::net::SocketAddr;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -175,4 +176,57 @@ fn a_burst_of_bodies_is_answered_and_counted_exactly() {
             assert_eq!((count(200), count(429)), (100, 800), "{route}");
         }
     });
+}
+
+/// Sends the headers of a request that announces a body, and returns the response's status line.
+fn withhold_body(site: &Site, target: &str) -> String {
+    let mut socket = TcpStream::connect(site.address).unwrap();
+    socket.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+    write!(socket, "GET {target} HTTP/1.1\r\nhost: example.com\r\ncontent-length: 2\r\n\r\n")
+        .unwrap();
+    BufReader::new(socket).lines().next().unwrap().unwrap()
+}
+
+fn without_setting(policy: &str, origin: &Origin) -> (Site, Limiter) {
+    let limiter = Limiter::start(policy);
+    let options = format!("--limiter {} --upstream {}", limiter.address, origin.address);
+    (Site::exported_with(&options, policy, 1, |yaml, _| yaml.replace(SETTING, "")), limiter)
+}
+
+#[test]
+fn withholding_a_body_gets_no_free_answer_from_an_origin_that_does_not_wait_for_it() {
+    let more = r#",
+        {"name": "graphql", "route": "/graphql", "cost": {"graphql": true}, "limit": 1, "window": "366d"},
+        {"name": "quota", "route": "/central", "scope": "central", "limit": 2, "window": "366d"}"#;
+    let policy = in_both_scopes(r#""key": "body:user", "limit": 1"#, more);
+    let origin = Origin::serve(async || "secret");
+    let (site, _limiter) = without_setting(&policy, &origin);
+    for target in ["/proxy?user=ann", "/graphql?query=%7Ba%7Bb%7Dc%7Bd%7D%7D"] {
+        assert_eq!(withhold_body(&site, target), "HTTP/1.1 400 Bad Request", "{target}");
+    }
+    // An answer that rests on no field goes on, and counts under the policies that need no body.
+    let statuses = [(); 3].map(|()| withhold_body(&site, "/central?page=1"));
+    assert_eq!(statuses, ["HTTP/1.1 200 OK", "HTTP/1.1 200 OK", "HTTP/1.1 429 Too Many Requests"]);
+    assert!(!site.envoy.process.has_logged_a_trap());
+}
+
+#[test]
+fn an_origin_that_begins_its_response_first_gets_only_an_admitted_body() {
+    let policy = in_both_scopes(r#""key": "body:user", "limit": 1"#, "");
+    let origin = Origin::serve(async |body: Body| Body::from_stream(body.into_data_stream()));
+    let (site, _limiter) = without_setting(&policy, &origin);
+    let is_echoed = |route: &str, user: &str| {
+        let (mut socket, body) = (TcpStream::connect(site.address).unwrap(), login(user, 0));
+        socket.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+        let headers = format!("host: example.com\r\ncontent-length: {}\r\n", body.len());
+        write!(socket, "POST {route} HTTP/1.1\r\n{headers}\r\n").unwrap();
+        let mut lines = BufReader::new(socket.try_clone().unwrap()).lines().map(Result::unwrap);
+        assert_eq!(lines.next().unwrap(), "HTTP/1.1 200 OK");
+        socket.write_all(body.as_bytes()).unwrap();
+        lines.any(|line| line == body)
+    };
+    for route in ROUTES {
+        assert_eq!(["ann", "ann", "bob"].map(|user| is_echoed(route, user)), [true, false, true]);
+    }
+    assert!(!site.envoy.process.has_logged_a_trap());
 }

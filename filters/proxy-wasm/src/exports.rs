@@ -95,8 +95,10 @@ extern "C" fn proxy_on_request_trailers(stream: u32, _count: usize) -> u32 {
 #[unsafe(no_mangle)]
 extern "C" fn proxy_on_response_headers(stream: u32, _count: usize, is_end: u32) -> u32 {
     let headers = HostStream::at_headers(is_end != 0);
-    with(|plugins| plugins.on_response(stream, Event::ResponseHeaders, &headers));
-    CONTINUE
+    match with(|plugins| plugins.on_response(stream, Event::ResponseHeaders, &headers)) {
+        Some(Flow::Pause) => PAUSE,
+        _ => CONTINUE,
+    }
 }
 
 #[unsafe(no_mangle)]

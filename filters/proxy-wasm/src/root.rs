@@ -212,6 +212,8 @@ impl Root {
         match step {
             Step::ReadBody if self.uploads.await_body(id, clock()) => return Step::Continue,
             Step::ReadBody | Step::Wait => {}
+            // A response can begin before its request's body is decided, which needs the headers.
+            Step::Continue if self.worker.holds_body(id) => {}
             _ => self.uploads.close(id),
         }
         step

@@ -19,8 +19,19 @@ pub(super) enum BodyRound {
 }
 
 impl Inquiry {
-    pub fn defer(&mut self, matches: Vec<Match>) {
+    pub fn defer(&mut self, matches: Vec<Match>, has_fields_in_url: bool) {
         self.body_round = BodyRound::Ahead(matches);
+        self.has_fields_in_url = has_fields_in_url;
+    }
+
+    /// Whether the URL's query has a field that a deferred policy reads, so that the origin could
+    /// serve the request without its body.
+    pub fn has_fields_in_url(&self) -> bool {
+        self.has_fields_in_url
+    }
+
+    pub fn has_begun_body_round(&self) -> bool {
+        matches!(self.body_round, BodyRound::Begun)
     }
 
     /// Whether the request may yet be refused for its body, or has been. Its central charges are then

@@ -64,6 +64,7 @@ pub(crate) struct Inquiry {
     /// What is yet to be decided.
     hits: Vec<Hit>,
     body_round: BodyRound,
+    has_fields_in_url: bool,
 }
 
 impl Inquiry {
@@ -84,6 +85,7 @@ impl Inquiry {
             certainty: Certainty::Known,
             hits,
             body_round: BodyRound::NotNeeded,
+            has_fields_in_url: false,
         }
     }
 
@@ -97,7 +99,7 @@ impl Inquiry {
         holds: &mut Holds,
         context: &mut Context<impl CounterStore>,
     ) -> Progress {
-        if matches!(self.body_round, BodyRound::Begun) && self.is_decided() {
+        if self.has_begun_body_round() && self.is_decided() {
             return Progress::Decided;
         }
         if let Some(identity) = self.identity {

@@ -60,6 +60,26 @@ pub(super) fn dialect(deferred: &[Match], config: &Config, request: &impl Reques
     Dialect::Plain
 }
 
+/// Whether the request has a body, and yet its URL's query has a field that an enforced policy reads.
+pub(super) fn has_fields_in_url(deferred: &[Match], config: &Config, stream: &impl Stream) -> bool {
+    let url = Content { query: request::query(stream), ..Content::default() };
+    if stream.is_end() || url.query.is_empty() {
+        return false;
+    }
+    let policies = deferred.iter().filter_map(|matched| config.policies.get(matched.policy));
+    let mut names: Vec<FieldName> = Vec::new();
+    for policy in policies.filter(|policy| is_enforced(policy)) {
+        names.extend(policy.body_fields().cloned());
+        match &policy.cost.body {
+            Some(BodyCost::Items(field)) => names.extend(field.clone()),
+            Some(BodyCost::GraphQl(_)) => names.extend(GraphQlCost::query_fields().cloned()),
+            Some(BodyCost::Llm(_)) | None => {}
+        }
+    }
+    !names.is_empty()
+        && !read_fields(&names, &url).is_ok_and(|values| values.iter().all(Option::is_none))
+}
+
 impl Intake {
     pub(in crate::exchange) fn decide_by_body(
         &mut self,

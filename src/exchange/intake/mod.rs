@@ -152,7 +152,8 @@ impl Intake {
         let mut inquiry = Inquiry::new(stream, decision, principal, identity, hits, context.now);
         if !deferred.is_empty() {
             body::hold_body(stream, &deferred, caller.request, context);
-            inquiry.defer(deferred);
+            let has_fields_in_url = body::has_fields_in_url(&deferred, config, caller.request);
+            inquiry.defer(deferred, has_fields_in_url);
         }
         Ok(Some(inquiry))
     }

@@ -16,6 +16,8 @@ pub enum Unreadable {
     NoRoom,
     /// Trailers came after some of the body had been taken out of the stream, which can then not be put back.
     HasTrailers,
+    /// The origin answered from the fields in the URL before the request was decided.
+    AnsweredEarly,
     TooManyFields,
     Compressed,
     Charset,
@@ -50,6 +52,7 @@ impl Unreadable {
             Self::TooSlow => "body_too_slow",
             Self::NoRoom => "no_room_for_body",
             Self::HasTrailers => "body_has_trailers",
+            Self::AnsweredEarly => "answered_before_body",
             Self::TooManyFields => "too_many_fields",
             Self::Compressed => "compressed_body",
             Self::Charset => "unsupported_charset",
@@ -75,6 +78,9 @@ impl fmt::Display for Unreadable {
             Self::TooSlow => "The body took too long to arrive.",
             Self::NoRoom => "The proxy has no room to hold the body. Try again.",
             Self::HasTrailers => "A body of this size cannot have trailers here. Send it without.",
+            Self::AnsweredEarly => {
+                "The origin did not wait for the body. Send the fields in the URL or in a body, not both."
+            }
             Self::TooManyFields => "The request has too many fields, parts or batched queries.",
             Self::Compressed => "The body is compressed. Send it without a Content-Encoding.",
             Self::Charset => "The body's charset is not supported. Send it as UTF-8.",

@@ -32,6 +32,11 @@ const RAILS_BATCH: usize = 4;
 /// The fields in which clients name a persisted query.
 const PERSISTED_IDS: Range<usize> = 5..10;
 
+pub(super) fn query_fields() -> impl Iterator<Item = &'static FieldName> {
+    let indexes = [QUERY, OPERATIONS, RAILS_BATCH].into_iter().chain(PERSISTED_IDS);
+    indexes.filter_map(|index| NAMES.get(index))
+}
+
 pub(super) struct Query<'a> {
     /// A persisted query has none.
     pub text: Option<Cow<'a, str>>,

@@ -15,7 +15,7 @@ pub use explanation::{ExplainedField, ExplainedQuery};
 use pricing::{Pricer, Subtotal};
 pub use refusal::GraphQlRefusal;
 
-use super::Content;
+use super::{Content, FieldName};
 use crate::prelude::*;
 
 /// The settings of `cost.graphql`.
@@ -90,6 +90,11 @@ impl GraphQlCost {
             (Some(max), _) if written > max => Err(GraphQlRefusal::TooCostly { cost, max }),
             _ => Ok(cost),
         }
+    }
+
+    /// The fields that can hold a query, or name a persisted one.
+    pub(crate) fn query_fields() -> impl Iterator<Item = &'static FieldName> {
+        envelope::query_fields()
     }
 
     /// What a query is charged, given what its text costs.
