@@ -30,7 +30,7 @@ pub fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
         sentences.push("Admits them all.".into());
         return sentences;
     };
-    sentences.push(allowance(policy, &rule, describe_cost::unit(policy)));
+    sentences.push(allowance(policy, &rule, levee_central::usage::unit(policy)));
     let place = if policy.is_central() { "across all proxies" } else { "on each proxy alone" };
     sentences.push(format!("Counts {}, {place}.", subject(&policy.key, config)));
     if let Scope::Central { on_failure, is_strict } = policy.scope {

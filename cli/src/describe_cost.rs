@@ -4,30 +4,10 @@ use levee::config::{BodyCost, LlmCost};
 use levee::request::body::GraphQlCost;
 use levee::request::body::llm::Measure;
 use levee::{Config, Policy};
+use levee_central::usage::{counted_thing, unit};
 
 use crate::describe::listed;
 use crate::terminal::counted;
-
-/// What the policy's limit is a number of, in the singular.
-pub fn unit(policy: &Policy) -> &'static str {
-    let cost = &policy.cost;
-    let is_one_each = cost.response_header.is_none() && cost.all().all(|units| units == 1);
-    match &cost.body {
-        None if is_one_each => counted_thing(policy),
-        Some(BodyCost::Items(_)) if is_one_each => "item",
-        Some(BodyCost::Llm(llm)) => match llm.measure {
-            Measure::Tokens => "token",
-            Measure::InputTokens => "input token",
-            Measure::OutputTokens => "output token",
-            Measure::Money => "unit",
-        },
-        _ => "unit",
-    }
-}
-
-pub fn counted_thing(policy: &Policy) -> &'static str {
-    if policy.counts_messages() { "message" } else { "request" }
-}
 
 pub fn describe(policy: &Policy, config: &Config) -> Vec<String> {
     let cost = &policy.cost;

@@ -6,7 +6,7 @@ use levee::config::{Action, Share};
 use levee::request::key::Part;
 use levee::request::route::Pattern;
 use levee::{Config, Policy};
-use levee_central::usage::allowance;
+use levee_central::usage::{allowance, counted_thing};
 
 use crate::conditions;
 use crate::describe::counted_statuses;
@@ -59,7 +59,7 @@ fn row(plan: &str, policy: &Policy) -> String {
         policy.cost.routes.iter().map(|(route, cost)| format!("{} costs {cost}", route.text));
     let statuses =
         policy.count.as_ref().map(|count| counted_statuses(count, |names| names.join(", ")));
-    let each = describe_cost::counted_thing(policy);
+    let each = counted_thing(policy);
     let limit = [allowance(policy)]
         .into_iter()
         .chain(describe_cost::published(policy).or_else(|| {

@@ -10,7 +10,7 @@ use levee::request::key::Part;
 use levee::wire::report::UsageQuestion;
 use levee::wire::{CounterResult, Credential, Failure, Hit, Item, ItemResult, Principal, Purpose};
 use levee::{Policy, Timestamp};
-pub use page::allowance;
+pub use page::{allowance, counted_thing, unit};
 use serde::{Deserialize, Serialize};
 
 use crate::{Figure, Rules};
@@ -51,6 +51,9 @@ pub struct Line {
     pub burst: Figure,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_money: bool,
+    /// What the figures count, such as `token`, under a cost from the body or a limit on messages.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unit: Option<String>,
     /// `None` for a concurrency limit, which has no window.
     pub window: Option<String>,
     pub used: Option<Figure>,
@@ -186,6 +189,8 @@ impl UsageQuery {
             }
             _ => None,
         };
+        let has_own_unit =
+            policy.counts_messages() || (policy.cost.body.is_some() && !policy.counts_money());
         let figure = |units| Figure::new(units, policy.denomination());
         Line {
             policy: policy.name.clone(),
@@ -194,6 +199,7 @@ impl UsageQuery {
             limit: rule.map(|rule| figure(rule.limit)),
             burst: figure(rule.map_or(0, |rule| rule.burst)),
             is_money: policy.counts_money(),
+            unit: has_own_unit.then(|| unit(policy).into()),
             window: rule.filter(|rule| !rule.holds_permits()).map(|rule| rule.window.to_string()),
             used: rule
                 .zip(status)

@@ -1,5 +1,7 @@
 //! Renders a usage statement as an HTML page, as JSON or as the rows of a table.
 
+use levee::config::BodyCost;
+use levee::request::body::llm::Measure;
 use levee::wire::{Failure, ItemResult};
 use levee::{Policy, Timestamp};
 
@@ -64,11 +66,16 @@ impl Statement {
                 figure(line.used),
                 figure(line.remaining),
                 line.resets_at.as_deref().unwrap_or("-").replace('T', " ").replace('Z', ""),
-                [blocked, tier, line.note.clone()]
-                    .into_iter()
-                    .flatten()
-                    .collect::<Vec<_>>()
-                    .join(", "),
+                [
+                    blocked,
+                    tier,
+                    line.unit.as_ref().map(|unit| format!("in {unit}s")),
+                    line.note.clone(),
+                ]
+                .into_iter()
+                .flatten()
+                .collect::<Vec<_>>()
+                .join(", "),
             ]
         })
     }
@@ -82,6 +89,27 @@ impl Statement {
         let table = crate::markup::table(Statement::COLUMNS, self.rows());
         format!("{PAGE}{plan}{}", if table.is_empty() { "<p>No limits apply.</p>" } else { &table })
     }
+}
+
+/// What the policy's limit is a number of, in the singular.
+pub fn unit(policy: &Policy) -> &'static str {
+    let cost = &policy.cost;
+    let is_one_each = cost.response_header.is_none() && cost.all().all(|units| units == 1);
+    match &cost.body {
+        None if is_one_each => counted_thing(policy),
+        Some(BodyCost::Items(_)) if is_one_each => "item",
+        Some(BodyCost::Llm(llm)) => match llm.measure {
+            Measure::Tokens => "token",
+            Measure::InputTokens => "input token",
+            Measure::OutputTokens => "output token",
+            Measure::Money => "unit",
+        },
+        _ => "unit",
+    }
+}
+
+pub fn counted_thing(policy: &Policy) -> &'static str {
+    if policy.counts_messages() { "message" } else { "request" }
 }
 
 /// A policy's limit in a few words.

@@ -96,6 +96,7 @@ fn check_and_the_table_of_limits_describe_each_cost() {
         {"name": "a", "route": "/a", "limit": 90, "window": "1h", "cost": {"items": "body", "default": 2}},
         {"name": "b", "route": "/b", "limit": 900, "window": "1h", "cost": {"graphql": {"max": 200, "max_depth": 3, "weights": {"search": 5}}}},
         {"name": "c", "limit": 9000, "window": "1h", "cost": {"llm": "output_tokens", "default": 500, "ask_for_usage": false}},
+        {"name": "e", "route": "/e", "unit": "websocket_message", "limit": 70, "window": "1m"},
         {"name": "d", "limit": 20, "window": "1d", "cost": {"llm": "money"}}]}"#;
     let folder = Folder::with(&[("levee.json", file)]);
     let said = folder.levee("check levee.json").succeeded()
@@ -105,6 +106,7 @@ fn check_and_the_table_of_limits_describe_each_cost() {
         "The field search weighs 5.",
         "A persisted query costs 200.",
         "A query gets 400 if it costs more than 200 or is more than 3 fields deep.",
+        "Admits 70 messages",
         "Admits 9000 output tokens",
         "reserves 500 tokens of output",
         "Does not add include_usage",

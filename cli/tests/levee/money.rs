@@ -20,7 +20,7 @@ fn assert_shows(printed: &str, expected: &[&str]) {
 
 #[test]
 fn descriptions_of_a_file_are_in_the_currency() {
-    let line = r#"192.0.2.1 - - [01/Jan/2027:00:00:00 +0000] "GET / HTTP/1.1" 200 1 "-" "curl""#;
+    let line = r#"{"time": 1798761600, "ip": "192.0.2.1", "body": {}, "response_body": {}}"#;
     let folder = Folder::with(&[("levee.json", POLICY), ("access.log", line)]);
     let checked = folder.levee("check levee.json").succeeded();
     assert_shows(&checked, &["worth 5000.50 ", "worth 0.125 ", "2.125 at once"]);

@@ -233,6 +233,19 @@ fn a_quota_is_charged_only_for_requests_whose_body_is_admitted() {
 }
 
 #[test]
+fn the_usage_page_says_what_a_limit_counts() {
+    let fields = r#""name": "events", "route": "/batch", "tier": "*", "cost": {"items": "body"},
+        "limit": 100, "window": "month""#;
+    let mut proxy =
+        Setup::new(file(r#""usage_path": "/usage","#, fields)).keys(KEYS).start().unwrap();
+    assert_eq!(proxy.send(Request::post("/batch", "[1, 2, 3]").key("pro")).status, 200);
+    assert_eq!(charged(&mut proxy, "pro"), 3);
+    let page = Request::get("/usage").key("pro");
+    assert!(proxy.send(&page).body.contains(r#""unit":"item""#));
+    assert!(proxy.send(page.header("accept", "text/html")).body.contains("in items"));
+}
+
+#[test]
 fn a_caller_whom_no_such_policy_covers_may_send_any_body() {
     let for_free = format!(r#"{{{PER_USER}, "tier": "free"}}"#);
     let for_pro = r#"{"name": "pro", "tier": "pro", "limit": "unlimited"}"#;

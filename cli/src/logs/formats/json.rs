@@ -30,9 +30,6 @@ const OWN_NAMES: [&str; 12] = [
     "response_body",
 ];
 
-/// Few lines have a body, so these are looked for only in a line that has one.
-const BODY_PLACES: [(&str, &str); 2] = [("body", "body"), ("response_body", "response_body")];
-
 /// The names that other JSON logs commonly use for Levee's fields. Most are nginx's variables. nginx's
 /// `uri` comes last, because it is the path after any rewrite and has no query.
 const COMMON_PLACES: [(&str, &str); 13] = [
@@ -180,18 +177,18 @@ pub fn read<'l>(line: &'l str, format: Format, mapping: &Mapping) -> Result<Fiel
             .iter()
             .any(|(mapped, _)| mapped.trim_end_matches("_ms") == name.trim_end_matches("_ns"))
     };
-    let mut bodies: &[_] = &[];
-    for (name, _) in object.0.iter().filter(|_| format == Format::Json) {
-        match &*name.0 {
-            "body" | "response_body" => bodies = &BODY_PLACES,
-            name => {
-                fields.has_foreign_names = fields.has_foreign_names || !OWN_NAMES.contains(&name)
+    if format == Format::Json {
+        for (name, raw) in &object.0 {
+            match &*name.0 {
+                // Few lines have a body, so it is taken here and not searched for in every line.
+                name @ ("body" | "response_body") => set_body(&mut fields, name, raw)?,
+                _ if fields.has_foreign_names => {}
+                name => fields.has_foreign_names = !OWN_NAMES.contains(&name),
             }
         }
     }
     let common = if fields.has_foreign_names { &COMMON_PLACES[..] } else { &[] };
-    let usual = places(format).iter().chain(common).chain(bodies);
-    let places = mapped.chain(usual.copied().filter(is_unmapped));
+    let places = mapped.chain(places(format).iter().chain(common).copied().filter(is_unmapped));
     if fields.has_foreign_names {
         fields.unread_names = object.names_outside(places.clone().map(|(_, path)| path));
     }
@@ -274,8 +271,7 @@ pub fn read<'l>(line: &'l str, format: Format, mapping: &Mapping) -> Result<Fiel
             "response_headers" | "response_trailers" => fields
                 .response_headers
                 .extend(headers(raw).ok_or_else(|| format!("its {path} is not an object"))?),
-            "body" => fields.bodies.get_or_insert_default().request = body(raw, path)?,
-            "response_body" => fields.bodies.get_or_insert_default().response = body(raw, path)?,
+            "body" | "response_body" => set_body(&mut fields, name, raw)?,
             "appended" => appended = text(),
             _ => fields.headers.extend(
                 name.strip_prefix("header:")
@@ -394,16 +390,24 @@ fn scalar(raw: &RawValue) -> Option<Text<'_>> {
     }
 }
 
-/// Reads a string as the body itself, and any other value but `null` as JSON.
-fn body<'l>(raw: &'l RawValue, path: &str) -> Result<Option<Body<'l>>, String> {
-    match raw.get() {
-        "null" => Ok(None),
+/// Reads a string as the body itself, and any other value but `null` as JSON. `name` is `body` or
+/// `response_body`.
+fn set_body<'l>(fields: &mut Fields<'l>, name: &str, raw: &'l RawValue) -> Result<(), String> {
+    let body = match raw.get() {
+        "null" => None,
         string if string.starts_with('"') => {
-            let text = scalar(raw).ok_or_else(|| format!("its {path} is not Unicode text"))?;
-            Ok(present(text).map(Body::Text))
+            let text = scalar(raw).ok_or_else(|| format!("its {name} is not Unicode text"))?;
+            present(text).map(Body::Text)
         }
-        json => Ok(Some(Body::Json(json.into()))),
+        json => Some(Body::Json(json.into())),
+    };
+    let bodies = fields.bodies.get_or_insert_default();
+    if name == "body" {
+        bodies.request = body;
+    } else {
+        bodies.response = body;
     }
+    Ok(())
 }
 
 /// Reads an object of headers. A list of values is a repeated header.
@@ -459,7 +463,9 @@ impl<'a> Object<'a> {
                 None => false,
             })
         };
-        let unread = self.0.iter().filter(|(name, raw)| !is_read(&name.0, raw));
+        let is_body = |name: &str| matches!(name, "body" | "response_body");
+        let unread =
+            self.0.iter().filter(|(name, raw)| !is_read(&name.0, raw) && !is_body(&name.0));
         unread.map(|(name, _)| name.0.clone()).collect()
     }
 

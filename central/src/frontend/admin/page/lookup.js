@@ -117,7 +117,7 @@ const limitsTable = (lines) =>
         line.used !== null && units(line, line.used),
         line.remaining !== null && units(line, line.remaining),
         line.reset_seconds !== null && duration(line.reset_seconds),
-        line.note,
+        [line.unit && `in ${line.unit}s`, line.note].filter(Boolean).join(", "),
       ],
     })),
   );

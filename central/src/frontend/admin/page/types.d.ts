@@ -87,6 +87,7 @@ type UsageLine = {
   routes: string[];
   limit: number | null;
   burst: number;
+  unit?: string;
   is_money?: boolean;
   window: string | null;
   used: number | null;
