@@ -471,12 +471,24 @@ impl<'a> Object<'a> {
 
     /// Finds the value at `path`. A dot in it may separate levels, or be part of a name.
     fn find(&self, path: &str) -> Option<&'a RawValue> {
-        self.0.iter().find_map(|(name, raw)| match path.strip_prefix(&*name.0)? {
-            "" => Some(*raw),
-            rest => serde_json::from_str::<Object>(rest.strip_prefix('.').map(|_| raw.get())?)
-                .ok()?
-                .find(&rest[1..]),
-        })
+        for (name, raw) in &self.0 {
+            // Most names differ in their first letter, and this runs for each field of each line.
+            if matches!((name.0.as_bytes(), path.as_bytes()), ([own, ..], [wanted, ..]) if own != wanted)
+            {
+                continue;
+            }
+            let found = match path.strip_prefix(&*name.0) {
+                Some("") => Some(*raw),
+                Some(rest) => rest
+                    .strip_prefix('.')
+                    .and_then(|below| serde_json::from_str::<Object>(raw.get()).ok()?.find(below)),
+                None => None,
+            };
+            if found.is_some() {
+                return found;
+            }
+        }
+        None
     }
 }
 
