@@ -53,7 +53,7 @@ impl<S: CounterStore> LocalLimiter<S> {
         config: &Config,
         now: Timestamp,
     ) {
-        for policy in &config.policies {
+        for policy in config.policies.iter().filter(|policy| policy.shape().is_some()) {
             for address in clients_in(network, policy.key.prefixes).take(most) {
                 if let Some(subject) = policy.subject_of_address(address) {
                     self.clear(policy, Partition::Anonymous, &subject, now);

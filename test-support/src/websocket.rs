@@ -40,7 +40,6 @@ impl SocketOrigin {
     }
 }
 
-#[expect(clippy::result_large_err, reason = "tungstenite sets the type of a handshake's callback")]
 fn serve(stream: TcpStream, received: &AtomicUsize) -> Option<()> {
     stream.set_nodelay(true).ok()?;
     let mut is_deaf = false;

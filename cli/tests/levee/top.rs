@@ -16,7 +16,7 @@ fn a_scraper_that_one_replica_hears_of_shows_at_the_other_as_text_with_no_secret
     let site = replicas[0].limiter.site(PLANS, 1);
     let scraper = "scraper/1.0 <b>\u{202e}";
     for number in 1..=25 {
-        let request = Request::get(&format!("/users/{number}/k-free?token=s3cret")).key("k-free");
+        let request = Request::get(format!("/users/{number}/k-free?token=s3cret")).key("k-free");
         site.send(&request.from(&format!("127.0.{number}.1")).header("user-agent", scraper));
     }
     wait_until("the other replica shows it", || replicas[1].json("top")["requests"] == 25);

@@ -21,7 +21,7 @@ fn run(fleet: &mut Harness, seconds: std::ops::Range<u32>, scraping: u32) {
             fleet.send(from(&format!("198.51.100.{number}")).header("user-agent", BROWSER));
         }
         for number in (0..scraping).map(|nth| second * scraping + nth) {
-            let request = Request::get(&format!("/products/{number}?page=2"));
+            let request = Request::get(format!("/products/{number}?page=2"));
             let peer = stranger(number << 8).peer;
             fleet.send(Request { peer, ..request }.header("user-agent", SCRAPER));
         }
@@ -141,7 +141,7 @@ fn names_that_never_repeat_take_no_more_memory() {
         for number in numbers {
             let word: String =
                 number.to_string().bytes().map(|digit| (digit + 49) as char).collect();
-            let request = Request::get(&format!("/{word}").repeat(500));
+            let request = Request::get(format!("/{word}").repeat(500));
             let request = request.header("user-agent", format!("{word} ").repeat(500));
             proxy.send(Request { peer: stranger(number << 8).peer, ..request });
             proxy.advance(millis(20));

@@ -154,6 +154,6 @@ fn spent_at(
 ) -> Timestamp {
     let is_bucket = policy.shape().is_some_and(|rule| rule.algorithm.is_bucket());
     let Some(status) = status.filter(|_| is_bucket) else { return now };
-    let refill = status.window.length().times(cost.into()).0.div_ceil(status.limit.max(1).into());
+    let refill = status.window.length().times(cost).0.div_ceil(status.limit.max(1));
     now.max(now + status.reset - Millis(refill))
 }

@@ -214,7 +214,7 @@ impl Messages {
     fn take_verdict(&mut self, verdict: Verdict, context: &mut Context<impl CounterStore>) {
         let Verdict::Decided(messages, decision) = verdict else { return };
         if decision.is_admitted() {
-            context.telemetry.stats().add_decisions(&decision, messages.into());
+            context.telemetry.stats().add_decisions(&decision, messages);
             self.upstream.admit(messages);
         } else {
             context.telemetry.stats().add_decision(&decision);

@@ -24,8 +24,8 @@ enum Line {
 #[derive(Clone, Copy, Debug)]
 enum LineFeed {
     InEvent,
-    AfterForwardedEvent,
-    AfterDroppedEvent,
+    AfterForwarded,
+    AfterDropped,
 }
 
 #[derive(Debug)]
@@ -62,10 +62,10 @@ impl EventStream {
                 bytes = rest;
                 match place {
                     LineFeed::InEvent => self.hold(b"\n", out),
-                    LineFeed::AfterForwardedEvent if self.usage_chunk == UsageChunk::Drop => {
+                    LineFeed::AfterForwarded if self.usage_chunk == UsageChunk::Drop => {
                         out.push(b'\n')
                     }
-                    LineFeed::AfterForwardedEvent | LineFeed::AfterDroppedEvent => {}
+                    LineFeed::AfterForwarded | LineFeed::AfterDropped => {}
                 }
                 continue;
             }
@@ -134,7 +134,7 @@ impl EventStream {
         match report.take_edit() {
             Edit::Drop if !self.held.is_empty() => {
                 self.held.clear();
-                return LineFeed::AfterDroppedEvent;
+                return LineFeed::AfterDropped;
             }
             Edit::Remove(member) if self.held.get(member.clone()).is_some_and(is_on_one_line) => {
                 self.held.drain(member);
@@ -142,7 +142,7 @@ impl EventStream {
             _ => {}
         }
         out.append(&mut self.held);
-        LineFeed::AfterForwardedEvent
+        LineFeed::AfterForwarded
     }
 }
 
