@@ -53,3 +53,4 @@ mod terms;
 mod token_rotation;
 mod top;
 mod tune;
+mod websockets;
