@@ -3,7 +3,7 @@
 
 use crate::Amount;
 use crate::account::Account;
-use crate::algorithm::{Rule, Units, Window};
+use crate::algorithm::{Overage, Rule, Units, Window};
 use crate::config::{Action, Config, Policy};
 use crate::prelude::*;
 use crate::request::body::llm::Api;
@@ -96,6 +96,7 @@ impl Assessment {
             wait: self.wait,
             delay: Millis::ZERO,
             blocked_for: None,
+            overage: Overage::default(),
         };
         match self.penalty {
             PenaltyState::Blocked(left) => {
@@ -129,6 +130,7 @@ pub struct LimitStatus {
     /// What is left of the client's block under the policy's penalty. The wait is longer if the
     /// counter will still be full by then.
     pub blocked_for: Option<Millis>,
+    pub overage: Overage,
 }
 
 impl LimitStatus {
@@ -156,6 +158,17 @@ impl LimitStatus {
             blocked_for: self.blocked_for.map(|left| left - elapsed),
             ..self
         }
+    }
+
+    /// The status once a charge of `charged` units has turned out to be one of `actual` units.
+    pub(crate) fn corrected(mut self, charged: Units, actual: Units) -> LimitStatus {
+        let room = self.remaining.saturating_add(charged);
+        let taken = actual.saturating_add(self.overage.used);
+        self.remaining = room.saturating_sub(taken);
+        if self.overage.cap > 0 {
+            self.overage.used = taken.saturating_sub(room);
+        }
+        self
     }
 
     pub fn refuses(&self) -> bool {
@@ -241,10 +254,12 @@ impl Decision {
             return self.statuses.push(status);
         };
         let delay = other.delay.max(status.delay);
+        let needs_overage = other.overage.is_needed || status.overage.is_needed;
         if (status.wait, other.remaining) > (other.wait, status.remaining) {
             *other = status;
         }
         other.delay = delay;
+        other.overage.is_needed = needs_overage;
     }
 
     /// Adds the status of a policy with `action: "deny"` that matches. `index` is its position in the file.
@@ -263,6 +278,7 @@ impl Decision {
             wait: Some(Millis::ZERO),
             delay: Millis::ZERO,
             blocked_for: None,
+            overage: Overage::default(),
         });
     }
 
@@ -292,7 +308,8 @@ impl Decision {
             let (_, cost) = self.body_costs.iter().find(|(policy, _)| *policy == status.policy)?;
             let policy = config.policies.get(status.policy)?;
             let shape = policy.shape().filter(|rule| !rule.queues())?;
-            let capacity = Rule { limit: status.limit, ..shape }.capacity();
+            let capacity =
+                Rule { limit: status.limit, overage: status.overage.cap, ..shape }.ceiling();
             (*cost > capacity).then_some(ImpossibleCost {
                 policy: status.policy,
                 cost: policy.amount(*cost),
@@ -323,9 +340,14 @@ impl Decision {
 
     /// Their names with commas between them, if there are any.
     pub(crate) fn names_exceeded(&self, action: Action, config: &Config) -> Option<String> {
-        let policies = self.exceeded(action).filter_map(|policy| config.policies.get(policy));
-        let names: Vec<&str> = policies.map(|policy| policy.name.as_str()).collect();
-        (!names.is_empty()).then(|| names.join(","))
+        names(&mut self.exceeded(action), config)
+    }
+
+    /// The same for the enforced policies that admit the request only as overage.
+    pub fn names_in_overage(&self, config: &Config) -> Option<String> {
+        let is_overage =
+            |status: &&LimitStatus| status.overage.is_needed && status.action == Action::Refuse;
+        names(&mut self.statuses.iter().filter(is_overage).map(|status| status.policy), config)
     }
 
     /// How long the request waits for its turn in a queue.
@@ -333,4 +355,10 @@ impl Decision {
         let enforced = self.statuses.iter().filter(|status| status.action == Action::Refuse);
         enforced.map(|status| status.delay).max().unwrap_or_default()
     }
+}
+
+fn names(positions: &mut dyn Iterator<Item = usize>, config: &Config) -> Option<String> {
+    let policies = positions.filter_map(|policy| config.policies.get(policy));
+    let names: Vec<&str> = policies.map(|policy| policy.name.as_str()).collect();
+    (!names.is_empty()).then(|| names.join(","))
 }

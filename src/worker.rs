@@ -21,7 +21,7 @@ use crate::local::{AddressAudit, ConnectionDecision, CounterStore, LocalLimiter}
 use crate::matching::Caller;
 use crate::prelude::*;
 use crate::request::{self, Stream, StreamId};
-use crate::response::{Reply, TAG_SPELLINGS};
+use crate::response::{Reply, reserved_headers};
 use crate::telemetry::{Metric, Output, Reporter, Stat, Telemetry};
 use crate::time::{Millis, Timestamp};
 use crate::wire;
@@ -100,7 +100,7 @@ pub struct Worker<S: CounterStore> {
     /// Whether the next call to the limiter should also carry what could have waited.
     has_just_ticked: bool,
     /// Whether the origin relies on a header that clients must not be able to send.
-    has_tags: bool,
+    reserved_headers: Vec<&'static str>,
     /// How often permits are looked at for renewal, if there can be any.
     renewal_interval: Option<Millis>,
     renewed_at: Timestamp,
@@ -137,7 +137,7 @@ impl<S: CounterStore> Worker<S> {
             exchanges: HashMap::default(),
             actions: VecDeque::new(),
             has_just_ticked: false,
-            has_tags: config.policies.iter().any(|policy| policy.action == config::Action::Tag),
+            reserved_headers: reserved_headers(&config),
             renewal_interval: renewal_age.map(|age| Millis(age.0 / 4)),
             renewed_at: Timestamp::default(),
             resets: Vec::new(),
@@ -416,12 +416,10 @@ impl<S: CounterStore> Worker<S> {
         if config.usage_path.as_ref().is_some_and(|path| path.as_bytes() == request::path(stream)) {
             return self.intake.start_usage_page(id, &caller, &config, &mut self.context);
         }
-        if self.has_tags {
+        for name in &self.reserved_headers {
             // Changing a header makes Envoy find the route again, so only those that were sent are removed.
-            for forged in
-                TAG_SPELLINGS.into_iter().filter(|name| stream.headers(name).next().is_some())
-            {
-                stream.remove_request_header(forged);
+            if stream.headers(name).next().is_some() {
+                stream.remove_request_header(name);
             }
         }
         // A handshake never ends with its headers, so most requests are spared a look at them.

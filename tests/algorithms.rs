@@ -11,7 +11,7 @@ struct Model {
 
 impl Model {
     fn admits(&self, now: u64, cost: Units) -> bool {
-        let Rule { limit, burst, window, algorithm } = self.rule;
+        let Rule { limit, burst, window, algorithm, .. } = self.rule;
         let length = window.length().0;
         let spent = |counts: &dyn Fn(u64) -> bool| -> u64 {
             self.admitted.iter().filter(|(at, _)| counts(*at)).map(|(_, cost)| *cost).sum()
@@ -38,7 +38,13 @@ fn rules() -> impl Strategy<Value = Rule> {
     (prop::sample::select(&Algorithm::ALL[..3]), 4..40u64, 0..10u64, 1..300u64).prop_map(
         |(algorithm, limit, burst, length)| {
             let burst = if algorithm == Algorithm::TokenBucket { burst } else { 0 };
-            Rule { algorithm, limit, burst, window: Window::every(Millis(length)).unwrap() }
+            Rule {
+                algorithm,
+                limit,
+                burst,
+                overage: 0,
+                window: Window::every(Millis(length)).unwrap(),
+            }
         },
     )
 }

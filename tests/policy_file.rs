@@ -544,3 +544,25 @@ fn faults_in_limits_of_money_are_stated_in_the_currency() {
         assert_one_fault(priced("", r#""limit": 1"#, other), &cause);
     }
 }
+
+#[test]
+fn overage_is_rejected_with_the_reason_where_it_has_no_meaning() {
+    let quota = r#""window": "1h", "overage": 5"#;
+    let rule = policy(&format!(r#"{quota}, "tier": "pro", "limit": 9"#)).rule().unwrap();
+    assert_eq!((rule.algorithm, rule.overage), (Algorithm::FixedWindow, 5));
+    for (fields, reason) in [
+        (r#""limit": 9"#, "only accounts get it"),
+        (r#""limit": 9, "tier": "pro", "key": "ip""#, "only accounts get it"),
+        (r#""limit": 9, "tier": "pro", "burst": 2"#, "only with \"fixed_window\""),
+        (r#""limit": 9, "tier": "pro", "action": "tag""#, "admits all that is past the limit"),
+        (r#""limit": 9, "tier": "pro", "unit": "websocket_message""#, "no header to mark"),
+        (r#""limit": "unlimited", "tier": "pro""#, "the limit is \"unlimited\""),
+    ] {
+        let faults = Config::parse(file(&format!("{quota}, {fields}")).as_bytes()).unwrap_err();
+        assert!(faults.to_string().contains(reason), "{fields}: {faults}");
+    }
+    let money = r#"{"prices": {"m": {"input": 1, "output": 1}}, "policies": [
+        {"name": "p", "tier": "pro", "limit": 10, "window": "month", "cost": {"llm": "money"}, "overage": 2.5}]}"#;
+    let config = Config::parse(money.as_bytes()).unwrap();
+    assert_eq!(config.policies[0].rule().unwrap().overage, 2_500_000);
+}

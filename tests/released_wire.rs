@@ -97,6 +97,7 @@ fn an_answer_with_every_kind_of_result_is_unchanged() {
         wait: None,
         delay: Millis(12),
         blocked_for: None,
+        overage: Default::default(),
     };
     let admitted = CounterResult {
         status,

@@ -271,6 +271,7 @@ fn a_quota_above_32_bits_is_shared_whole_and_leaves_the_board_readable() {
         wait: None,
         delay: Millis::ZERO,
         blocked_for: None,
+        overage: Default::default(),
     };
     let mut summary = TrafficSummary::default();
     summary.add_quota(&config, account, &status, NOW);

@@ -11,8 +11,9 @@ use levee::grpc_status;
 use levee::request::client_ip::ClientIp;
 use levee::request::key::{ApiKeySource, Key, Part};
 use levee::request::route::Pattern;
-use levee::response::TAG_HEADER;
+use levee::response::{OVERAGE_HEADER, TAG_HEADER};
 use levee::{Algorithm, Config, Policy, Rule, Window};
+use levee_central::usage::OverageLimit;
 
 use crate::describe_cost;
 use crate::terminal::counted;
@@ -31,6 +32,11 @@ pub fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
         return sentences;
     };
     sentences.push(allowance(policy, &rule, levee_central::usage::unit(policy)));
+    if let Some(overage) = OverageLimit::of(&rule, policy) {
+        sentences.push(format!(
+            "Past that an account gets {overage}, and those requests have the header {OVERAGE_HEADER}."
+        ));
+    }
     let place = if policy.is_central() { "across all proxies" } else { "on each proxy alone" };
     sentences.push(format!("Counts {}, {place}.", subject(&policy.key, config)));
     if let Scope::Central { on_failure, is_strict } = policy.scope {
@@ -143,7 +149,7 @@ fn allowance(policy: &Policy, rule: &Rule, unit: &str) -> String {
     let Rule { limit, window, .. } = rule;
     let time_zone = policy.time_zone.as_deref();
     let words = match (rule.algorithm, window) {
-        _ if *limit == 0 => return "Refuses them all.".into(),
+        _ if rule.ceiling() == 0 => return "Refuses them all.".into(),
         (_, Window::Month) => format!("in each calendar month, {}", time_zone.unwrap_or("UTC")),
         (_, Window::BillingMonth) => {
             format!("in each month from the account's billing day, {}", time_zone.unwrap_or("UTC"))

@@ -241,6 +241,7 @@ fn envoy_config(arguments: &EnvoyArguments, output: Option<&Path>) -> Result<Str
         certificate_file: key_pair.map(|_| discovery.certificate_file()),
         access_log: access_log.map(|file| AccessLog { file, client_ip: &config.client_ip }),
         filter,
+        earlier_filter: rls.and_then(|_| ratelimit::forgery_remover(config)),
         connection_filter,
         limiter,
     };

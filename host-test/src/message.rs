@@ -284,6 +284,8 @@ pub struct Response {
     pub shadow: Vec<String>,
     /// The policies in `x-levee-exceeded`, as it reached the origin.
     pub tags: Vec<String>,
+    /// The policies in `x-levee-overage`, as it reached the origin.
+    pub overage: Vec<String>,
 }
 
 /// A request with a body, as far as it reached the origin.

@@ -7,6 +7,7 @@
 mod concurrency;
 mod fixed_window;
 mod holders;
+mod overage;
 mod penalty;
 mod period;
 mod sliding_counter;
@@ -23,6 +24,7 @@ pub use sliding_log::SlidingLog;
 use token_bucket::TokenBucket;
 
 use crate::{Millis, Timestamp};
+pub use overage::Overage;
 pub use penalty::{Offences, Penalty};
 pub use period::{Cadence, Period, date_of};
 pub use window::Window;
@@ -111,14 +113,21 @@ pub struct Rule {
     pub algorithm: Algorithm,
     pub limit: Units,
     pub burst: Units,
+    /// The units that a fixed window admits past `limit`, or [`Overage::UNLIMITED`].
+    pub overage: Units,
     pub window: Window,
 }
 
 impl Rule {
-    /// Returns the most units that a client can spend at one instant.
+    /// Returns the most units that a client can spend at one instant, without overage.
     pub fn capacity(&self) -> Units {
         let at_once = if self.queues() { 1 } else { self.limit };
         if self.limit == 0 { 0 } else { at_once.saturating_add(self.burst) }
+    }
+
+    /// Returns the count from which a client is refused, which is the capacity and the overage.
+    pub fn ceiling(&self) -> Units {
+        self.capacity().saturating_add(self.overage)
     }
 
     pub fn queues(&self) -> bool {
@@ -239,6 +248,7 @@ impl Meter {
         arithmetic!(self.rule, used(self.usage))
     }
 
+    /// Returns the units that are left within the limit. Overage is not among them.
     pub fn remaining(&self) -> Units {
         self.rule.capacity().saturating_sub(self.used())
     }
@@ -246,8 +256,9 @@ impl Meter {
     /// Returns exactly how long until `cost` fits, or `None` if it fits now. A cost that can never fit
     /// is told to wait one window, because only a new policy file can make room for it.
     pub fn wait(&self, cost: Units) -> Option<Millis> {
-        match self.rule.capacity().checked_sub(cost) {
-            Some(room) if self.rule.limit > 0 => self.until_used_is(room).filter(|_| cost > 0),
+        let ceiling = self.rule.ceiling();
+        match ceiling.checked_sub(cost) {
+            Some(room) if ceiling > 0 => self.until_used_is(room).filter(|_| cost > 0),
             _ => Some(self.rule.window.length()),
         }
     }

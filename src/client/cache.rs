@@ -121,8 +121,10 @@ impl Cache {
         backlog: &mut Backlog,
         now: Timestamp,
     ) -> Option<(Grant, LimitStatus)> {
-        let (grant, status, renewal) =
+        let (grant, mut status, renewal) =
             self.leases.take(&(counter.policy, Hashed(subject)), cost, now)?;
+        // The status is that of another request. This one is overage only if the account was already past its limit.
+        status.overage.is_needed = cost > 0 && status.overage.used > 0;
         match renewal {
             Renewal::NotYet => {}
             Renewal::Soon => backlog.post(counter.item(Purpose::Renew, cost), now),
@@ -265,7 +267,8 @@ fn mirror(
     let told = match result.amount {
         Some(amount) => Meter::read(rule, Usage { at: sent_at, amount }, now),
         None => Meter::read(rule, Usage::default(), now)
-            .charge(rule.capacity().saturating_sub(result.status.remaining)),
+            .charge(rule.capacity().saturating_sub(result.status.remaining))
+            .charge(result.status.overage.used),
     };
     // Any other counter drains from the time of its last write, so that time has to be right.
     let may_lag = rule.algorithm == Algorithm::FixedWindow && result.status.wait.is_none();

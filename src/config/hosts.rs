@@ -66,9 +66,11 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
             reject(&fields, field, parts.into_iter().any(is_in_header), HEADERS);
         }
         reject(&fields, "action", policy.action == Action::Tag, HEADERS);
+        reject(&fields, "overage", policy.has_overage(), HEADERS);
         if let Some(field) = policy.field_reading_body() {
             reject(&fields, field, true, BODIES);
             reject(&fields, "action", policy.action == Action::Tag, HELD_HEADERS);
+            reject(&fields, "overage", policy.has_overage(), HELD_HEADERS);
         }
         reject(&fields, "unit", policy.counts_messages(), WEBSOCKETS);
         reject(&fields, "advertise", policy.advertise, HEADERS);

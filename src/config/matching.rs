@@ -91,7 +91,7 @@ pub fn cost(
 ) -> Option<Cost> {
     let units = |node: Node| match (
         node.wide_integer(0..=rule.map_or(MAX_UNITS, |rule| rule.algorithm.max_units()))?,
-        rule.map_or(0, |rule| rule.capacity().max(rule.limit)),
+        rule.map_or(0, |rule| rule.ceiling().max(rule.limit)),
     ) {
         (cost, capacity) if capacity > 0 && cost > capacity => node.fault(format_args!(
             "of {cost} could never pass, because the policy holds at most {capacity}"

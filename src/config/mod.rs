@@ -17,6 +17,7 @@ mod key;
 mod matching;
 mod name;
 mod neighbours;
+mod overage;
 mod overrides;
 mod own_limits;
 mod plan_fields;

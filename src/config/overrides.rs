@@ -24,6 +24,9 @@ impl Override {
         match self {
             // A live override can outlast the unit that it was written in.
             Override::Units(_, denomination) if denomination != policy.denomination() => rule,
+            // An operator who sets a limit to 0 means to stop the account, so it gets no overage either.
+            Override::Units(0, _) => Some(Rule { limit: 0, overage: 0, ..policy.shape()? }),
+            Override::Percent(0) => Some(Rule { limit: 0, burst: 0, overage: 0, ..rule? }),
             Override::Units(limit, _) => {
                 let shape = policy.shape()?;
                 // A live override can outlast the algorithm that it was checked against.

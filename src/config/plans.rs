@@ -131,7 +131,10 @@ impl Plans {
         account: Option<Account>,
         terms: Option<&Terms>,
     ) -> Option<Rule> {
-        let Some(account) = account.filter(|_| policy.needs_caller) else { return policy.rule() };
+        let Some(account) = account.filter(|_| policy.needs_caller) else {
+            // Overage is billed, and a caller without an account cannot be.
+            return policy.rule().map(|rule| Rule { overage: 0, ..rule });
+        };
         let mut rule = policy.rule();
         if let Some(limit) = terms.and_then(|terms| terms.limit(&policy.name))
             && let Ok(own) = own_limits::to_override(limit, policy)

@@ -263,6 +263,10 @@ impl Policy {
         self.limit.shape()
     }
 
+    pub fn has_overage(&self) -> bool {
+        self.rule().is_some_and(|rule| rule.overage > 0)
+    }
+
     pub fn denies(&self) -> bool {
         matches!(self.limit, Limit::Deny)
     }

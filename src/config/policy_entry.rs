@@ -38,6 +38,7 @@ pub const POLICY_FIELDS: &[&str] = &[
     "window",
     "time_zone",
     "burst",
+    "overage",
     "ttl",
     "cost",
     "penalty",
@@ -79,6 +80,7 @@ pub fn policies(list: Node) -> Option<Vec<Policy>> {
         policy(&fields, &mut names).inspect(|policy| {
             body::require_route(&fields, policy);
             unit::reject_unfit_fields(&fields, policy);
+            super::overage::reject_if_unfit(&fields, policy);
         })
     })?;
     super::queues::reject_overlaps(list, &policies);

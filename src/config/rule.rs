@@ -1,10 +1,10 @@
-//! Parses a policy's numbers: `algorithm`, `limit`, `window`, `burst` and `ttl`.
+//! Parses a policy's numbers: `algorithm`, `limit`, `window`, `burst`, `overage` and `ttl`.
 
 use core::num::NonZeroU64;
 
 use super::json::{Node, Object};
 use super::{Limit, body_cost, duration};
-use crate::algorithm::{MAX_NARROW_UNITS, MAX_PERMITS, MAX_UNITS};
+use crate::algorithm::{MAX_NARROW_UNITS, MAX_PERMITS, MAX_UNITS, Overage};
 use crate::prelude::*;
 use crate::{Algorithm, Denomination, Millis, Rule, Units, Window};
 
@@ -25,6 +25,7 @@ pub fn read(policy: &Object) -> Option<Limit> {
         for field in [
             "algorithm",
             "burst",
+            "overage",
             "enforce_percent",
             "on_failure",
             "strict",
@@ -53,9 +54,11 @@ pub fn read(policy: &Object) -> Option<Limit> {
         policy.require("window").and_then(duration::window)
     };
     let burst = policy.optional("burst", 0, |node| units(node, MAX_NARROW_UNITS, denomination));
+    let overage = policy.optional("overage", 0, |node| overage(node, denomination));
     let algorithm = match written? {
         Some(algorithm) => algorithm,
         None if policy.get("burst").is_some() => Algorithm::TokenBucket,
+        None if policy.get("overage").is_some() => Algorithm::FixedWindow,
         // No other algorithm holds more than 4,294 of a currency, and a raise must not change the algorithm.
         None if denomination == Denomination::Money => Algorithm::FixedWindow,
         None if window?.length() >= Millis::DAY => Algorithm::FixedWindow,
@@ -75,7 +78,8 @@ pub fn read(policy: &Object) -> Option<Limit> {
             .get("window")?
             .fault(format_args!("of a bucket can be at most {MAX_BUCKET_WINDOW}"));
     }
-    let rule = Rule { algorithm, limit: limit?.unwrap_or(0), burst: burst?, window };
+    let rule =
+        Rule { algorithm, limit: limit?.unwrap_or(0), burst: burst?, overage: overage?, window };
     if limit == Some(Some(0)) && rule.burst > 0 {
         policy.useless("burst", "a limit of 0 refuses all");
     }
@@ -92,7 +96,11 @@ pub fn read(policy: &Object) -> Option<Limit> {
 
 /// Returns a concurrency rule with `limit` permits and the default `ttl`.
 pub fn permits(limit: Units) -> Rule {
-    Rule { algorithm: Algorithm::Concurrency, limit, burst: 0, window: DEFAULT_TTL }
+    Rule { algorithm: Algorithm::Concurrency, limit, burst: 0, overage: 0, window: DEFAULT_TTL }
+}
+
+fn overage(node: Node, denomination: Denomination) -> Option<Units> {
+    Some(limit(node, denomination)?.unwrap_or(Overage::UNLIMITED))
 }
 
 fn ttl(node: Node) -> Option<Window> {

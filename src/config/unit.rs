@@ -36,6 +36,7 @@ pub fn reject_unfit_fields(fields: &Object, policy: &Policy) {
         reject(field, true, "as a handshake has no body, and what a message says is not read");
     }
     reject("action", policy.action == Action::Tag, "as a message has no header for a tag");
+    reject("overage", true, "as a message has no header to mark it with");
     reject("advertise", true, "as a message has no response to carry headers");
     reject("response", true, "as the client gets a Close frame, which has no body");
     reject("methods", true, "as every handshake is a GET");

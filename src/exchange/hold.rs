@@ -178,10 +178,7 @@ impl Holds {
                     (actual > 0).into(),
                 );
                 for status in statuses.iter_mut().filter(|status| status.policy == charge.policy) {
-                    status.remaining = status
-                        .remaining
-                        .saturating_add(policy.up_front(charge.cost))
-                        .saturating_sub(actual);
+                    *status = status.corrected(policy.up_front(charge.cost), actual);
                 }
             }
             charge.settle(stream, actual, context);

@@ -32,7 +32,7 @@ use crate::local::{CounterStore, LocalCharge};
 use crate::matching::Caller;
 use crate::prelude::*;
 use crate::request::{Response, Stream, StreamId};
-use crate::response::{self, COST_HEADER, Reply, TAG_HEADER};
+use crate::response::{self, COST_HEADER, OVERAGE_HEADER, Reply, TAG_HEADER};
 use crate::telemetry::Stat;
 use crate::time::{Millis, Timestamp};
 use crate::wire::report::UsageQuestion;
@@ -469,11 +469,16 @@ impl Exchange {
     }
 }
 
-/// Tells the origin which policies with the action `tag` the request is over.
+/// Tells the origin which policies with the action `tag` the request is over, and which admit it as overage.
 fn add_tags(decision: &Decision, config: &crate::Config, stream: &impl Stream) {
     if !decision.is_clean()
         && let Some(tags) = decision.names_exceeded(Action::Tag, config)
     {
         stream.set_request_header(TAG_HEADER, &tags);
+    }
+    if decision.statuses.iter().any(|status| status.overage.is_needed)
+        && let Some(policies) = decision.names_in_overage(config)
+    {
+        stream.set_request_header(OVERAGE_HEADER, &policies);
     }
 }

@@ -88,5 +88,5 @@ fn rule(rate: Rate) -> Result<Rule, String> {
     let window = Window::every(rate.window)
         .filter(|_| rate.window <= MAX_WINDOW)
         .ok_or_else(|| format!("a throttle's window must be from 1ms to {MAX_WINDOW}"))?;
-    Ok(Rule { algorithm, limit, burst: 0, window })
+    Ok(Rule { algorithm, limit, burst: 0, overage: 0, window })
 }

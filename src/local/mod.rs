@@ -317,6 +317,7 @@ impl<S: CounterStore> Batch<'_, S> {
             let meter = reservation.meter();
             let mut status =
                 assessment.status(origin.policy, meter.rule(), meter.remaining(), meter.reset());
+            status.overage = reservation.overage();
             if assessment.write == Write::Charge {
                 status.delay = meter.delay(reservation.units());
                 keep(origin.policy, origin.cost, LocalCharge::of(reservation));

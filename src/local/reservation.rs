@@ -4,7 +4,7 @@
 
 use super::counters::{Counter, Counters, SWAP_ATTEMPTS};
 use super::store::{CounterStore, Rank, StoredCounter};
-use crate::algorithm::{Meter, Units, Usage};
+use crate::algorithm::{Meter, Overage, Units, Usage};
 use crate::decision::{self, Assessment, Outcome, PenaltyState, Write};
 use crate::time::{Millis, Timestamp};
 
@@ -59,6 +59,16 @@ impl<V> Reservation<V> {
 
     pub fn meter(&self) -> &Meter {
         &self.meter
+    }
+
+    pub fn overage(&self) -> Overage {
+        let rule = self.meter.rule();
+        if rule.overage == 0 {
+            return Overage::default();
+        }
+        let after = self.meter.used();
+        let before = if self.is_charged { after.saturating_sub(self.units) } else { after };
+        Overage::of(rule, before, after, self.needed)
     }
 
     pub fn assessment(&self) -> Assessment {

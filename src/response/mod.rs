@@ -15,6 +15,11 @@ pub const TAG_HEADER: &str = "x-levee-exceeded";
 pub const TAG_SPELLINGS: [&str; 4] =
     [TAG_HEADER, "x_levee_exceeded", "x-levee_exceeded", "x_levee-exceeded"];
 
+/// The request header that tells the origin which policies have admitted the request past their limits.
+pub const OVERAGE_HEADER: &str = "x-levee-overage";
+pub const OVERAGE_SPELLINGS: [&str; 4] =
+    [OVERAGE_HEADER, "x_levee_overage", "x-levee_overage", "x_levee-overage"];
+
 /// The response header that tells a client what its GraphQL request has cost.
 pub const COST_HEADER: &str = "x-ratelimit-cost";
 
@@ -140,6 +145,18 @@ impl Reply {
     }
 }
 
+/// The request headers that only Levee may send to the origin under this file, in every spelling.
+pub fn reserved_headers(config: &Config) -> Vec<&'static str> {
+    let mut names = Vec::new();
+    if config.policies.iter().any(|policy| policy.action == Action::Tag) {
+        names.extend(TAG_SPELLINGS);
+    }
+    if config.policies.iter().any(Policy::has_overage) {
+        names.extend(OVERAGE_SPELLINGS);
+    }
+    names
+}
+
 /// Returns the headers that every reply starts with. A reply is about one caller, so no cache may serve
 /// it to another.
 fn uncached(content_type: &str) -> Vec<(&'static str, String)> {
@@ -194,6 +211,11 @@ fn describe<'s>(
     now: Timestamp,
     set: &mut impl FnMut(&'static str, &str),
 ) {
+    if !config.response.styles.is_empty()
+        && let Some(status) = shown.clone().find(|status| status.overage.used > 0)
+    {
+        describe_overage(status, config, set);
+    }
     for style in &config.response.styles {
         let (names, reset) = match style {
             HeaderStyle::XRateLimit => (
@@ -215,6 +237,19 @@ fn describe<'s>(
         ]) {
             set(name, itoa::Buffer::new().format::<u64>(value));
         }
+    }
+}
+
+/// No style has a place for overage, so all of them share these headers.
+fn describe_overage(
+    status: &LimitStatus,
+    config: &Config,
+    set: &mut dyn FnMut(&'static str, &str),
+) {
+    let whole = |units| amount(status, units, config).whole().to_string();
+    set("x-ratelimit-overage", &whole(status.overage.used));
+    if let Some(remaining) = status.overage.remaining() {
+        set("x-ratelimit-overage-remaining", &whole(remaining));
     }
 }
 

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::account::{Access, Account, AccountId, Identity, TierId};
-use crate::algorithm::{Cadence, Offences, Period};
+use crate::algorithm::{Cadence, Offences, Overage, Period};
 use crate::config::Action;
 use crate::prelude::*;
 use crate::terms::{OwnLimit, Terms};
@@ -194,6 +194,12 @@ enum ActionForm {
     Refuse,
     Tag,
     Shadow,
+    /// Refuse, but only once this overage is used up.
+    RefuseAfter {
+        cap: Units,
+        used: Units,
+        is_needed: bool,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -253,9 +259,11 @@ impl HasForm for LimitStatus {
     type Form = StatusForm;
 
     fn to_form(self) -> StatusForm {
+        let Overage { cap, used, is_needed } = self.overage;
         StatusForm {
             policy: self.policy,
             action: match self.action {
+                Action::Refuse if cap > 0 => ActionForm::RefuseAfter { cap, used, is_needed },
                 Action::Refuse => ActionForm::Refuse,
                 Action::Tag => ActionForm::Tag,
                 Action::Shadow => ActionForm::Shadow,
@@ -274,7 +282,7 @@ impl HasForm for LimitStatus {
         LimitStatus {
             policy: form.policy,
             action: match form.action {
-                ActionForm::Refuse => Action::Refuse,
+                ActionForm::Refuse | ActionForm::RefuseAfter { .. } => Action::Refuse,
                 ActionForm::Tag => Action::Tag,
                 ActionForm::Shadow => Action::Shadow,
             },
@@ -286,6 +294,12 @@ impl HasForm for LimitStatus {
             delay: Millis::from_form(form.delay),
             // `CounterResult::whole_status` has the exact time.
             blocked_for: form.wait.filter(|_| form.is_blocked).map(Millis::from_form),
+            overage: match form.action {
+                ActionForm::RefuseAfter { cap, used, is_needed } => {
+                    Overage { cap, used, is_needed }
+                }
+                ActionForm::Refuse | ActionForm::Tag | ActionForm::Shadow => Overage::default(),
+            },
         }
     }
 }

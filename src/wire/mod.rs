@@ -354,6 +354,8 @@ impl ItemResult {
             status.window = status.window.in_utc();
             status.limit = status.limit.min(MAX_NARROW_UNITS);
             status.remaining = status.remaining.min(MAX_NARROW_UNITS);
+            // Such a proxy admits overage as the limiter says, but cannot read that it is overage.
+            status.overage = Default::default();
         }
     }
 

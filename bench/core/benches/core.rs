@@ -87,6 +87,7 @@ fn one_counter(criterion: &mut Criterion) {
             algorithm,
             limit: 1_000_000_000,
             burst: 0,
+            overage: 0,
             window: Window::every(Millis::SECOND).unwrap(),
         };
         let (mut stored, mut now) = (Usage::default(), START);

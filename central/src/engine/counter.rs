@@ -30,6 +30,18 @@ pub struct CounterState {
     pub usage: Option<Usage>,
 }
 
+impl CounterState {
+    /// The units that a fixed window has been charged, those on lease included.
+    pub fn count(&self) -> Units {
+        self.usage.map_or(0, |usage| usage.amount)
+    }
+
+    /// The units that would still be admitted, within the limit or as overage.
+    pub fn room(&self, rule: &Rule) -> Units {
+        if rule.overage > 0 { rule.ceiling().saturating_sub(self.count()) } else { self.remaining }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Change {
     /// Units, and when they were spent if not just now.

@@ -17,6 +17,10 @@ const SMALLEST_LEASED: Units = 500;
 /// Leases together hold at most an eighth of a counter. So a client that stays under seven eighths
 /// of its limit is never refused for units that lie unspent at another worker.
 const BUDGET_PARTS: Units = 8;
+/// Under a rule with overage, a worker gets a lease only while the limit has room for this many like it
+/// at each worker. Leases have then mostly ended when the limit is reached, and the limiter knows which
+/// request is the first past it.
+const LEASES_BEFORE_OVERAGE: Units = 8;
 const LIFETIME: Millis = Millis::SECOND;
 /// A lease that the window's end would cut shorter than this is not worth its refund.
 const SHORTEST: Millis = Millis(20);
@@ -83,7 +87,10 @@ impl Leases {
         let budget = (rule.capacity() / BUDGET_PARTS).min(MAX_NARROW_UNITS);
         let unleased =
             holders.iter().fold(budget, |left, holder| left.saturating_sub(holder.units.into()));
-        let units = hit.want.min(unleased).min(budget / workers).min(remaining / (2 * workers));
+        let is_near_overage =
+            rule.overage > 0 && remaining / (LEASES_BEFORE_OVERAGE * workers) < hit.want;
+        let want = if is_near_overage { 0 } else { hit.want };
+        let units = want.min(unleased).min(budget / workers).min(remaining / (2 * workers));
         let requests = units / hit.cost.max(1);
         let lasts = match rule.algorithm {
             Algorithm::TokenBucket => LIFETIME.min(rule.window.length()),
@@ -96,6 +103,13 @@ impl Leases {
             (holder.units, holder.ends) = (holder.units.saturating_add(narrow(units)), now + lasts);
             (units, lasts)
         })
+    }
+
+    /// The most units of a counter that may lie unspent at workers.
+    pub fn held(&self, key: Key, now: Timestamp) -> Units {
+        let holders =
+            self.0.get(&key).into_iter().flatten().filter(|holder| holder.is_current(now));
+        holders.map(|holder| Units::from(holder.units)).sum()
     }
 
     /// How soon at least `lacking` units could come back unspent, if they could.

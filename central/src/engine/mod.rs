@@ -16,7 +16,7 @@ pub mod rules;
 pub mod store;
 pub mod takeover;
 
-use levee::algorithm::Offences;
+use levee::algorithm::{Offences, Overage};
 use levee::decision::{self, Assessment, PenaltyState, Write};
 use levee::wire::{CounterResult, Failure, Hit, Item, ItemResult, Purpose, Receipt};
 use levee::{Meter, Millis, Outcome, Timestamp, Units};
@@ -286,7 +286,7 @@ impl Engine {
     }
 
     fn could_return(&self, target: &Target, now: Timestamp) -> Option<Millis> {
-        let lacking = target.needed.saturating_sub(target.state.remaining);
+        let lacking = target.needed.saturating_sub(target.state.room(&target.counter.rule));
         self.leases.could_return(target.counter.key, lacking, now)
     }
 
@@ -358,7 +358,17 @@ impl Engine {
             status.delay = state.delay;
         }
         let record = target.offender.map(|(_, record, is_new)| (record, is_new));
-        let amount = state.usage.filter(|_| target.is_proxy_rule).map(|usage| usage.amount);
+        let mut amount = state.usage.filter(|_| target.is_proxy_rule).map(|usage| usage.amount);
+        if counter.rule.overage > 0 {
+            // Units on lease may never be spent, so they put nobody past the limit, not even in the
+            // copy that a proxy counts on from in an outage.
+            let held = self.leases.held(counter.key, now);
+            let newly_leased = target.lease.map_or(0, |(units, _)| units);
+            let before = target.before.count().saturating_sub(held.saturating_sub(newly_leased));
+            let after = state.count().saturating_sub(held);
+            status.overage = Overage::of(&counter.rule, before, after, target.needed);
+            amount = amount.map(|_| after);
+        }
         CounterResult {
             status,
             amount,

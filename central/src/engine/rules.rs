@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use levee::account::{Access, Account, AccountId, Identity};
-use levee::algorithm::{Penalty, fraction_of};
+use levee::algorithm::{Overage, Penalty, fraction_of};
 use levee::config::{Action, Share};
 use levee::request::key::Part;
 use levee::wire::{CounterResult, Failure, Hit, Item, ItemResult, Purpose};
@@ -228,6 +228,10 @@ impl Rules {
         Rule {
             limit,
             burst: part(rule.burst).max(dearest.saturating_sub(limit).min(rule.burst)),
+            overage: match rule.overage {
+                Overage::UNLIMITED => Overage::UNLIMITED,
+                overage => part(overage).max(dearest.min(overage)),
+            },
             ..rule
         }
     }

@@ -1,5 +1,6 @@
 //! Builds the statement of what one account or address has used of each limit.
 
+mod overage;
 mod page;
 mod rows;
 
@@ -11,6 +12,7 @@ use levee::request::key::Part;
 use levee::wire::report::UsageQuestion;
 use levee::wire::{CounterResult, Credential, Failure, Hit, Item, ItemResult, Principal, Purpose};
 use levee::{Policy, Timestamp};
+pub use overage::OverageLimit;
 pub use page::{allowance, counted_thing, unit};
 pub use rows::{Month, UsageRow};
 use serde::{Deserialize, Serialize};
@@ -63,6 +65,11 @@ pub struct Line {
     pub reset_seconds: Option<u64>,
     pub resets_at: Option<String>,
     pub blocked_seconds: Option<u64>,
+    /// The part of `used` that is past the limit, if the caller may go past it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overage: Option<Figure>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overage_limit: Option<OverageLimit>,
     /// Why there are no figures, or that the policy is in shadow mode.
     pub note: Option<String>,
 }
@@ -195,9 +202,9 @@ impl UsageQuery {
             is_money: policy.counts_money(),
             unit: has_own_unit.then(|| unit(policy).into()),
             window: rule.filter(|rule| !rule.holds_permits()).map(|rule| rule.window.to_string()),
-            used: rule
-                .zip(status)
-                .map(|(rule, status)| figure(rule.capacity().saturating_sub(status.remaining))),
+            used: rule.zip(status).map(|(rule, status)| {
+                figure(rule.capacity().saturating_sub(status.remaining) + status.overage.used)
+            }),
             remaining: status.map(|status| figure(status.remaining)),
             reset_seconds: reset.map(|reset| reset.whole_seconds()),
             resets_at: reset
@@ -211,6 +218,10 @@ impl UsageQuery {
             blocked_seconds: counter_result
                 .and_then(|counter_result| counter_result.offences?.0.blocked_for)
                 .map(|left| left.whole_seconds()),
+            overage: status
+                .filter(|status| status.overage.cap > 0)
+                .map(|status| figure(status.overage.used)),
+            overage_limit: rule.and_then(|rule| OverageLimit::of(&rule, policy)),
             note,
         }
     }

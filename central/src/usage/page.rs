@@ -5,7 +5,7 @@ use levee::request::body::llm::Measure;
 use levee::wire::{Failure, ItemResult};
 use levee::{Policy, Timestamp};
 
-use super::{Statement, UsageQuery, Who};
+use super::{OverageLimit, Statement, UsageQuery, Who};
 use crate::Figure;
 use crate::markup::escaped;
 
@@ -57,16 +57,22 @@ impl Statement {
             |figure: Option<Figure>| figure.map_or("-".into(), |figure| figure.to_string());
         self.limits.iter().map(move |line| {
             let blocked = line.blocked_seconds.map(|seconds| format!("blocked for {seconds} s"));
+            let overage = line.overage.filter(|used| !used.is_zero());
+            let overage = overage.map(|used| format!("{used} in overage"));
             let tier = (self.tier.is_none() && !line.tiers.is_empty())
                 .then(|| format!("on {}", line.tiers.join(", ")));
             [
                 line.policy.clone(),
                 if line.routes.is_empty() { "all".into() } else { line.routes.join(" ") },
-                in_words(line.limit, line.burst, line.window.as_deref()),
+                with_overage(
+                    in_words(line.limit, line.burst, line.window.as_deref()),
+                    line.overage_limit,
+                ),
                 figure(line.used),
                 figure(line.remaining),
                 line.resets_at.as_deref().unwrap_or("-").replace('T', " ").replace('Z', ""),
                 [
+                    overage,
                     blocked,
                     tier,
                     line.unit.as_ref().map(|unit| format!("in {unit}s")),
@@ -117,7 +123,15 @@ pub fn allowance(policy: &Policy) -> String {
     let (rule, figure) = (policy.rule(), |units| Figure::new(units, policy.denomination()));
     let window = rule.filter(|rule| !rule.holds_permits()).map(|rule| rule.window.to_string());
     let burst = figure(rule.map_or(0, |rule| rule.burst));
-    in_words(rule.map(|rule| figure(rule.limit)), burst, window.as_deref())
+    let limit = in_words(rule.map(|rule| figure(rule.limit)), burst, window.as_deref());
+    with_overage(limit, rule.and_then(|rule| OverageLimit::of(&rule, policy)))
+}
+
+fn with_overage(limit: String, overage: Option<OverageLimit>) -> String {
+    match overage {
+        Some(overage) => format!("{limit}, then {overage}"),
+        None => limit,
+    }
 }
 
 /// Without a window the limit is for requests in flight.

@@ -180,7 +180,7 @@ impl<'a> Quote<'a> {
 
 /// The most that one request can spend. A queue takes any cost, and an unlimited policy counts none.
 fn capacity(policy: &Policy) -> Option<u64> {
-    policy.rule().filter(|rule| !rule.queues()).map(|rule| rule.capacity())
+    policy.rule().filter(|rule| !rule.queues()).map(|rule| rule.ceiling())
 }
 
 fn fields_table(title: &str, query: &ExplainedQuery) -> String {

@@ -39,6 +39,7 @@ static_resources:
                 $ACCESS_LOG
                 http_filters:
                   # Filters for CORS and JWTs go before Levee.
+                  $EARLIER_FILTER
                   - name: levee
                     $FILTER
                   - name: envoy.filters.http.router

@@ -20,6 +20,8 @@ pub struct Bootstrap<'a> {
     /// The HTTP filter's config. It and the connection filter's come from [`Filter::inline`] or
     /// [`Filter::in_file`].
     pub filter: String,
+    /// A whole entry of `http_filters` that goes before Levee's.
+    pub earlier_filter: Option<String>,
     pub connection_filter: Option<String>,
 }
 
@@ -131,6 +133,7 @@ impl Bootstrap<'_> {
                 ("$ADMIN", &self.admin),
                 ("$LISTEN", &listen),
                 ("$CONNECTION_FILTER", &connection_filter),
+                ("$EARLIER_FILTER", self.earlier_filter.as_deref().unwrap_or_default()),
                 ("$FILTER", &self.filter),
                 ("$DEFAULT_HOST", &string(default_host)),
                 ("$ACCESS_LOG", &access_log.unwrap_or_default()),

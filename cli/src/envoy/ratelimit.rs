@@ -1,7 +1,8 @@
 //! Configures Envoy's own `ratelimit` filter to send the limiter every part of a request that the policy
 //! file needs.
 
-use levee::{Config, Millis};
+use levee::response::OVERAGE_SPELLINGS;
+use levee::{Config, Millis, Policy};
 use levee_central::rls::entries::{self, CLAIM, HEADER, PSEUDO_HEADERS};
 use serde_json::json;
 
@@ -45,4 +46,20 @@ pub fn filter(config: &Config) -> String {
             ("$ACTIONS", &actions.join("\n")),
         ],
     )
+}
+
+/// The limiter can add a header to a request but cannot remove one, so a filter ahead of it does that.
+pub fn forgery_remover(config: &Config) -> Option<String> {
+    if !config.policies.iter().any(Policy::has_overage) {
+        return None;
+    }
+    let removals = OVERAGE_SPELLINGS.map(|name| json!({ "remove": name }));
+    Some(format!(
+        r#"# Only the limiter may mark a request as overage.
+- name: envoy.filters.http.header_mutation
+  typed_config:
+    "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
+    mutations: {}"#,
+        json!({ "request_mutations": removals })
+    ))
 }

@@ -120,6 +120,14 @@ pub fn envoy_gateway(arguments: &Arguments) -> Result<String> {
 /// Neither `WasmPlugin` nor `EnvoyExtensionPolicy` can set `allow_on_headers_stop_iteration`, so the module
 /// would reject such a file, and the gateway would then limit nothing.
 fn reject_tags_from_bodies(config: &Config) -> Result<()> {
+    for policy in config.policies.iter().filter(|policy| policy.has_overage()) {
+        if let Some(field) = policy.field_reading_body() {
+            bail!(
+                r#"the policy {} has "overage", and its "{field}" reads the body. This gateway cannot set Envoy's allow_on_headers_stop_iteration, so the headers leave before they can be marked; remove "overage""#,
+                policy.name
+            );
+        }
+    }
     for policy in config.policies.iter().filter(|policy| policy.action == Action::Tag) {
         if let Some(field) = policy.field_reading_body() {
             bail!(

@@ -137,6 +137,7 @@ fn run_envoy(
             speaks: Speaks::of(&policy.config),
         }),
         filter: Filter::Http.in_file(&discovery.filter_file(Filter::Http)),
+        earlier_filter: None,
         connection_filter: Some(
             Filter::Connections.in_file(&discovery.filter_file(Filter::Connections)),
         ),

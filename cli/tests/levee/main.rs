@@ -33,6 +33,7 @@ mod logged_bodies;
 mod login_recipe;
 mod money;
 mod nginx;
+mod overage;
 mod parts;
 mod ports;
 mod production;

@@ -15,7 +15,6 @@ use crate::{Request, Response, Ticket};
 /// What Envoy appends to X-Forwarded-For in place of a loopback peer.
 const MACHINE_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 255, 0, 1));
 const CLIENT_PORT: u16 = 49_152;
-const TAG_HEADER: &str = "x-levee-exceeded";
 const FORWARDED_FOR: &str = "x-forwarded-for";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -171,10 +170,9 @@ impl Stream {
         }
     }
 
-    /// What an origin that reads `_` as `-` finds in `x-levee-exceeded`.
-    pub fn tags(&self) -> Vec<String> {
-        let is_tag =
-            |name: &str| name.len() == TAG_HEADER.len() && name.replace('_', "-") == TAG_HEADER;
+    /// What an origin that reads `_` as `-` finds in a request header that lists policies.
+    pub fn policies_in(&self, header: &str) -> Vec<String> {
+        let is_tag = |name: &str| name.len() == header.len() && name.replace('_', "-") == header;
         let values = self.request.headers.iter().filter(|(name, _)| is_tag(name));
         let names = values.flat_map(|(_, value)| value.split(|&byte| byte == b','));
         names.map(|name| String::from_utf8_lossy(name).into()).collect()

@@ -21,6 +21,7 @@ mod llm;
 mod lookups;
 mod matching;
 mod outages;
+mod overage;
 mod parts;
 mod penalties;
 mod periods;

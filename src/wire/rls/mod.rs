@@ -151,6 +151,7 @@ impl Status {
             wait: self.is_over.then_some(reset),
             delay: Millis::ZERO,
             blocked_for: None,
+            overage: Default::default(),
         })
     }
 }

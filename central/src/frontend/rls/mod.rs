@@ -231,6 +231,8 @@ fn direct_item(name: &[u8], request: &Described) -> Result<Item, String> {
             && policy.tiers.cover(tier)
             && policy.is_central()
             && policy.beyond_rls().is_none()
+            // The subject may be an address's, which must get no overage.
+            && !policy.has_overage()
     };
     let policy = config.policies.iter().position(is_meant).ok_or_else(|| {
         format!(

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use levee::account::Access;
 use levee::algorithm::narrow;
 use levee::config::{Action, OnFailure, Share};
-use levee::response::{Reply, advertise};
+use levee::response::{OVERAGE_HEADER, Reply, advertise};
 use levee::wire::{CounterResult, Failure, Hit, Item, ItemResult, Purpose};
 use levee::{Algorithm, Config, Decision, LimitStatus, Millis, Outcome, Policy, Timestamp, Window};
 
@@ -45,6 +45,12 @@ impl Inquiry {
             let statuses: Vec<LimitStatus> =
                 decisions.iter().flat_map(|decision| &decision.statuses).copied().collect();
             advertise(&statuses, config, now, &mut |name, value| add(name, value));
+            if let Some(value) =
+                (Decision { statuses, ..Decision::default() }).names_in_overage(config)
+            {
+                let mark = HeaderValue { key: OVERAGE_HEADER.into(), value };
+                response.request_headers_to_add.push(mark);
+            }
             return Ok((response, self.corrections(results, OK)));
         };
         reply.headers.iter().for_each(|(name, value)| add(name, value));

@@ -222,7 +222,8 @@ impl Vm {
         assert!(stream.is_held(), "the module resumed a request that it did not hold");
         if stream.phase == Phase::Held {
             stream.phase = Phase::Forwarded;
-            stream.response.tags = stream.tags();
+            stream.response.tags = stream.policies_in("x-levee-exceeded");
+            stream.response.overage = stream.policies_in("x-levee-overage");
         }
         if stream.upload.is_some() && !self.forward_body(context)? {
             return None;
