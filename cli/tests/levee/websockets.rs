@@ -96,8 +96,9 @@ fn frames_sent_with_the_handshake_are_counted() {
                     .unwrap();
                 // If they came while the handshake was held, they go on with the client's next bytes.
                 stream.read_exact(&mut [0]).unwrap();
-                stream.write_all(&frame::message("hello")).unwrap();
-                stream.read_to_end(&mut received).unwrap();
+                // Otherwise the socket may be closed by now, and this write then has it reset.
+                let _ = stream.write_all(&frame::message("hello"));
+                let _ = stream.read_to_end(&mut received);
                 assert!(received.ends_with(b"\x03\xf0rate_limited"), "{}", received.escape_ascii());
                 assert_eq!(origin.take_received(), 3);
             }

@@ -3,9 +3,10 @@
 //! To follow the origin's redirect, Envoy ends the stream without a response and at once starts another,
 //! which runs the filters again. The new stream takes the old one's place in the worker.
 
-use std::collections::BTreeMap;
+use rustc_hash::FxBuildHasher;
 
 use crate::host;
+use crate::request::ByStream;
 
 /// Only Envoy's router sets this, so a client cannot pose as a redirect.
 const REDIRECTS_SO_FAR: &[u8] = b"filter_state\0num_internal_redirects";
@@ -23,12 +24,16 @@ pub struct Redirects {
     last_responded: u32,
     /// The requests whose streams have ended in a redirect, until their new streams start.
     ended: Vec<u32>,
-    successors: BTreeMap<u32, Successor>,
+    successors: ByStream<Successor>,
 }
 
 impl Redirects {
     pub const fn new() -> Redirects {
-        Redirects { last_responded: 0, ended: Vec::new(), successors: BTreeMap::new() }
+        Redirects {
+            last_responded: 0,
+            ended: Vec::new(),
+            successors: ByStream::with_hasher(FxBuildHasher),
+        }
     }
 
     /// Notes that a stream is past being redirected, and returns the id that the worker knows it by.

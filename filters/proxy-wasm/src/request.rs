@@ -10,6 +10,9 @@ use levee::is_same_header;
 use crate::host::Body;
 use crate::{certificates, claims, host, pairs, traffic_server};
 
+/// Something for each of the host's streams. A `BTreeMap` would add 8 KB to the module for each type of value.
+pub type ByStream<T> = hashbrown::HashMap<u32, T, rustc_hash::FxBuildHasher>;
+
 pub struct Headers {
     bytes: Vec<u8>,
     places: Vec<(Range<usize>, Range<usize>)>,

@@ -1,7 +1,7 @@
 //! One root context: the core's worker for one policy file, and what carries out its actions.
 
 use std::cell::OnceCell;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::rc::Rc;
 
 use levee::local::Table;
@@ -12,7 +12,7 @@ use levee::{Config, Millis, Request, StreamId, Timestamp, Worker};
 use crate::host::{self, Body, Shared};
 use crate::limiter::Limiter;
 use crate::metrics::Metrics;
-use crate::request::{Headers, HostStream};
+use crate::request::{ByStream, Headers, HostStream};
 use crate::survey;
 use crate::timer::{SHORTEST_PERIOD, Timer};
 use crate::uploads::Uploads;
@@ -42,7 +42,7 @@ pub struct Root {
     timer: Timer,
     uploads: Uploads,
     /// The headers of each WebSocket's handshake, which the host no longer shows once they have gone on.
-    handshakes: BTreeMap<u32, Rc<Headers>>,
+    handshakes: ByStream<Rc<Headers>>,
     /// The streams that the worker wants woken. Only a callback of the root may answer or resume them.
     to_wake: VecDeque<StreamId>,
     /// When the host asked this root to end.
@@ -84,7 +84,7 @@ impl Root {
             ),
             timer: Timer::default(),
             uploads: Uploads::new(survey::always_holds_headers()),
-            handshakes: BTreeMap::new(),
+            handshakes: ByStream::default(),
             to_wake: VecDeque::new(),
             retired_at: None,
         };

@@ -5,12 +5,12 @@
 //! paused for a moment. If the body comes, headers can wait. If it comes just as they are let go, they
 //! cannot, and later requests have only their bodies held.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::rc::Rc;
 
 use levee::{Millis, StreamId, Timestamp};
 
-use crate::request::{Headers, HostStream};
+use crate::request::{ByStream, Headers, HostStream};
 
 /// How long headers are paused to find out. Most clients send the body right behind them.
 const TRIAL: Millis = Millis(50);
@@ -37,7 +37,7 @@ enum HeaderState {
 #[derive(Default)]
 pub struct Uploads {
     behaviour: HostBehaviour,
-    open: BTreeMap<u32, (Rc<Headers>, HeaderState)>,
+    open: ByStream<(Rc<Headers>, HeaderState)>,
     /// The streams on trial, each with the time at which that ends.
     trials: VecDeque<(StreamId, Timestamp)>,
 }

@@ -66,8 +66,9 @@ impl Messages {
         self.counting.awaited_round()
     }
 
-    pub fn into_counting(self) -> Counting {
-        self.counting
+    /// Drops the bytes of a socket that has ended, so that the round which is out is its last.
+    pub fn abandon(&mut self) {
+        (self.upstream, self.fault) = (Upstream::new(), None);
     }
 
     pub fn set_exempt(&mut self, is_exempt: bool) {

@@ -66,6 +66,12 @@ struct Socket {
     is_inherited: bool,
 }
 
+enum RoundOwner {
+    Socket(StreamId),
+    /// The round has outlived its socket.
+    Ended(Box<Messages>),
+}
+
 /// A policy file, with a matcher that also finds the policies which count messages.
 struct Rules {
     config: Rc<Config>,
@@ -86,10 +92,8 @@ impl Rules {
 
 pub(crate) struct Sockets {
     sockets: HashMap<StreamId, Socket, BuildHasherDefault<FxHasher>>,
-    /// The socket of each round that waits for the limiter.
-    rounds: HashMap<StreamId, StreamId, BuildHasherDefault<FxHasher>>,
-    /// The rounds that have outlived their sockets.
-    abandoned: HashMap<StreamId, Counting, BuildHasherDefault<FxHasher>>,
+    /// The rounds that wait for the limiter.
+    rounds: HashMap<StreamId, RoundOwner, BuildHasherDefault<FxHasher>>,
     rules: Rules,
     /// The file that has replaced this worker's.
     successor: Option<Rules>,
@@ -111,7 +115,6 @@ impl Sockets {
         Sockets {
             sockets: HashMap::default(),
             rounds: HashMap::default(),
-            abandoned: HashMap::default(),
             rules: Rules::new(config),
             successor: None,
             version: 0,
@@ -179,7 +182,7 @@ impl Sockets {
         context: &mut Context<impl CounterStore>,
     ) -> Step {
         let has_memory = self.weight < BUDGET;
-        self.change(id, context, |messages, phase, context| match phase {
+        self.change(id, context, &mut |messages, phase, context| match phase {
             Phase::Opening => messages.take_early_chunk(can_hold, stream, context),
             Phase::Open => messages.take_request_chunk(has_memory, stream, context),
             Phase::Reset => Step::Wait,
@@ -216,7 +219,7 @@ impl Sockets {
         }
         socket.phase = Phase::Open;
         self.turns.push_back((id, context.now));
-        self.change(id, context, |messages, _, context| {
+        self.change(id, context, &mut |messages, _, context| {
             messages.start(response, context);
             Step::Continue
         });
@@ -252,7 +255,7 @@ impl Sockets {
             && let Some(reason) = self.review(id, stream, context)
         {
             context.count(Stat::ClosedSocket);
-            let can_say_why = self.change(id, context, |messages, _, context| {
+            let can_say_why = self.change(id, context, &mut |messages, _, context| {
                 if messages.close(reason, context.now) { Step::Wait } else { Step::Continue }
             }) == Step::Wait;
             if !can_say_why {
@@ -262,12 +265,12 @@ impl Sockets {
         if !self.reads(id) {
             return Step::Wait;
         }
-        self.change(id, context, |messages, _, context| messages.wake(stream, context))
+        self.change(id, context, &mut |messages, _, context| messages.wake(stream, context))
     }
 
     /// Whether the limiter's client knows a round of messages by this id.
     pub fn has_round(&self, round: StreamId) -> bool {
-        self.rounds.contains_key(&round) || self.abandoned.contains_key(&round)
+        self.rounds.contains_key(&round)
     }
 
     pub fn update(
@@ -276,27 +279,35 @@ impl Sockets {
         update: Update,
         context: &mut Context<impl CounterStore>,
     ) {
-        if let Some(&id) = self.rounds.get(&round) {
-            self.change(id, context, |messages, _, context| {
+        match self.rounds.get_mut(&round) {
+            Some(&mut RoundOwner::Socket(id)) => {
+                let mut update = Some(update);
+                self.change(id, context, &mut |messages, _, context| {
+                    if let Some(update) = update.take() {
+                        messages.update(update, context);
+                    }
+                    Step::Wait
+                });
+            }
+            Some(RoundOwner::Ended(messages)) => {
                 messages.update(update, context);
-                Step::Wait
-            });
-        } else if let Some(counting) = self.abandoned.get_mut(&round)
-            && counting.update(update, context).is_some()
-        {
-            self.abandoned.remove(&round);
+                if messages.awaited_round().is_none() {
+                    self.rounds.remove(&round);
+                }
+            }
+            None => {}
         }
     }
 
     /// A round that is still out runs on, so that what it charges is settled.
     pub fn end(&mut self, id: StreamId) {
-        let Some(Socket { messages: Some(messages), .. }) = self.sockets.remove(&id) else {
+        let Some(Socket { messages: Some(mut messages), .. }) = self.sockets.remove(&id) else {
             return;
         };
         self.weight -= messages.weight();
         if let Some(round) = messages.awaited_round() {
-            self.rounds.remove(&round);
-            self.abandoned.insert(round, messages.into_counting());
+            messages.abandon();
+            self.rounds.insert(round, RoundOwner::Ended(messages));
         }
     }
 
@@ -418,7 +429,7 @@ impl Sockets {
         &mut self,
         id: StreamId,
         context: &mut Context<S>,
-        change: impl FnOnce(&mut Messages, Phase, &mut Context<S>) -> Step,
+        change: &mut dyn FnMut(&mut Messages, Phase, &mut Context<S>) -> Step,
     ) -> Step {
         let Some(Socket { phase, messages: Some(messages), .. }) = self.sockets.get_mut(&id) else {
             return Step::Continue;
@@ -434,7 +445,9 @@ impl Sockets {
             if let Some(round) = round {
                 self.rounds.remove(&round);
             }
-            self.rounds.extend(messages.awaited_round().map(|round| (round, id)));
+            if let Some(round) = messages.awaited_round() {
+                self.rounds.insert(round, RoundOwner::Socket(id));
+            }
         }
         if messages.is_closing() && !was_closing {
             self.closing.push(id);
