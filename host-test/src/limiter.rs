@@ -19,7 +19,7 @@ use levee_central::live::{Origin, RuleEdit, StoredRule};
 use levee_central::summary::TrafficSummary;
 use levee_central::summary::overview::Overview;
 use levee_central::usage::{UsageQuery, Who};
-use levee_central::{Limiter, Rejection, Store, StoreError};
+use levee_central::{Ledger, Limiter, Period, Rejection, Store, StoreError};
 use prost::Message;
 use rand::RngExt;
 use rand_pcg::Pcg64Mcg;
@@ -128,6 +128,14 @@ impl Central {
     /// Panics if the limiter is not running.
     pub fn traffic(&self, now: SystemTime) -> TrafficSummary {
         self.limiter.as_ref().expect("the limiter should be running").traffic(time(now))
+    }
+
+    /// Panics if the limiter is not running.
+    pub fn periods(&self, account: &str, policy: &str, now: SystemTime) -> Vec<Period> {
+        let limiter = self.limiter.as_ref().expect("the limiter should be running");
+        let keys = [Ledger::key(policy, AccountId::of(account.as_bytes()))];
+        let found = at_once(limiter.backend().read_ledgers(&keys));
+        found.iter().flat_map(|(_, ledger)| ledger.periods(time(now))).cloned().collect()
     }
 
     /// Resets the named account's usage. Panics if the limiter is not running.

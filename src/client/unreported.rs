@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use crate::prelude::*;
 use crate::request::address::Prefixes;
 use crate::wire::{CounterRef, Credential, Item, Purpose};
-use crate::{Meter, Rule, Timestamp, Units, Usage};
+use crate::{Meter, Millis, Rule, Timestamp, Units, Usage};
 
 /// The counters with unreported usage that one worker keeps. Unauthenticated clients get a quarter of
 /// them, so that they cannot crowd out accounts.
@@ -15,6 +15,8 @@ const MAX_COUNTERS: usize = 100_000;
 /// The counters of one address that name a key which was never looked up. What it spends under further
 /// keys is charged to the address, so that invented keys cannot crowd out other people's real ones.
 const MAX_KEYED_COUNTERS: usize = 1_000;
+/// How long after its window has closed a quota's usage is still reported, for the ledger.
+const KEPT_FOR_BILLING: Millis = Millis::DAY;
 
 /// Units that can be charged as one, dated by the first of them: those of one window, or all that
 /// a bucket has yet to refill.
@@ -22,13 +24,17 @@ const MAX_KEYED_COUNTERS: usize = 1_000;
 struct WindowUsage {
     since: Timestamp,
     units: Units,
-    /// From then on the units count against no limit.
+    /// From then on the units count against no limit, and are too late for a bill.
     expires_at: Timestamp,
 }
 
 impl WindowUsage {
     fn new(rule: Rule, units: Units, since: Timestamp) -> WindowUsage {
-        let expires_at = Meter::read(rule, Usage::default(), since).charge(units).expiry();
+        let mut expires_at = Meter::read(rule, Usage::default(), since).charge(units).expiry();
+        // A bucket is left out, because its later units would join these and be dated too early.
+        if rule.window.length() >= Millis::DAY && !rule.algorithm.is_bucket() {
+            expires_at = expires_at + KEPT_FOR_BILLING;
+        }
         WindowUsage { since, units, expires_at }
     }
 }

@@ -466,6 +466,13 @@ impl Policy {
         self.is_central() && self.counts_accounts() && self.shape().is_some_and(is_long)
     }
 
+    /// The rule under which an unlimited account's use is added up, if the policy is billed.
+    pub fn unlimited_rule(&self) -> Option<Rule> {
+        let shape = self.shape().filter(|_| self.is_billed())?;
+        let algorithm = Algorithm::FixedWindow;
+        Some(Rule { algorithm, limit: algorithm.max_units(), burst: 0, ..shape })
+    }
+
     /// Whether a caller's counter is its own, with nothing in its key that it could choose freely.
     pub fn is_callers_own(&self) -> bool {
         self.needs_caller

@@ -20,14 +20,19 @@ const LISTING_STEP: Millis = Millis::MINUTE;
 pub(crate) struct LedgerRef<'a> {
     pub key: Key,
     pub policy: &'a Policy,
+    pub is_unlimited: bool,
 }
 
 impl<'a> LedgerRef<'a> {
     /// `None` if the policy has neither periods to bill nor counters to list.
-    pub fn of(policy: &'a Policy, account: AccountId) -> Option<LedgerRef<'a>> {
+    pub fn of(policy: &'a Policy, account: AccountId, is_unlimited: bool) -> Option<LedgerRef<'a>> {
         let has_ledger =
             policy.is_billed() || (policy.counts_accounts() && !policy.has_one_counter());
-        has_ledger.then(|| LedgerRef { key: Ledger::key(&policy.name, account), policy })
+        has_ledger.then(|| LedgerRef {
+            key: Ledger::key(&policy.name, account),
+            policy,
+            is_unlimited,
+        })
     }
 }
 
@@ -54,11 +59,15 @@ impl Engine {
             let Some(ledger) = target.ledger else { continue };
             // A counter keeps its own time if the clock reads a little earlier, and so must its period.
             let now = target.before.usage.map_or(now, |usage| usage.at);
-            let entry = if outcome == Outcome::Admitted {
+            let mut entry = if outcome == Outcome::Admitted {
                 target.entry(item.purpose, now)
             } else {
                 Entry::Nothing
             };
+            if let (Entry::Spent(spending, _), true) = (&mut entry, ledger.is_unlimited) {
+                // The account's own counter has not changed, and nothing is past a limit.
+                (spending.counted, spending.past_limit) = (0, 0);
+            }
             let earlier = self.unrecorded_usage(ledger, target, entry, now);
             if matches!(entry, Entry::Nothing) && earlier.is_none() && !target.has_new_end {
                 continue;
@@ -67,7 +76,7 @@ impl Engine {
             let posting = Posting {
                 listed: target.hit.parts.map(|id| (id, listed_until(&rule, now))),
                 earlier,
-                ..self.posting(rules, ledger, rule, Some(rule.limit), entry, now)
+                ..self.posting(rules, ledger, rule, entry, now)
             };
             // A request over a shadow's or a tag's limit is in the ledger alone. Its receipt has an
             // epoch that the counter does not, so that a refund too reaches the ledger alone.
@@ -85,7 +94,6 @@ impl Engine {
         rules: &Rules,
         ledger: LedgerRef,
         rule: Rule,
-        limit: Option<Units>,
         entry: Entry,
         now: Timestamp,
     ) -> Posting {
@@ -101,6 +109,7 @@ impl Engine {
                 Entry::Spent(_, at) if !current.contains(&at) => rule.window.around(at),
                 _ => current.clone(),
             };
+            let limit = (!ledger.is_unlimited).then_some(rule.limit);
             let is_money = ledger.policy.counts_money();
             let time_zone = time_zones::of(ledger.policy.time_zone.as_deref());
             PeriodRule { current, earlier, time_zone, limit, is_money }

@@ -100,9 +100,20 @@ impl Rules {
             file.policies.get(hit.policy).filter(|policy| self.covers(policy, hit, identity))?;
         let known = self.terms_of(item, account);
         let terms = known.terms();
-        let proxy_rule = file.plans.rule_for(policy, account, terms)?;
+        let proxy_rule = file.plans.rule_for(policy, account, terms);
         let (deciding_file, deciding) = self.own.counterpart(file, policy, account);
-        let rule = self.share_of(deciding_file.plans.rule_for(deciding, account, terms)?, policy);
+        // Nothing is decided for an unlimited account, but what it has used is reported afterwards.
+        let is_for_ledger =
+            matches!(item.purpose, Purpose::Charge(_)) && account.is_some() && deciding.is_billed();
+        let (rule, is_unlimited) = match deciding_file.plans.rule_for(deciding, account, terms) {
+            Some(rule) if proxy_rule.is_some() || is_for_ledger => {
+                (self.share_of(rule, policy), false)
+            }
+            None if is_for_ledger => (deciding.unlimited_rule()?, true),
+            _ => return None,
+        };
+        // That use has a counter apart, so that it takes nothing from a limit that the account gets later.
+        let counters = if is_unlimited { !deciding.identity } else { deciding.identity };
         let subject = policy.subject(hit.parts, account, item.principal.address);
         // Shadow is the off switch, so it holds whichever side has it.
         let action = match deciding.action_for(&subject) {
@@ -122,7 +133,7 @@ impl Rules {
         Some(Placed {
             policy,
             counter: Counter {
-                key: Key { policy: deciding.identity, subject },
+                key: Key { policy: counters, subject },
                 rule,
                 pool: self.pool_of(policy, account),
                 is_shadow: action == Action::Shadow,
@@ -137,15 +148,36 @@ impl Rules {
             action,
             penalty: penalty.map(|penalty| (Key { policy: penalty.identity, subject }, penalty)),
             allows_leases: policy.allows_leases() && deciding.allows_leases(),
-            is_proxy_rule: rule == proxy_rule
+            is_proxy_rule: Some(rule) == proxy_rule
                 && !has_live_override
                 && (terms.is_none() || self.terms.are_known_to_caller()),
             outlasts_reset: self.spares_quotas
                 && account.is_some()
                 && policy.counts_accounts()
                 && rule.window.length() >= Millis::DAY,
-            ledger: account.and_then(|account| LedgerRef::of(deciding, account.id)),
+            ledger: account.and_then(|account| LedgerRef::of(deciding, account.id, is_unlimited)),
         })
+    }
+
+    /// The item that records an admitted request under the policies in which its account is unlimited.
+    /// Levee's filter sends such items itself, so this is for callers over RLS.
+    pub(crate) fn unlimited_usage(&self, item: &Item, result: &ItemResult) -> Option<Item> {
+        if item.purpose != Purpose::Decide || result.counters.len() == item.hits.len() {
+            return None;
+        }
+        let principal = item.principal.resolved(result.identity);
+        let report = Item {
+            principal,
+            purpose: Purpose::Charge(Millis::ZERO),
+            request: 0,
+            hits: Vec::new(),
+        };
+        let is_unlimited = |hit: &&Hit| {
+            let ledger = self.place(hit, &report, result.identity).and_then(|placed| placed.ledger);
+            hit.cost > 0 && ledger.is_some_and(|ledger| ledger.is_unlimited)
+        };
+        let hits: Vec<Hit> = item.hits.iter().filter(is_unlimited).copied().collect();
+        (!hits.is_empty()).then_some(Item { hits, ..report })
     }
 
     /// What the policies that deny make of an item. Only items from RLS have hits under them, because

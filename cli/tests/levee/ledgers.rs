@@ -12,7 +12,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::admin::{ADMIN_TOKEN, Watched};
-use crate::rig::{Folder, Limiter};
+use crate::rig::{Folder, Limiter, Site};
 
 const POLICIES: &str = r#"{"central": {"timeout": "10s"}, "policies": [
     {"name": "quota", "route": "/api", "tier": "*", "limit": 50, "window": "month"},
@@ -334,4 +334,20 @@ fn usage_of_journal_version_1_is_exported_though_its_account_sends_nothing_more(
         let own: Vec<&str> = rows.iter().filter_map(|row| row.strip_prefix(&account)).collect();
         assert_eq!(own, [" bucket 10", " quota 10"]);
     }
+}
+
+#[test]
+fn an_unlimited_plan_is_exported_behind_either_filter() {
+    let policies = POLICIES.replace(r#""limit": 50,"#, r#""limit": "unlimited","#);
+    let (valkey, rls) = (Valkey::start(""), free_address());
+    let watched = start_on(&policies, &format!("{} --rls {rls}", valkey.url()));
+    let over_rls = Site::exported_with(&format!("--rls {rls}"), &policies, 1, |yaml, _| yaml);
+    for site in [&watched.limiter.site(&policies, 1), &over_rls] {
+        let before = export(&watched, &month(Millis::ZERO))
+            .pop()
+            .map_or(0, |row| row["used"].as_u64().unwrap());
+        assert_eq!(admitted(site.address, 60, &Request::get("/api").key("secret-1")), 60);
+        wait_until("all is recorded", || used(&watched) == [format!("acme quota {}", before + 60)]);
+    }
+    assert_eq!(export(&watched, &month(Millis::ZERO))[0]["limit"], Value::Null);
 }

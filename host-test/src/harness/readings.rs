@@ -82,4 +82,9 @@ impl Harness {
     pub fn limiter_calls(&self) -> u64 {
         self.central.calls
     }
+
+    /// The account's periods under the named policy, the oldest first, as `levee export usage` has them.
+    pub fn billed(&self, account: &str, policy: &str) -> Vec<levee_central::Period> {
+        self.central.periods(account, policy, self.now())
+    }
 }

@@ -16,6 +16,7 @@ mod hosts;
 mod keys;
 mod lateness;
 mod leases;
+mod ledgers;
 mod live_rules;
 mod llm;
 mod lookups;

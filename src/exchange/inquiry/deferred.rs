@@ -58,7 +58,9 @@ impl Inquiry {
                     !identity.is_exempt()
                         && policy.tiers.cover(tier)
                         && policy.covers_account(account.map(|own| own.id), matched.account_check)
-                        && (is_limited || policy.denies())
+                        && (is_limited
+                            || policy.denies()
+                            || (account.is_some() && policy.is_billed()))
                 })
             });
         }

@@ -124,8 +124,13 @@ impl Inquiry {
         let own = self.decision.statuses.iter().filter(|status| status.policy == hit.policy);
         // With `enforce_percent`, a policy can have both an enforced and a shadow counter for one request.
         let status = own.min_by_key(|status| status.action != action);
-        let is_spent =
-            self.decision.is_admitted() && status.is_none_or(|status| status.wait.is_none());
+        // What an unlimited account spends has a report of its own.
+        let account = self.decision.account;
+        let is_unlimited = account.is_some()
+            && config.plans.rule_for(policy, account, context.client.terms().of(account)).is_none();
+        let is_spent = self.decision.is_admitted()
+            && !is_unlimited
+            && status.is_none_or(|status| status.wait.is_none());
         let counter = CounterRef::of(self.principal, hit);
         let units = if cause == Cause::NotApplied { 0 } else { policy.up_front(hit.cost) };
         let charged = Charged { counter, units, receipt: None };

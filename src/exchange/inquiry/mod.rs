@@ -5,6 +5,7 @@
 
 mod deferred;
 mod fallback;
+mod unlimited;
 
 use alloc::rc::Rc;
 
@@ -220,6 +221,7 @@ impl Inquiry {
             }
         };
         let terms = context.client.terms().of(identity.account);
+        let mut unlimited = Vec::new();
         self.hits.retain(|hit| {
             let applies = |policy: &&Policy| {
                 policy.tiers.cover(tier) && policy.covers_account(account, hit.account_check)
@@ -234,6 +236,9 @@ impl Inquiry {
             let is_limited = config.plans.rule_for(policy, identity.account, terms).is_some();
             if !is_limited {
                 self.decision.add_uncounted(hit.policy);
+                if policy.is_billed() {
+                    unlimited.push(*hit);
+                }
             }
             is_limited
         });
@@ -243,6 +248,9 @@ impl Inquiry {
         if is_news && identity.account.zip(tier).is_some_and(|(account, tier)| account.tier != tier)
         {
             context.count(Stat::UnknownTier);
+        }
+        for hit in &unlimited {
+            self.report_unlimited(hit, holds, context);
         }
     }
 
@@ -465,7 +473,10 @@ impl Inquiry {
         for (hit, counter) in result.counters_of(&asked) {
             match counter.zip(config.policies.get(hit.policy)) {
                 Some((counter, policy)) => self.take_counter(hit, policy, counter, holds, context),
-                None => self.decision.add_uncounted(hit.policy),
+                None => {
+                    self.decision.add_uncounted(hit.policy);
+                    self.report_unlimited(hit, holds, context);
+                }
             }
         }
         if self.is_decided() {

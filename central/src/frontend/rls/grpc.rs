@@ -23,7 +23,7 @@ use crate::Rejection;
 use crate::frontend::body::BodyReader;
 use crate::frontend::http;
 use crate::frontend::service::Service;
-use levee::wire::rls::messages::{RateLimitRequest, RateLimitResponse};
+use levee::wire::rls::messages::{OK, RateLimitRequest, RateLimitResponse};
 
 /// Far above the 60 KiB of headers that Envoy takes by default.
 const MAX_CALL_BYTES: usize = 1 << 20;
@@ -173,7 +173,13 @@ async fn decide(
     let results = service.decide(&inquiry.rules, &inquiry.items, began, timeout).await;
     let now = service.now();
     service.limiter().record_rls(&inquiry, &results, now);
-    let (response, corrections) = inquiry.respond(&results, now)?;
+    let (response, mut corrections) = inquiry.respond(&results, now)?;
+    if response.overall_code == OK {
+        for (item, result) in inquiry.items.iter().zip(&results) {
+            corrections
+                .extend(result.iter().filter_map(|own| inquiry.rules.unlimited_usage(item, own)));
+        }
+    }
     if !corrections.is_empty() {
         service.decide(&inquiry.rules, &corrections, began, timeout).await;
     }

@@ -1,0 +1,37 @@
+//! Tells the limiter afterwards what an unlimited account has used, so that it can be billed. The
+//! request itself never waits for that.
+
+use alloc::rc::Rc;
+
+use super::Inquiry;
+use crate::client::Charged;
+use crate::exchange::Context;
+use crate::exchange::hold::{Charge, Hold, Holds, Place};
+use crate::local::{CounterStore, Owner};
+use crate::wire::{CounterRef, Hit, Receipt};
+
+impl Inquiry {
+    /// Call this for a hit that applies to the caller and has no counter.
+    pub(super) fn report_unlimited(
+        &self,
+        hit: &Hit,
+        holds: &mut Holds,
+        context: &mut Context<impl CounterStore>,
+    ) {
+        let (config, account) = (Rc::clone(&context.config), self.decision.account);
+        let Some(policy) = config.policies.get(hit.policy) else { return };
+        let Some(rule) = policy.unlimited_rule() else { return };
+        if account.is_none() || config.central.speaks_rls {
+            return;
+        }
+        let (subject, terms) = (self.subject(policy, hit), context.client.terms().of(account));
+        let owner = Owner::of(policy, account, &subject, true);
+        let rule = context.local.with_period(rule, policy, owner, terms, context.now);
+        let counter = CounterRef::of(self.principal, hit);
+        context.client.backlog().note_rule(counter, rule);
+        // It is settled like a request that the limiter has admitted for nothing.
+        let charged = Charged { counter, units: 0, receipt: Some(Receipt::default()) };
+        let place = Place::Central(charged);
+        holds.add(Hold::Charge(Charge { policy: hit.policy, cost: hit.cost, place }));
+    }
+}
