@@ -138,10 +138,10 @@ impl Service {
             Who::Address(address) => (None, Some(address)),
             Who::Caller(_) => (None, None),
         };
-        let book = self.read_rules().await.map_err(|error| (503, error.to_string()))?;
         let rules = self.limiter().own_rules();
         let query = self.limiter().usage_query(who, Purpose::Look);
         let mut statement = self.statement(&query).await?;
+        let book = self.read_rules().await.map_err(|error| (503, error.to_string()))?;
         let ledgers = match account {
             Some(account) => self.ledgers_of(account).await?,
             None => AccountLedgers::default(),
