@@ -17,6 +17,8 @@ pub mod directory;
 mod engine;
 mod figure;
 mod frontend;
+#[cfg(feature = "server")]
+mod http_client;
 mod limiter;
 pub mod live;
 pub mod markup;

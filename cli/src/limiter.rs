@@ -9,7 +9,7 @@ use levee::config::MAX_FILE_BYTES;
 use levee::config::Share;
 use levee_central::directory::{Endpoint, KeyFile};
 use levee_central::rls::entries;
-use levee_central::server::{Change, Directory, Place, Port, Protocol, Server};
+use levee_central::server::{Change, Directory, Place, Port, Protocol, Server, Webhook};
 use levee_central::{Budget, Limiter, Retention, Store, StoreError};
 
 use crate::admin::port::TOKEN_VARIABLE;
@@ -29,6 +29,9 @@ pub struct Options {
     /// The most counters that anonymous clients may have in the store. Past it, the least used are evicted
     #[arg(long, value_name = "N", default_value_t = Budget::DEFAULT_COUNTERS, value_parser = counter_budget)]
     pub max_anonymous_counters: usize,
+    /// Post an event here when an account reaches 80% and 100% of a quota, signed with LEVEE_WEBHOOK_SECRET
+    #[arg(long, value_name = "URL")]
+    pub webhook: Option<String>,
     /// For how many months a closed period is kept, for `levee export usage`
     #[arg(long, value_name = "N", default_value_t = Retention::default().0, value_parser = clap::value_parser!(u16).range(1..=1_200))]
     pub history_months: u16,
@@ -83,6 +86,18 @@ pub fn previous_token_from_environment() -> Result<Option<String>> {
     Ok(token)
 }
 
+fn webhook_at(url: &str) -> Result<Webhook> {
+    let unusable = |problem: &str| {
+        anyhow!(
+            "LEVEE_WEBHOOK_SECRET {problem}, and --webhook signs each event with it. Make one with \
+             `export LEVEE_WEBHOOK_SECRET=whsec_$(openssl rand -base64 32)`, and give the receiver the same"
+        )
+    };
+    let secret = token_in("LEVEE_WEBHOOK_SECRET")?.ok_or_else(|| unusable("is not set"))?;
+    Webhook::new(url, secret.parse().map_err(unusable)?)
+        .map_err(|problem| anyhow!("--webhook {problem}"))
+}
+
 pub fn random_token() -> Result<String> {
     Ok(format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?))
 }
@@ -99,6 +114,7 @@ impl Running {
     ) -> Result<Running> {
         let has_directory = options.keys.is_some();
         ensure_plans_can_be_told_apart(&config, has_directory)?;
+        let webhook = options.webhook.as_deref().map(webhook_at).transpose()?;
         let mut keys_file = None;
         let directory = match options.keys.as_deref() {
             Some(url)
@@ -143,13 +159,13 @@ impl Running {
         };
         let budget = Budget::new(options.max_anonymous_counters);
         let server =
-            Server::start(ports, place, budget, limiter, directory).map_err(|error| match error
-                .downcast_ref()
-            {
-                Some(StoreError::Io { .. }) if options.store.is_none() => {
-                    anyhow!("{error}; name a folder for usage with --store")
+            Server::start(ports, place, budget, limiter, directory, webhook).map_err(|error| {
+                match error.downcast_ref() {
+                    Some(StoreError::Io { .. }) if options.store.is_none() => {
+                        anyhow!("{error}; name a folder for usage with --store")
+                    }
+                    _ => anyhow!(error),
                 }
-                _ => anyhow!(error),
             })?;
         if previous_token.is_some() {
             log::info!("LEVEE_PREVIOUS_TOKEN is accepted too; unset it once no proxy has it");

@@ -16,6 +16,7 @@ use crate::deadline::Deadline;
 use crate::directory::Resolution;
 use crate::engine::budget::Budget;
 use crate::engine::ledger::Ledger;
+use crate::engine::outbox::Listener;
 use crate::engine::rules::Rules;
 use crate::engine::store::{self, Key, Store, StoreError, Stored};
 use crate::engine::takeover::Takeover;
@@ -160,6 +161,10 @@ impl Backend for Embedded {
     /// A ledger changes in the same step as its counter.
     fn settle_ledgers(&self) -> BoxFuture<'_, Result<(), StoreError>> {
         Box::pin(ready(Ok(())))
+    }
+
+    fn keep_events(&self, listener: Arc<dyn Listener>) {
+        locked(&self.engine).store().keep_events(listener);
     }
 
     /// An embedded store has no other replicas.

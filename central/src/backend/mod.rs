@@ -23,6 +23,7 @@ use crate::deadline::Deadline;
 use crate::directory::Resolution;
 use crate::engine::budget::Budget;
 use crate::engine::ledger::Ledger;
+pub use crate::engine::outbox;
 use crate::engine::rules::Rules;
 pub use crate::engine::store::sets::{RecordSet, SetEdit, SetRecord, SetWrite};
 use crate::engine::store::{Key, StoreError};
@@ -95,6 +96,9 @@ pub trait Backend: Send + Sync {
 
     /// Waits until the ledgers have all that this replica has decided so far.
     fn settle_ledgers(&self) -> BoxFuture<'_, Result<(), StoreError>>;
+
+    /// From now on, adds an event to the [`outbox`] whenever a ledger reaches a threshold.
+    fn keep_events(&self, listener: Arc<dyn outbox::Listener>);
 
     /// Passes this replica's traffic on to any other replicas. Call it once a second. `digest`
     /// identifies this replica's policy file.

@@ -9,11 +9,11 @@ use levee::wire::{Item, LOOKUP_TIMEOUT, Purpose};
 use serde_json::Value;
 use tokio::sync::watch;
 use ureq::http::Uri;
-use ureq::tls::{RootCerts, TlsConfig};
 
 use super::cache::{MAX_OPEN_LOOKUPS, lookup_patience};
 use super::{Accounts, DirectoryHealth, Found, Holder, KeyCache, Resolution};
 use crate::deadline::Deadline;
+use crate::http_client::http_client;
 
 const MAX_RESPONSE_BYTES: u64 = 64 << 10;
 
@@ -32,18 +32,10 @@ impl Endpoint {
     pub fn new(url: &str, token: Option<String>) -> Result<Endpoint, &'static str> {
         let url: Uri =
             url.parse().ok().filter(|url: &Uri| url.host().is_some()).ok_or("is not a URL")?;
-        let agent = ureq::Agent::config_builder()
-            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
-            .timeout_global(Some(Duration::from_millis(LOOKUP_TIMEOUT.0)))
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .proxy(None)
-            .max_idle_connections(MAX_OPEN_LOOKUPS)
-            .max_idle_connections_per_host(MAX_OPEN_LOOKUPS);
         Ok(Endpoint {
             url,
             token,
-            agent: agent.build().new_agent(),
+            agent: http_client(Duration::from_millis(LOOKUP_TIMEOUT.0), MAX_OPEN_LOOKUPS),
             cache: Arc::default(),
             ended: watch::Sender::new(()),
             started_at: Instant::now(),

@@ -12,6 +12,7 @@ pub mod files;
 pub mod leases;
 pub mod ledger;
 mod offender;
+pub mod outbox;
 pub mod rules;
 pub mod store;
 pub mod takeover;

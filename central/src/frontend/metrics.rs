@@ -11,6 +11,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
+use super::webhook::WebhookMetrics;
 use crate::backend::Backend;
 use crate::directory::DirectoryHealth;
 use crate::{Pool, Rules};
@@ -31,6 +32,7 @@ pub struct Metrics {
     directory_up: Gauge,
     counters: Gauge,
     evictions: Family<[(&'static str, &'static str); 1], Counter>,
+    webhook: WebhookMetrics,
 }
 
 impl Metrics {
@@ -42,7 +44,10 @@ impl Metrics {
         let (mut all, seconds) = (Registry::with_prefix("levee_limiter"), || {
             Histogram::new(exponential_buckets(25e-6, 2.0, 16))
         });
+        let webhook = WebhookMetrics::default();
+        webhook.register(&mut all);
         Metrics {
+            webhook,
             results: add(
                 &mut all,
                 "decisions",
@@ -131,6 +136,10 @@ impl Metrics {
         self.call_seconds.observe(total.as_secs_f64());
         self.store_seconds.observe(in_store.as_secs_f64());
         self.store_errors.inc_by(store_errors as u64);
+    }
+
+    pub fn webhook(&self) -> WebhookMetrics {
+        self.webhook.clone()
     }
 
     pub fn count_slow_store_call(&self) {

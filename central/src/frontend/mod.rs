@@ -26,3 +26,5 @@ pub mod server;
 mod service;
 #[cfg(feature = "server")]
 mod takeover;
+#[cfg(feature = "server")]
+mod webhook;

@@ -14,6 +14,7 @@ use super::metrics::Metrics;
 use super::quota_review::QuotaReview;
 use super::rule_sync::RuleSync;
 use super::takeover::TakeoverState;
+use super::webhook::WebhookMetrics;
 use crate::backend::{Backend, Health, system_time};
 use crate::deadline::Deadline;
 use crate::directory::{Directory, Resolution};
@@ -207,6 +208,10 @@ impl Service {
             Health::Degraded(problem) => (200, problem + "\n"),
             Health::Down(problem) => (503, problem + "\n"),
         }
+    }
+
+    pub(super) fn webhook_metrics(&self) -> WebhookMetrics {
+        self.metrics.webhook()
     }
 
     pub(super) fn metrics_text(&self) -> String {

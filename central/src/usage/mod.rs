@@ -2,7 +2,7 @@
 
 mod overage;
 mod page;
-mod rows;
+pub(crate) mod rows;
 
 use std::net::IpAddr;
 

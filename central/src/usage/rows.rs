@@ -66,12 +66,16 @@ impl UsageRow {
         "account,policy,period_start,period_end,used,limit,overage,forgiven,is_money\r\n";
 
     pub fn new(account: &str, ledger: &Ledger, period: &Period) -> UsageRow {
+        UsageRow::of_policy(account, ledger.policy(), period)
+    }
+
+    pub fn of_policy(account: &str, policy: &str, period: &Period) -> UsageRow {
         let denomination =
             if period.is_money() { Denomination::Money } else { Denomination::Count };
         let figure = |units| Figure::new(units, denomination);
         UsageRow {
             account: account.into(),
-            policy: ledger.policy().into(),
+            policy: policy.into(),
             period_start: in_utc(period.start()),
             period_end: in_utc(period.end()),
             used: figure(period.used()),
@@ -100,7 +104,7 @@ impl UsageRow {
     }
 }
 
-fn in_utc(time: Timestamp) -> String {
+pub(crate) fn in_utc(time: Timestamp) -> String {
     let instant = time.0.try_into().ok().and_then(|ms| jiff::Timestamp::from_millisecond(ms).ok());
     instant.unwrap_or(jiff::Timestamp::MAX).to_string()
 }

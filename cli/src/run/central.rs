@@ -85,7 +85,7 @@ impl<'a> Central<'a> {
         }
         let options = match config.needs_limiter() {
             true => self.options.clone(),
-            false => Options { keys: None, store: Some("memory".into()), ..*self.options },
+            false => Options { keys: None, store: Some("memory".into()), ..self.options.clone() },
         };
         let protocol =
             if self.speaks_rls { Protocol::Rls { is_open: false } } else { Protocol::Levee };

@@ -47,7 +47,7 @@ pub struct Arguments {
     #[command(flatten)]
     admin_port: crate::admin::port::Options,
     /// Use a running `levee serve`, with LEVEE_TOKEN, instead of starting a limiter
-    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["keys", "store", "admin", "admin_tokens", "admin_tls_cert"])]
+    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["keys", "store", "webhook", "admin", "admin_tokens", "admin_tls_cert"])]
     limiter: Option<Endpoint>,
     /// Reach that limiter over TLS, and trust this PEM certificate authority
     #[arg(long, value_name = "FILE", requires = "limiter")]

@@ -45,7 +45,7 @@ impl Watched {
         serde_json::from_str(&self.run(&format!("{arguments} --json")).succeeded()).unwrap()
     }
 
-    fn metrics(&self) -> String {
+    pub fn metrics(&self) -> String {
         send(self.admin, &Request::get("/metrics").host("127.0.0.1")).body
     }
 }

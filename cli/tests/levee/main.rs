@@ -54,4 +54,5 @@ mod terms;
 mod token_rotation;
 mod top;
 mod tune;
+mod webhooks;
 mod websockets;

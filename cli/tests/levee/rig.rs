@@ -48,6 +48,7 @@ impl Folder {
             .env("ENVOY", envoy_program())
             .env_remove("LEVEE_TOKEN")
             .env_remove("LEVEE_ADMIN_TOKEN")
+            .env_remove("LEVEE_WEBHOOK_SECRET")
             .env_remove("LEVEE_REDIS_PASSWORD");
         command
     }
@@ -122,7 +123,11 @@ impl Limiter {
 
     /// Call this once the process has been stopped.
     pub fn start_again(&mut self) {
-        self.process = Limiter::spawn(&self.folder, &self.arguments, &[]);
+        self.start_again_with(&[]);
+    }
+
+    pub fn start_again_with(&mut self, environment: &[(&str, &str)]) {
+        self.process = Limiter::spawn(&self.folder, &self.arguments, environment);
     }
 
     /// Starts an Envoy that calls this limiter.

@@ -18,12 +18,13 @@ use tokio::sync::oneshot;
 
 use super::Shared;
 use super::copy::unreadable;
+use super::events::UnsavedEvents;
 use super::scan::KeyScan;
 use super::topology::Topology;
 use super::values::{Bytes, Swap, Swapped};
 use crate::StoreError;
 use crate::backend::{BoxFuture, LedgerPage, LedgerScan};
-use crate::engine::ledger::{Changed, Ledger, Posting};
+use crate::engine::ledger::{Changed, Event, Ledger, Posting};
 use crate::engine::store::Key;
 use crate::throttle::Throttle;
 
@@ -53,6 +54,7 @@ pub struct LedgerWriter {
     waiting: HashMap<Key, Waiting>,
     posting_count: usize,
     loss_log: Throttle,
+    events: UnsavedEvents,
 }
 
 /// The postings that one ledger has yet to take.
@@ -73,7 +75,8 @@ impl LedgerQueue {
     pub fn new() -> (LedgerQueue, LedgerWriter) {
         let (sender, queue) = mpsc::unbounded_channel();
         let (waiting, loss_log) = (HashMap::new(), Throttle::default());
-        (LedgerQueue(sender), LedgerWriter { queue, waiting, posting_count: 0, loss_log })
+        let events = UnsavedEvents::default();
+        (LedgerQueue(sender), LedgerWriter { queue, waiting, posting_count: 0, loss_log, events })
     }
 
     pub fn post(&self, postings: Vec<Posting>) {
@@ -98,19 +101,21 @@ impl LedgerWriter {
     pub(super) async fn run(mut self, shared: Arc<Shared>) {
         loop {
             let mut askers = Vec::new();
-            if self.waiting.is_empty() {
+            if self.waiting.is_empty() && self.events.is_empty() {
                 let Some(message) = self.queue.recv().await else { return };
                 self.take(message, &mut askers);
             }
             while let Ok(message) = self.queue.try_recv() {
                 self.take(message, &mut askers);
             }
+            self.events.save(&shared, Vec::new()).await;
             self.write_all(&shared).await;
             let is_stored = self.waiting.is_empty();
             for asker in askers {
                 let _ = asker.send(is_stored);
             }
-            tokio::time::sleep(if is_stored { PAUSE } else { PAUSE_AFTER_FAILURE }).await;
+            let has_failed = !is_stored || !self.events.is_empty();
+            tokio::time::sleep(if has_failed { PAUSE_AFTER_FAILURE } else { PAUSE }).await;
         }
     }
 
@@ -173,15 +178,20 @@ impl LedgerWriter {
         let (values, now) =
             topology.read(&names.iter().map(String::as_str).collect::<Vec<_>>()).await?;
         let mut writes = Vec::new();
+        let mut events = shared.event_listener.get().map(|_| Vec::new());
         for ((key, name), value) in keys.iter().zip(&names).zip(values) {
             let waiting = self.waiting.entry(*key).or_default();
-            match waiting.next_write(name, value) {
+            match waiting.next_write(name, value, events.as_mut()) {
                 Ok(write) => writes.extend(write.map(|write| (*key, name, write))),
                 Err(error) => {
                     shared.note_failure(&error);
                     *waiting = Waiting::default();
                 }
             }
+        }
+        // Events go first, since a ledger that has passed a threshold will not find its event again.
+        if let Some(events) = events.filter(|events| !events.is_empty()) {
+            self.events.save(shared, events).await;
         }
         let swaps: Vec<Swap> = (writes.iter())
             .map(|(_, name, (Write { old, new, expiry }, _))| Swap {
@@ -221,6 +231,7 @@ impl Waiting {
         &mut self,
         name: &str,
         value: Bytes,
+        mut events: Option<&mut Vec<Event>>,
     ) -> Result<Option<(Write, bool)>, StoreError> {
         if let Some(write) = self.unconfirmed.take()
             && write.old.stamp() == value.stamp()
@@ -228,7 +239,11 @@ impl Waiting {
             return Ok(Some((write, true)));
         }
         let mut ledger = decode(name, &value)?.unwrap_or_default();
-        let changed = self.postings.iter().map(|posting| ledger.post(posting)).max();
+        let post = |posting| match &mut events {
+            Some(events) => ledger.post_and_watch(posting, events),
+            None => ledger.post(posting),
+        };
+        let changed = self.postings.iter().map(post).max();
         if changed <= Some(Changed::Nothing) {
             self.postings.clear();
             return Ok(None);

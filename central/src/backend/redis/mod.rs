@@ -8,6 +8,7 @@ mod address;
 mod batch;
 mod copy;
 mod dispatch;
+mod events;
 mod health;
 mod index;
 mod job;
@@ -22,7 +23,7 @@ mod topology;
 mod values;
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 pub use address::{Address, Passwords};
 use batch::{Batch, Waiter};
@@ -43,6 +44,7 @@ use super::{Backend, BoxFuture, Health, LedgerScan, RecordSet, SetEdit, SetWrite
 use crate::deadline::Deadline;
 use crate::directory::Resolution;
 use crate::engine::ledger::Ledger;
+use crate::engine::outbox::Listener;
 use crate::engine::rules::Rules;
 use crate::engine::store::Key;
 use crate::engine::takeover::Takeover;
@@ -56,6 +58,9 @@ struct Shared {
     was_used: AtomicBool,
     index: Index,
     ledgers: LedgerQueue,
+    sets: Sets,
+    /// Empty if no events are kept.
+    event_listener: OnceLock<Arc<dyn Listener>>,
 }
 
 pub struct Redis {
@@ -63,7 +68,6 @@ pub struct Redis {
     jobs: UnboundedSender<Vec<Job>>,
     budget: Arc<Budget>,
     summary_sync: SummarySync,
-    sets: Sets,
 }
 
 impl Shared {
@@ -74,7 +78,16 @@ impl Shared {
             was_used: AtomicBool::new(false),
             index,
             ledgers,
+            sets: Sets::default(),
+            event_listener: OnceLock::new(),
         })
+    }
+
+    /// Redis's time, or this machine's until Redis has first responded.
+    fn now(&self) -> Timestamp {
+        let since = |elapsed: Duration| Millis(elapsed.as_millis() as u64);
+        let clock = locked(&self.health).clock;
+        clock.map_or_else(system_time, |(time, read_at)| time + since(read_at.elapsed()))
     }
 }
 
@@ -103,13 +116,7 @@ impl Redis {
         for indexer in indexers {
             tokio::spawn(indexer.run(Arc::clone(&shared)));
         }
-        Ok(Redis {
-            shared,
-            jobs,
-            budget,
-            summary_sync: SummarySync::default(),
-            sets: Sets::default(),
-        })
+        Ok(Redis { shared, jobs, budget, summary_sync: SummarySync::default() })
     }
 
     /// Queues a job for each item, and returns their results by the deadline.
@@ -155,11 +162,8 @@ impl Backend for Redis {
         Box::pin(self.run_jobs(rules, items, resolutions, deadline))
     }
 
-    /// Redis's time, or this machine's until Redis has first responded.
     fn now(&self) -> Timestamp {
-        let since = |elapsed: Duration| Millis(elapsed.as_millis() as u64);
-        let clock = locked(&self.shared.health).clock;
-        clock.map_or_else(system_time, |(time, read_at)| time + since(read_at.elapsed()))
+        self.shared.now()
     }
 
     fn health(&self) -> Health {
@@ -188,7 +192,7 @@ impl Backend for Redis {
     }
 
     fn read_set<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Arc<RecordSet>, StoreError>> {
-        Box::pin(self.sets.read(&self.shared.topology, name))
+        Box::pin(self.shared.sets.read(&self.shared.topology, name))
     }
 
     fn write_set<'a>(
@@ -198,7 +202,9 @@ impl Backend for Redis {
         edit: SetEdit,
         now: Timestamp,
     ) -> BoxFuture<'a, Result<SetWrite, StoreError>> {
-        Box::pin(async move { self.sets.write(&self.shared.topology, name, &old, edit, now).await })
+        Box::pin(async move {
+            self.shared.sets.write(&self.shared.topology, name, &old, edit, now).await
+        })
     }
 
     fn read_ledgers<'a>(
@@ -222,6 +228,10 @@ impl Backend for Redis {
 
     fn settle_ledgers(&self) -> BoxFuture<'_, Result<(), StoreError>> {
         Box::pin(self.shared.ledgers.settle())
+    }
+
+    fn keep_events(&self, listener: Arc<dyn Listener>) {
+        let _ = self.shared.event_listener.set(listener);
     }
 
     fn publish_summary<'a>(

@@ -8,10 +8,12 @@
 //! `ledger1` in Redis.
 
 mod counters;
+mod event;
 mod period;
 mod posting;
 
 pub use counters::{CounterId, CounterList};
+pub use event::Event;
 use levee::account::AccountId;
 use levee::{Millis, Timestamp};
 pub use period::{Figures, Period};

@@ -29,6 +29,7 @@ pub use upkeep::{keep_up, rewrite};
 
 use crate::engine::budget::{Budget, Pool};
 use crate::engine::ledger::Ledger;
+use crate::engine::outbox::Listener;
 
 /// Growing, sweeping and copying go a shard at a time, so that none of them stalls decisions.
 const SHARDS: usize = 256;
@@ -100,6 +101,8 @@ pub enum StoreError {
 pub struct Store {
     shards: Vec<Shard>,
     sets: BTreeMap<String, Arc<RecordSet>>,
+    /// `None` if no events are kept.
+    event_listener: Option<Arc<dyn Listener>>,
     /// `None` if nothing is written to disk.
     journal: Option<Journal>,
     /// A random number for this start: the epoch of counters that a restart may lose, and the seed
@@ -123,6 +126,7 @@ impl Store {
         Store {
             shards: (0..shards).map(|_| Shard::default()).collect(),
             sets: BTreeMap::new(),
+            event_listener: None,
             epochs: HashMap::new(),
             journal: None,
             run: random,

@@ -108,14 +108,18 @@ impl Store {
         if self.set(name).version != old_version {
             return Ok(SetWrite::Conflict);
         }
-        // Each start has a random number of its own, so two stores do not reach the same version.
-        let version = old_version.wrapping_add(self.run | 1).max(1);
-        let record = Record::Set { name: name.into(), version, edit };
+        let record = self.record_of_edit(name, edit);
         if let Some(journal) = &mut self.journal {
             journal.write_now(&record)?;
         }
         self.apply(record);
         Ok(SetWrite::Stored(self.set(name)))
+    }
+
+    pub(super) fn record_of_edit(&self, name: &str, edit: SetEdit) -> Record {
+        // Each start has a random number of its own, so two stores do not reach the same version.
+        let version = self.set(name).version.wrapping_add(self.run | 1).max(1);
+        Record::Set { name: name.into(), version, edit }
     }
 
     /// Every set, as the journal's records.

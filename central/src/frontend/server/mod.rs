@@ -21,6 +21,8 @@ pub use super::admin::rules;
 pub use super::admin::{CounterLine, Guard, Lookup, Operator, Reserved, Role, TokenFile};
 pub use super::audit::{AuditEntry, AuditPage, Change};
 pub use super::service::Service;
+use super::webhook::Sender;
+pub use super::webhook::{Webhook, WebhookSecret};
 pub use crate::backend::place::{Copied, Place, copy};
 use crate::backend::{Backend, system_time};
 pub use crate::directory::Directory;
@@ -36,6 +38,7 @@ pub struct Server {
     accepting: JoinSet<()>,
     stop_upkeep: mpsc::Sender<()>,
     upkeep: std::thread::JoinHandle<()>,
+    event_sender: Option<Sender>,
 }
 
 impl Server {
@@ -46,6 +49,7 @@ impl Server {
         budget: Budget,
         limiter: impl FnOnce(Box<dyn Backend>) -> Limiter<dyn Backend>,
         directory: Directory,
+        webhook: Option<Webhook>,
     ) -> Result<Server, Box<dyn std::error::Error + Send + Sync>> {
         let threads = Arc::new(Threads::start()?);
         let runtime = threads.pick();
@@ -60,6 +64,8 @@ impl Server {
         // A store that is away now is read when a proxy next asks.
         let _ = runtime.block_on(service.read_rules());
         runtime.spawn(Arc::clone(&service).sync_rules());
+        let event_sender =
+            webhook.map(|webhook| Sender::start(webhook, Arc::clone(&service), runtime.clone()));
         let (stop_accepting, mut accepting) = (watch::Sender::new(()), JoinSet::new());
         let shared = port::Shared::new(Arc::clone(&service), Arc::clone(&threads))?;
         for port in ports {
@@ -86,7 +92,15 @@ impl Server {
                 kept.limiter().follow_rules(kept.now());
             }
         });
-        Ok(Server { service, threads, stop_accepting, accepting, stop_upkeep, upkeep })
+        Ok(Server {
+            service,
+            threads,
+            stop_accepting,
+            accepting,
+            stop_upkeep,
+            upkeep,
+            event_sender,
+        })
     }
 
     pub fn service(&self) -> &Service {
@@ -101,6 +115,9 @@ impl Server {
         let backend = self.service.limiter().backend();
         if let Err(error) = self.threads.pick().block_on(backend.settle_ledgers()) {
             log::error!("{error}");
+        }
+        if let Some(sender) = self.event_sender {
+            sender.stop();
         }
         drop(self.threads);
         let _ = self.upkeep.join();
