@@ -413,7 +413,7 @@ impl<S: CounterStore> Worker<S> {
         self.note_traffic();
         let config = Rc::clone(&self.context.config);
         let caller = Caller::new(stream, &config);
-        if config.usage_path.as_ref().is_some_and(|path| path.as_bytes() == request::path(stream)) {
+        if caller.is_for_usage_page() {
             return self.intake.start_usage_page(id, &caller, &config, &mut self.context);
         }
         for name in &self.reserved_headers {

@@ -38,6 +38,13 @@ impl Figure {
         }
     }
 
+    pub fn to_f64(self) -> f64 {
+        match self {
+            Figure::Count(count) => count as f64,
+            Figure::Money(money) => money,
+        }
+    }
+
     pub fn is_zero(self) -> bool {
         matches!(self, Figure::Count(0) | Figure::Money(0.0))
     }

@@ -137,7 +137,15 @@ impl<'a, R: Request> Caller<'a, R> {
             }
             found = Some(key);
         }
+        if found.is_none() && self.is_for_usage_page() {
+            return Ok(self.header_value(request::key::USAGE_KEY_HEADER)?.map(Cow::from));
+        }
         Ok(found)
+    }
+
+    pub(crate) fn is_for_usage_page(&self) -> bool {
+        let usage_path = self.config.usage_path.as_ref();
+        usage_path.is_some_and(|path| path.as_bytes() == request::path(self.request))
     }
 
     fn api_key_in(&self, source: &ApiKeySource) -> Result<Option<Cow<'a, [u8]>>, Repeated> {

@@ -12,6 +12,10 @@ use crate::request::authorization;
 use crate::request::body::FieldName;
 use crate::request::route::PathReader;
 
+/// The header in which the usage page's form sends a key. It works at `usage_path` alone, so that a key
+/// which the API takes only from the query never has to enter a URL.
+pub const USAGE_KEY_HEADER: &str = "x-levee-usage-key";
+
 /// New parts go at the end. The order of a key's parts is in the hash under which its usage is stored.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Part {

@@ -108,7 +108,7 @@ fn reword_for_llm(reply: &mut Reply, api: Api, refusal: Refusal, policy: &str) {
     (reply.status, reply.body) = (error.status.into(), error.body);
 }
 
-fn set_header(reply: &mut Reply, name: &'static str, value: String) {
+pub fn set_header(reply: &mut Reply, name: &'static str, value: String) {
     reply.headers.retain(|(present, _)| *present != name);
     reply.headers.push((name, value));
 }

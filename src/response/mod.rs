@@ -23,6 +23,9 @@ pub const OVERAGE_SPELLINGS: [&str; 4] =
 /// The response header that tells a client what its GraphQL request has cost.
 pub const COST_HEADER: &str = "x-ratelimit-cost";
 
+/// The usage page without the limiter. Its security policy names its style by a hash, so they change together.
+const USAGE_UNAVAILABLE: &str = include_str!("usage_unavailable.html");
+
 /// Some SDKs sleep through any `Retry-After`, even one of weeks, unless they are told not to retry.
 const LONGEST_AUTOMATIC_RETRY: Millis = Millis::MINUTE;
 
@@ -62,14 +65,23 @@ impl Reply {
     /// Builds the usage page from the limiter's response, which is a status in two bytes and then the
     /// page. Without a response from the limiter, the client gets a 503.
     pub fn usage(response: Option<&[u8]>, is_html: bool) -> Reply {
-        let Some((status, page)) = response.and_then(<[u8]>::split_first_chunk) else {
-            return Reply::unavailable();
+        let mut reply = match response.and_then(<[u8]>::split_first_chunk) {
+            Some((status, page)) => Reply {
+                status: u16::from_le_bytes(*status).into(),
+                grpc_status: INVALID_ARGUMENT,
+                details: "levee_usage",
+                headers: uncached(JSON),
+                body: String::from_utf8_lossy(page).into(),
+            },
+            None if is_html => Reply { body: USAGE_UNAVAILABLE.into(), ..Reply::unavailable() },
+            None => Reply::unavailable(),
         };
-        let content_type = if is_html { "text/html; charset=utf-8" } else { JSON };
-        let headers = uncached(content_type);
-        let (status, body) =
-            (u16::from_le_bytes(*status).into(), String::from_utf8_lossy(page).into());
-        Reply { status, grpc_status: INVALID_ARGUMENT, details: "levee_usage", headers, body }
+        if is_html {
+            dialects::set_header(&mut reply, "content-type", "text/html; charset=utf-8".into());
+            // The page has the rest of its security policy itself, but this part works only in a header.
+            reply.headers.push(("content-security-policy", "frame-ancestors 'none'".into()));
+        }
+        reply
     }
 
     /// Whether [`usage`](Reply::usage) would say that the limiter is unavailable.

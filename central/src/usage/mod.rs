@@ -1,5 +1,6 @@
 //! Builds the statement of what one account or address has used of each limit.
 
+mod html;
 mod overage;
 mod page;
 pub(crate) mod rows;
@@ -62,6 +63,8 @@ pub struct Line {
     pub window: Option<String>,
     pub used: Option<Figure>,
     pub remaining: Option<Figure>,
+    /// When the present period began, under a fixed window.
+    pub period_start: Option<String>,
     pub reset_seconds: Option<u64>,
     pub resets_at: Option<String>,
     pub blocked_seconds: Option<u64>,
@@ -192,6 +195,11 @@ impl UsageQuery {
         };
         let has_own_unit =
             policy.counts_messages() || (policy.cost.body.is_some() && !policy.counts_money());
+        // The counter was read a moment before `now`, so adding its reset would miss the period's end.
+        let is_fixed = rule.is_some_and(|rule| rule.algorithm == levee::Algorithm::FixedWindow);
+        let period = status
+            .filter(|status| is_fixed && status.blocked_for.is_none())
+            .map(|status| status.window.around(now));
         let figure = |units| Figure::new(units, policy.denomination());
         Line {
             policy: policy.name.clone(),
@@ -206,15 +214,12 @@ impl UsageQuery {
                 figure(rule.capacity().saturating_sub(status.remaining) + status.overage.used)
             }),
             remaining: status.map(|status| figure(status.remaining)),
+            period_start: period.as_ref().and_then(|period| rfc_3339(period.start)),
             reset_seconds: reset.map(|reset| reset.whole_seconds()),
-            resets_at: reset
-                .and_then(|reset| {
-                    jiff::Timestamp::from_second(
-                        (now + reset - Timestamp(0)).whole_seconds().cast_signed(),
-                    )
-                    .ok()
-                })
-                .map(|time| time.to_string()),
+            resets_at: period
+                .map(|period| period.end)
+                .or(reset.map(|reset| now + reset))
+                .and_then(rfc_3339),
             blocked_seconds: counter_result
                 .and_then(|counter_result| counter_result.offences?.0.blocked_for)
                 .map(|left| left.whole_seconds()),
@@ -225,4 +230,10 @@ impl UsageQuery {
             note,
         }
     }
+}
+
+/// The time is rounded up to a second.
+fn rfc_3339(time: Timestamp) -> Option<String> {
+    let seconds = (time - Timestamp(0)).whole_seconds().cast_signed();
+    Some(jiff::Timestamp::from_second(seconds).ok()?.to_string())
 }

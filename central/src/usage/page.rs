@@ -2,17 +2,11 @@
 
 use levee::config::BodyCost;
 use levee::request::body::llm::Measure;
-use levee::wire::{Failure, ItemResult};
+use levee::wire::{Credential, Failure, ItemResult};
 use levee::{Policy, Timestamp};
 
-use super::{OverageLimit, Statement, UsageQuery, Who};
+use super::{OverageLimit, Statement, UsageQuery, Who, html};
 use crate::Figure;
-use crate::markup::escaped;
-
-const PAGE: &str = r#"<!doctype html><html lang="en"><meta charset="utf-8"><title>Your usage</title>
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<meta name="viewport" content="width=device-width"><style>body { font: 16px/1.5 system-ui, sans-serif; margin: 2rem }
-td, th { text-align: left; padding: .2rem 1.5rem .2rem 0 }</style><h1>Your usage</h1>"#;
 
 impl UsageQuery {
     /// The response's body for a proxy. It holds the status and the page that the proxy sends to
@@ -21,9 +15,10 @@ impl UsageQuery {
         let is_html = matches!(self.who, Who::Caller(question) if question.wants_html);
         let is_unauthenticated =
             results.iter().flatten().any(|item_result| item_result.identity.account.is_none());
+        let config = &*self.rules.file;
         let failure = |status: u16, word: &str, sentence: &str| {
             if is_html {
-                (status, format!("{PAGE}<p>{sentence}</p>"))
+                (status, html::document(config, None, sentence))
             } else {
                 (status, format!(r#"{{"error": "{word}"}}"#))
             }
@@ -35,15 +30,26 @@ impl UsageQuery {
                 "Usage cannot be read just now. Try again in a moment.",
             ),
             Some(_) if is_unauthenticated => {
-                failure(401, "invalid_key", "This page needs a valid API key.")
+                failure(401, "invalid_key", self.request_for_credential())
             }
             Some(statement) if statement.access == "denied" => {
                 failure(403, "denied", "This account is denied.")
             }
-            Some(statement) if is_html => (200, statement.to_html()),
+            Some(statement) if is_html => (200, html::document(config, Some(&statement), "")),
             Some(statement) => (200, serde_json::to_string(&statement).unwrap_or_default()),
         };
         [levee::wire::RESPONSE_MARK, &status.to_le_bytes(), page.as_bytes()].concat()
+    }
+
+    /// What a caller without an account is told.
+    fn request_for_credential(&self) -> &'static str {
+        if self.rules.file.plans.identity.is_some() {
+            "This page needs a valid token."
+        } else if self.items.iter().all(|item| item.principal.credential == Credential::None) {
+            "Enter your API key to see what you have used."
+        } else {
+            "This page needs a valid API key."
+        }
     }
 }
 
@@ -85,16 +91,6 @@ impl Statement {
             ]
         })
     }
-
-    fn to_html(&self) -> String {
-        let plan = self
-            .tier
-            .as_ref()
-            .map(|tier| format!("<p>Plan: {}</p>", escaped(tier)))
-            .unwrap_or_default();
-        let table = crate::markup::table(Statement::COLUMNS, self.rows());
-        format!("{PAGE}{plan}{}", if table.is_empty() { "<p>No limits apply.</p>" } else { &table })
-    }
 }
 
 /// What the policy's limit is a number of, in the singular.
@@ -135,7 +131,7 @@ fn with_overage(limit: String, overage: Option<OverageLimit>) -> String {
 }
 
 /// Without a window the limit is for requests in flight.
-fn in_words(limit: Option<Figure>, burst: Figure, window: Option<&str>) -> String {
+pub(super) fn in_words(limit: Option<Figure>, burst: Figure, window: Option<&str>) -> String {
     match (limit, window.map(|window| window.replace('_', " "))) {
         (None, _) => "unlimited".into(),
         (Some(limit), None) => format!("{limit} at a time"),

@@ -1,4 +1,4 @@
-// Opens the dashboard in Chromium for the scripts beside this file. levee/dashboard.rs runs the
+// Opens the dashboard or the usage page in Chromium for the scripts beside this file. levee/dashboard.rs runs the
 // servers, and follows what a script prints.
 
 import assert from "node:assert/strict";
@@ -16,11 +16,14 @@ export const browser = await puppeteer.launch({ executablePath, args, defaultVie
 export const page = await browser.newPage();
 page.setDefaultTimeout(50_000);
 
+/** What the page may load. A script that opens further sites adds them. */
+export const ownUrls = ["data:", url];
+
 const faults = [];
 page.on("pageerror", (error) => faults.push(error.message));
 page.on("console", (message) => message.text().includes("Content Security") && faults.push(message.text()));
 page.on("request", (request) => {
-  if (!request.url().startsWith("data:") && !request.url().startsWith(url)) faults.push(request.url());
+  if (!ownUrls.some((own) => request.url().startsWith(own))) faults.push(request.url());
 });
 page.on("dialog", () => faults.push("a script ran"));
 

@@ -20,7 +20,7 @@ fn live() -> Live {
 }
 
 /// Starts a script of `cli/tests/browser`, which leaves its screenshots in `target/tmp`.
-fn browse(script: &str, admin: SocketAddr, parameters: &[&str]) -> Process {
+pub fn browse(script: &str, admin: SocketAddr, parameters: &[&str]) -> Process {
     let mut node = Command::new(installed("node"));
     node.arg(checkout().join("cli/tests/browser").join(script)).arg(installed("chromium"));
     node.args([env!("CARGO_TARGET_TMPDIR"), &format!("http://{admin}/")]).args(parameters);
@@ -28,7 +28,7 @@ fn browse(script: &str, admin: SocketAddr, parameters: &[&str]) -> Process {
 }
 
 #[track_caller]
-fn assert_passes(mut browser: Process) {
+pub fn assert_passes(mut browser: Process) {
     assert!(browser.wait().success(), "the script failed");
 }
 

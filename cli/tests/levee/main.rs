@@ -54,5 +54,6 @@ mod terms;
 mod token_rotation;
 mod top;
 mod tune;
+mod usage_page;
 mod webhooks;
 mod websockets;

@@ -174,9 +174,7 @@ fn a_caller_sees_its_own_usage_and_spends_no_plan_units_on_it() {
     let page =
         proxy.send(Request::get("/usage").key("free-1").header("accept", "text/html,*/*")).body;
     assert!(
-        page.contains("<td>5 per month</td>")
-            && page.contains("/&lt;b&gt;")
-            && !page.contains("free-1"),
+        page.contains(">5 per month") && page.contains("/&lt;b&gt;") && !page.contains("free-1"),
         "{page}"
     );
 }
