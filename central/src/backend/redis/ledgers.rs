@@ -335,7 +335,10 @@ mod tests {
         let repeated_on = |stamp| {
             let write = Write { old: value(1), new: value(2), expiry: Timestamp(0) };
             let mut waiting = Waiting { postings: Vec::new(), unconfirmed: Some(write) };
-            waiting.next_write("name", value(stamp)).unwrap().map(|(write, _)| write.new.stamp())
+            waiting
+                .next_write("name", value(stamp), None)
+                .unwrap()
+                .map(|(write, _)| write.new.stamp())
         };
         assert_eq!([1, 2, 3].map(repeated_on), [Some(2), None, None]);
     }
