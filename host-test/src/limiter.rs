@@ -155,7 +155,8 @@ impl Central {
         let rule =
             StoredRule { id, expiry: time(expiry), effect, label: None, origin: Origin::default() };
         let edit = RuleEdit { added: vec![rule], ..RuleEdit::default() };
-        at_once(limiter.edit_rules(time(now), |_| Ok::<_, StoreError>(edit.clone())));
+        at_once(limiter.edit_rules(time(now), |_| Ok::<_, StoreError>(edit.clone())))
+            .unwrap_or_else(|error| panic!("{error}"));
     }
 
     /// How long the store delays a call. A call that names no counter skips the store, and has no delay.
@@ -197,8 +198,10 @@ impl Central {
                 RULES_PATH => limiter.answer_rules(&call.body, now),
                 REPORT_PATH => limiter.take_report(&call.body, now),
                 USAGE_PATH => {
-                    let (_, query) = limiter.read_question(&call.body)?;
-                    Ok(query.page(&carry_out(limiter, &query, &self.directory.keys, now), now))
+                    let (_, mut query) = limiter.read_question(&call.body)?;
+                    let results = carry_out(limiter, &query, &self.directory.keys, now);
+                    at_once(query.read_ledgers(limiter.backend(), &results));
+                    Ok(query.page(&results, now))
                 }
                 _ => {
                     let call = Limiter::read(&call.body)?;
@@ -237,9 +240,9 @@ fn has_breakdown(report: &[u8]) -> bool {
 }
 
 /// Runs one of the embedded store's futures, which are ready at once.
-fn at_once<T>(future: impl Future<Output = Result<T, StoreError>>) -> T {
+fn at_once<T>(future: impl Future<Output = T>) -> T {
     match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
-        Poll::Ready(result) => result.unwrap_or_else(|error| panic!("{error}")),
+        Poll::Ready(output) => output,
         Poll::Pending => panic!("the embedded store should never wait"),
     }
 }

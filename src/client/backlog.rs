@@ -242,7 +242,9 @@ impl Backlog {
         now: Timestamp,
     ) {
         let is_kept = match item.purpose {
-            Purpose::Charge(_) | Purpose::Refund(_) => failure == Failure::NotApplied,
+            Purpose::Charge(_) | Purpose::Refund(_) | Purpose::EndLease { .. } => {
+                failure == Failure::NotApplied
+            }
             // A renewal comes again by itself, and a late one could outlive its request.
             _ => item.frees_permits(),
         };

@@ -159,7 +159,7 @@ impl Cache {
             if let Some(policy) = policy.filter(|policy| policy.allows_leases()) {
                 let key =
                     (hit.policy, Hashed(policy.subject(hit.parts, credential.account(), address)));
-                (hit.want, hit.holding) = self.leases.wish(&key, hit.cost, now);
+                (hit.want, hit.holding) = self.leases.wish(&key, policy, hit.cost, now);
             }
         }
     }
@@ -200,12 +200,12 @@ impl Cache {
             let subject = policy.subject(hit.parts, account, item.principal.address);
             let key = (hit.policy, Hashed(subject));
             let reference = CounterRef::of(item.principal.resolved(result.identity), hit);
-            self.leases.learn(key, reference, counter, hit.want > 0, sent_at, now);
+            self.leases.learn(key, (reference, policy), counter, hit.want > 0, sent_at, now);
             // A guess's refusal has had its wait cut short, so it is not the address's own.
             if !result.is_guess {
                 self.learn_refusal(key, policy, hit, counter, sent_at, now);
             }
-            let is_refund = matches!(item.purpose, Purpose::Refund(_));
+            let is_refund = item.purpose.refunded().is_some();
             if is_refund {
                 self.refusals.remove(&key);
             }

@@ -6,7 +6,7 @@ use super::cache::CounterKey;
 use crate::prelude::*;
 use crate::recent::Recent;
 use crate::wire::{CounterRef, CounterResult, Item, Purpose, Receipt};
-use crate::{LimitStatus, Millis, Timestamp, Units};
+use crate::{LimitStatus, Millis, Policy, Timestamp, Units};
 
 /// Past this a worker asks for no more, and its other counters go by batches.
 const MAX_LEASES: usize = 4_096;
@@ -22,6 +22,8 @@ const WISH_LASTS: Millis = Millis(500);
 pub struct Grant {
     counter: CounterRef,
     units: Units,
+    /// How many units it began with, if the limiter bills those that were spent.
+    billed_of: Option<Units>,
     receipt: Receipt,
     /// Counted from when the call was sent, so that delay can only shorten a lease.
     since: Timestamp,
@@ -35,6 +37,14 @@ impl Grant {
 
     pub fn into_refund(self) -> Item {
         self.counter.item(Purpose::Refund(self.receipt), self.units)
+    }
+
+    /// What the limiter has to hear once the grant has ended, if anything.
+    fn into_ending(self) -> Option<Item> {
+        let Some(leased) = self.billed_of else {
+            return (self.units > 0).then(|| self.into_refund());
+        };
+        Some(self.counter.item(Purpose::EndLease { receipt: self.receipt, leased }, self.units))
     }
 }
 
@@ -123,6 +133,7 @@ impl Leases {
     pub fn wish(
         &mut self,
         key: &CounterKey,
+        policy: &Policy,
         cost: Units,
         now: Timestamp,
     ) -> (Units, Option<Units>) {
@@ -138,7 +149,9 @@ impl Leases {
         }
         demand.wished_at = Some(now);
         // Twice the rate, so that a steady client's lease ends by time, and renewals can share a call.
-        ((2 * Units::from(rate)).saturating_mul(cost), holding)
+        // A quota gets half of that, because it never regains what a proxy holds when it is killed.
+        let seconds = if policy.is_billed() { 1 } else { 2 };
+        ((seconds * Units::from(rate)).saturating_mul(cost), holding)
     }
 
     pub fn holding(&self, key: &CounterKey) -> Units {
@@ -149,7 +162,7 @@ impl Leases {
     pub fn learn(
         &mut self,
         key: CounterKey,
-        counter: CounterRef,
+        (counter, policy): (CounterRef, &Policy),
         result: &CounterResult,
         wished: bool,
         sent_at: Timestamp,
@@ -162,7 +175,9 @@ impl Leases {
         if let (Some((units, lasts)), Some(receipt)) = (result.lease, result.receipt) {
             let new = || Lease { grants: Vec::new(), status, heard_at: now, renewable: None };
             let lease = self.leases.entry(key).or_insert_with(new);
-            lease.grants.push(Grant { counter, units, receipt, since: sent_at, lasts });
+            let is_billed = policy.is_billed() && counter.principal.credential.account().is_some();
+            let billed_of = is_billed.then_some(units);
+            lease.grants.push(Grant { counter, units, billed_of, receipt, since: sent_at, lasts });
             lease.renewable = Some(units);
         }
         if let Some(lease) = self.leases.get_mut(&key) {
@@ -170,7 +185,7 @@ impl Leases {
         }
     }
 
-    /// Drops the grants that have ended, and returns a refund for what is left of each.
+    /// Drops the grants that have ended, and returns what the limiter has to hear of them.
     pub fn sweep(&mut self, now: Timestamp) -> Vec<Item> {
         let mut refunds = Vec::new();
         self.leases.retain(|_, lease| {
@@ -179,9 +194,7 @@ impl Leases {
             }
             let ended: Vec<Grant> =
                 lease.grants.extract_if(.., |grant| !grant.is_live(now)).collect();
-            for mut refund in
-                ended.into_iter().filter(|grant| grant.units > 0).map(Grant::into_refund)
-            {
+            for mut refund in ended.into_iter().filter_map(Grant::into_ending) {
                 refund.hits.iter_mut().for_each(|hit| hit.holding = Some(lease.holding()));
                 refunds.push(refund);
             }

@@ -20,7 +20,7 @@ impl Entry {
     pub fn new(item: Item, config: &Config, now: Timestamp) -> Entry {
         let policy = item.hits.first().and_then(|hit| config.policies.get(hit.policy));
         let lasts = match (item.purpose, policy.and_then(|policy| policy.shape())) {
-            (Purpose::Refund(_), Some(rule)) => rule.memory(),
+            (Purpose::Refund(_) | Purpose::EndLease { .. }, Some(rule)) => rule.memory(),
             (Purpose::Permits, Some(rule)) => rule.window.length(),
             _ => RENEWAL_LASTS,
         };
@@ -76,7 +76,7 @@ impl Outbox {
 
     fn has_room_for(&mut self, entry: &Entry) -> bool {
         let has_room = self.due.len() + self.retry_queue.len() < MAX_ENTRIES;
-        if !has_room && matches!(entry.item.purpose, Purpose::Refund(_)) {
+        if !has_room && entry.item.purpose.refunded().is_some() {
             self.dropped_refunds += 1;
         }
         has_room

@@ -103,6 +103,13 @@ impl Protocol {
             items.to_mut().iter_mut().for_each(Item::narrow);
         }
         let items = &*items;
+        let for_older_limiter: Vec<Item>;
+        let items = if form.has_additions {
+            items
+        } else {
+            for_older_limiter = items.iter().map(without_additions).collect();
+            &for_older_limiter
+        };
         let call = wire::Call {
             digest: self.config.digest,
             file: form.has_file.then(|| self.file.clone()),
@@ -206,4 +213,10 @@ impl Protocol {
         let identity = Identity { account, ..Identity::default() };
         ItemResult { identity, is_guess: false, counters: counter.into_iter().collect() }
     }
+}
+
+/// An older limiter keeps no ledger, so the end of a lease is only a refund to it.
+fn without_additions(item: &Item) -> Item {
+    let purpose = item.purpose.refunded().map_or(item.purpose, wire::Purpose::Refund);
+    Item { purpose, ..item.clone() }
 }

@@ -131,6 +131,11 @@ impl Call {
         Some(call)
     }
 
+    /// Whether the proxy sends [`Purpose::EndLease`] for each lease under a policy that is billed.
+    pub fn ends_leases(&self) -> bool {
+        self.reads_notes()
+    }
+
     pub fn reads_notes(&self) -> bool {
         self.grace > Millis::ZERO
     }
@@ -250,6 +255,19 @@ pub enum Purpose {
     Look,
     /// Clear each counter, and lift its block.
     Reset,
+    /// A lease of so many units has ended. Take back those that the cost says were not spent, and bill
+    /// the others.
+    EndLease { receipt: Receipt, leased: Units },
+}
+
+impl Purpose {
+    /// The charge that it takes units back from, if it does.
+    pub fn refunded(self) -> Option<Receipt> {
+        match self {
+            Purpose::Refund(receipt) | Purpose::EndLease { receipt, .. } => Some(receipt),
+            _ => None,
+        }
+    }
 }
 
 /// One policy that matches a request. For a key that is yet to be looked up there is one for each

@@ -60,7 +60,7 @@ impl Engine {
             // A counter keeps its own time if the clock reads a little earlier, and so must its period.
             let now = target.before.usage.map_or(now, |usage| usage.at);
             let mut entry = if outcome == Outcome::Admitted {
-                target.entry(item.purpose, now)
+                target.entry(item.purpose, rules.ends_leases, now)
             } else {
                 Entry::Nothing
             };
@@ -171,31 +171,32 @@ impl Engine {
 
 impl Target<'_> {
     /// What an admitted item means for the ledger.
-    fn entry(&self, purpose: Purpose, now: Timestamp) -> Entry {
+    fn entry(&self, purpose: Purpose, ends_leases: bool, now: Timestamp) -> Entry {
+        let cost = signed(self.hit.cost);
         let (units, at) = match purpose {
             Purpose::Decide | Purpose::Renew => {
-                let cost = if self.is_decided { self.up_front } else { 0 };
-                (cost.saturating_add(self.lease.map_or(0, |(units, _)| units)), now)
+                let own = if self.is_decided { self.up_front } else { 0 };
+                let leased = self.lease.filter(|_| !ends_leases).map_or(0, |(units, _)| units);
+                (signed(own.saturating_add(leased)), now)
             }
-            Purpose::Charge(age) => (self.hit.cost, now - age),
+            Purpose::Charge(age) => (cost, now - age),
             // A bucket's receipt has the time at which the units refill.
-            Purpose::Refund(receipt) => (self.hit.cost, receipt.at.min(now)),
+            Purpose::Refund(receipt) => (-cost, receipt.at.min(now)),
+            Purpose::EndLease { receipt, leased } => (signed(leased) - cost, receipt.at.min(now)),
             Purpose::Reset if !self.outlasts_reset => return Entry::Reset,
             Purpose::Reset | Purpose::Look | Purpose::Permits => return Entry::Nothing,
         };
-        if units == 0 {
-            return Entry::Nothing;
-        }
         let count = |usage| count_of_window(&self.counter.rule, usage).unwrap_or(0);
         let (before, after) = (count(self.before.usage), count(self.state.usage));
-        let sign = if matches!(purpose, Purpose::Refund(_)) { -1 } else { 1 };
-        let signed = |units: Units| sign * i64::try_from(units).unwrap_or(i64::MAX);
-        let spending = Spending {
-            units: signed(units),
-            past_limit: signed(self.past_limit(units, before, after)),
-            counted: signed(before.abs_diff(after)),
+        if units == 0 && before == after {
+            return Entry::Nothing;
+        }
+        // A lease lies wholly within the limit.
+        let past_limit = match purpose {
+            Purpose::EndLease { .. } => 0,
+            _ => units.signum() * signed(self.past_limit(units.unsigned_abs(), before, after)),
         };
-        Entry::Spent(spending, at)
+        Entry::Spent(Spending { units, past_limit, counted: signed(after) - signed(before) }, at)
     }
 
     /// How many of the units were over the limit, by the counter's count before and after them.
@@ -215,6 +216,10 @@ impl Target<'_> {
         }
         units.min(before.max(after).saturating_sub(rule.limit))
     }
+}
+
+fn signed(units: Units) -> i64 {
+    i64::try_from(units).unwrap_or(i64::MAX)
 }
 
 fn count_of_window(rule: &Rule, usage: Option<Usage>) -> Option<Units> {

@@ -213,6 +213,14 @@ impl Engine {
             self.carry_out(item, &mut targets, rules.worker, now);
         }
         self.keep_books(rules, item, outcome, &mut targets, now);
+        if item.purpose == Purpose::Look {
+            // Units on lease are still the client's to spend.
+            for Target { counter, state, .. } in &mut targets {
+                let leased = self.leases.held(counter.key, now);
+                state.remaining =
+                    state.remaining.saturating_add(leased).min(counter.rule.capacity());
+            }
+        }
         let mut counters: Vec<CounterResult> =
             targets.iter().map(|target| self.counter_result(target, now)).collect();
         let is_guess = resolution == Resolution::NotAsked;
@@ -320,13 +328,15 @@ impl Engine {
                     Change::Charge(cost.saturating_add(leased), None)
                 }
                 Purpose::Charge(age) => Change::Charge(hit.cost, Some(now - age)),
-                Purpose::Refund(receipt) if receipt.epoch == epoch => {
+                Purpose::Refund(receipt) | Purpose::EndLease { receipt, .. }
+                    if receipt.epoch == epoch =>
+                {
                     Change::Refund(hit.cost, receipt.at)
                 }
                 // The charge was lost with its counter, so a refund would free someone else's units.
-                Purpose::Refund(_) => continue,
+                Purpose::Refund(_) | Purpose::EndLease { .. } => continue,
             };
-            if !matches!(change, Change::Charge(0, _)) {
+            if !matches!(change, Change::Charge(0, _) | Change::Refund(0, _)) {
                 target.state = counter.apply(&mut self.store, change, now);
             }
             target.receipt = Some(Receipt { at: target.mark(now), epoch });

@@ -33,6 +33,9 @@ pub struct Rules {
     pub(crate) needs_room: bool,
     /// Whether a reset only lifts the penalty where an account's counter lasts a day or longer.
     pub(crate) spares_quotas: bool,
+    /// Whether the caller tells how much of each lease it has spent. A 0.1.0 proxy is billed for a lease
+    /// when it gets one, less what it gives back.
+    pub(crate) ends_leases: bool,
     pub(crate) retention: Retention,
 }
 
@@ -238,7 +241,12 @@ impl Rules {
             (Purpose::Permits, 0)
         } else {
             let leased = counter_result.lease.map_or(0, |(units, _)| units);
-            (Purpose::Refund(receipt), policy.up_front(hit.cost).saturating_add(leased))
+            let purpose = if self.ends_leases {
+                Purpose::EndLease { receipt, leased }
+            } else {
+                Purpose::Refund(receipt)
+            };
+            (purpose, policy.up_front(hit.cost).saturating_add(leased))
         };
         Some(Item {
             purpose,

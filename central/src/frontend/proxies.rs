@@ -60,8 +60,10 @@ async fn answer_rules(service: &Service, request: Request<Incoming>) -> Result<V
 }
 
 async fn show_usage(service: &Service, request: Request<Incoming>) -> Result<Vec<u8>, Rejection> {
-    let (question, query) = service.limiter().read_question(&body_of(service, request).await?)?;
+    let (question, mut query) =
+        service.limiter().read_question(&body_of(service, request).await?)?;
     let timeout = Duration::from_millis(question.timeout.0);
     let results = service.decide(&query.rules, &query.items, Instant::now(), timeout).await;
+    query.read_ledgers(service.limiter().backend(), &results).await;
     Ok(query.page(&results, service.now()))
 }

@@ -223,6 +223,7 @@ impl<B: Backend + ?Sized> Limiter<B> {
             terms,
             needs_room: false,
             spares_quotas: false,
+            ends_leases: call.ends_leases(),
             retention: self.retention,
         }))
     }
@@ -238,6 +239,7 @@ impl<B: Backend + ?Sized> Limiter<B> {
             terms: locked(&self.terms).clone(),
             needs_room: false,
             spares_quotas: false,
+            ends_leases: false,
             retention: self.retention,
         }
     }

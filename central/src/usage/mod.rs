@@ -12,13 +12,16 @@ use levee::config::{Action, Share};
 use levee::request::key::Part;
 use levee::wire::report::UsageQuestion;
 use levee::wire::{CounterResult, Credential, Failure, Hit, Item, ItemResult, Principal, Purpose};
-use levee::{Policy, Timestamp};
+use levee::{Algorithm, Policy, Rule, Timestamp, Units};
 pub use overage::OverageLimit;
 pub use page::{allowance, counted_thing, unit};
 pub use rows::{Month, UsageRow};
 use serde::{Deserialize, Serialize};
 
-use crate::{Figure, Rules};
+use crate::backend::Backend;
+use crate::engine::ledger::Ledger;
+use crate::engine::store::Key;
+use crate::{Figure, Rules, StoreError};
 
 #[derive(Clone, Copy)]
 pub enum Who {
@@ -35,6 +38,8 @@ pub struct UsageQuery {
     pub rules: Rules,
     pub items: Vec<Item>,
     who: Who,
+    /// The account's ledgers, once they have been read.
+    ledgers: Result<Vec<(Key, Ledger)>, StoreError>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -109,7 +114,43 @@ impl UsageQuery {
         };
         let hits: Vec<Hit> = rules.written_policies().iter().enumerate().filter_map(hit).collect();
         let item = |principal| Item { principal, purpose, request: 0, hits: hits.clone() };
-        UsageQuery { items: principals.into_iter().map(item).collect(), rules, who }
+        UsageQuery {
+            items: principals.into_iter().map(item).collect(),
+            rules,
+            who,
+            ledgers: Ok(Vec::new()),
+        }
+    }
+
+    /// Call this between deciding the items and asking for the statement. A counter also holds what a
+    /// killed proxy had on lease, so a quota's use is taken from its ledger.
+    pub async fn read_ledgers(
+        &mut self,
+        backend: &(impl Backend + ?Sized),
+        results: &[Result<ItemResult, Failure>],
+    ) {
+        let Some(account) = results.iter().flatten().find_map(|result| result.identity.account)
+        else {
+            return;
+        };
+        let billed = self.rules.written_policies().iter().filter(|policy| policy.is_billed());
+        let mut keys: Vec<Key> =
+            billed.map(|policy| Ledger::key(&policy.name, account.id)).collect();
+        keys.dedup();
+        if !keys.is_empty() {
+            self.ledgers = backend.read_ledgers(&keys).await;
+        }
+    }
+
+    /// What the ledger says that the policy's one counter has admitted since its period began or was reset.
+    fn admitted(&self, policy: &Policy, rule: Rule, now: Timestamp) -> Option<Units> {
+        if !policy.has_one_counter() || rule.algorithm != Algorithm::FixedWindow {
+            return None;
+        }
+        let mut ledgers = self.ledgers.iter().flatten().map(|(_, ledger)| ledger);
+        let mut periods = ledgers.find(|ledger| ledger.policy() == policy.name)?.periods(now);
+        let open = periods.rfind(|period| period.contains(now))?;
+        (open.is_money() == policy.counts_money()).then(|| open.used() - open.forgiven())
     }
 
     /// `None` if the store or the key directory did not respond.
@@ -120,6 +161,7 @@ impl UsageQuery {
     ) -> Option<Statement> {
         let results: Vec<&ItemResult> =
             results.iter().map(|result| result.as_ref().ok()).collect::<Option<_>>()?;
+        self.ledgers.as_ref().ok()?;
         let (plans, identity) = (&self.rules.file.plans, results.first()?.identity);
         let line = |(index, policy): (usize, &Policy)| {
             let applies = |(_, item_result): &(&Item, &&ItemResult)| {
@@ -211,7 +253,8 @@ impl UsageQuery {
             unit: has_own_unit.then(|| unit(policy).into()),
             window: rule.filter(|rule| !rule.holds_permits()).map(|rule| rule.window.to_string()),
             used: rule.zip(status).map(|(rule, status)| {
-                figure(rule.capacity().saturating_sub(status.remaining) + status.overage.used)
+                let counted = rule.capacity().saturating_sub(status.remaining);
+                figure(self.admitted(policy, rule, now).unwrap_or(counted + status.overage.used))
             }),
             remaining: status.map(|status| figure(status.remaining)),
             period_start: period.as_ref().and_then(|period| rfc_3339(period.start)),

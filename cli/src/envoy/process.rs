@@ -18,6 +18,8 @@ const HOW_TO_GET_ENVOY: &str = "Install it (https://www.envoyproxy.io/docs/envoy
     and put it on PATH, or set ENVOY to its path. In a Levee checkout, \
     `export ENVOY=$(scripts/install-envoy)` fetches one";
 const PATIENCE: Duration = Duration::from_secs(5);
+/// A lease ends a second after the call that got it, and goes back with the worker's next tick.
+const LEASE_RETURN: Duration = Duration::from_millis(1_250);
 const UPDATE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Something that Envoy reloads from discovery files.
@@ -45,24 +47,48 @@ impl Admin {
         self.get("/ready").is_ok_and(|answer| answer.starts_with("HTTP/1.1 200"))
     }
 
+    /// Has Envoy take no more requests, and waits until its workers have told the limiter all that they
+    /// hold. It gives up after five seconds, as under a client that keeps a stream open.
+    pub fn drain(&self) -> std::io::Result<()> {
+        // The first call closes each connection after its next response, and the second stops new ones.
+        self.send("POST", "/drain_listeners?graceful")?;
+        self.send("POST", "/drain_listeners")?;
+        let (deadline, mut quiet_since) = (Instant::now() + PATIENCE, Instant::now());
+        let mut calls = 0;
+        while Instant::now() < deadline {
+            let latest = sum(&self.get("/stats?filter=^wasmcustom.levee.central.calls")?, ": ");
+            if latest != calls {
+                (calls, quiet_since) = (latest, Instant::now());
+            }
+            if calls == 0 || quiet_since.elapsed() > LEASE_RETURN {
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        Ok(())
+    }
+
     fn get(&self, path: &str) -> std::io::Result<String> {
-        fn exchange(mut stream: impl Read + Write, path: &str) -> std::io::Result<String> {
-            stream.write_all(
-                format!("GET {path} HTTP/1.1\r\nhost: admin\r\nconnection: close\r\n\r\n")
-                    .as_bytes(),
-            )?;
+        self.send("GET", path)
+    }
+
+    fn send(&self, method: &str, path: &str) -> std::io::Result<String> {
+        fn exchange(mut stream: impl Read + Write, line: &str) -> std::io::Result<String> {
+            let headers = "host: admin\r\nconnection: close\r\ncontent-length: 0";
+            stream.write_all(format!("{line} HTTP/1.1\r\n{headers}\r\n\r\n").as_bytes())?;
             std::io::read_to_string(stream)
         }
+        let line = format!("{method} {path}");
         match self {
             Admin::Socket(socket) => {
                 let stream = UnixStream::connect(socket)?;
                 stream.set_read_timeout(Some(PATIENCE))?;
-                exchange(stream, path)
+                exchange(stream, &line)
             }
             Admin::Tcp(address) => {
                 let stream = TcpStream::connect(address)?;
                 stream.set_read_timeout(Some(PATIENCE))?;
-                exchange(stream, path)
+                exchange(stream, &line)
             }
         }
     }
@@ -93,14 +119,15 @@ impl Admin {
     /// Returns how many updates Envoy has accepted and rejected, from its statistics with this prefix.
     fn updates(&self, prefix: &str) -> std::io::Result<(u64, u64)> {
         let stats = self.get(&format!("/stats?filter=^{prefix}"))?;
-        let sum = |name: &str| {
-            stats
-                .lines()
-                .filter_map(|line| line.split_once(name)?.1.parse::<u64>().ok())
-                .sum::<u64>()
-        };
-        Ok((sum(".update_success: "), sum(".update_rejected: ") + sum(".update_failure: ")))
+        let failed = sum(&stats, ".update_rejected: ") + sum(&stats, ".update_failure: ");
+        Ok((sum(&stats, ".update_success: "), failed))
     }
+}
+
+/// Adds up the statistics whose lines have `ending` before their value.
+fn sum(stats: &str, ending: &str) -> u64 {
+    let lines = stats.split_once("\r\n\r\n").map_or(stats, |(_, body)| body).lines();
+    lines.filter_map(|line| line.split_once(ending)?.1.parse::<u64>().ok()).sum()
 }
 
 /// A running Envoy, which is stopped when this is dropped.
@@ -132,6 +159,8 @@ impl Envoy {
         let mut command = Command::new(program);
         command.arg("--config-path").arg(bootstrap).args([
             "--disable-hot-restart",
+            "--drain-strategy",
+            "immediate",
             "--log-level",
             "warn",
             "--file-flush-interval-msec",

@@ -184,6 +184,11 @@ fn run_envoy(
         central.follow_files();
         std::thread::sleep(POLL_INTERVAL);
     }
+    if let Err(error) = admin.drain() {
+        log::warn!(
+            "Envoy could not be drained, so a quota may lose up to two seconds of traffic: {error}"
+        );
+    }
     Ok(())
 }
 

@@ -142,3 +142,22 @@ fn the_connection_filter_comes_and_goes_with_the_file() {
     }
     assert!(!running.output().contains("[error]"), "{}", running.output());
 }
+
+#[test]
+fn stopping_it_returns_its_leases() {
+    let policy = r#"{"usage_path": "/usage", "central": {"timeout": "10s"},
+        "policies": [{"name": "quota", "tier": "*", "limit": 100000, "window": "366d"}]}"#;
+    let folder = Folder::with(&[("levee.json", policy), ("keys.json", KEYS)]);
+    let origin = Origin::start();
+    let (mut running, address) = start(&folder, &origin, "--keys keys.json");
+    let mut connection = Connection::open(address, None);
+    for _ in 0..500 {
+        assert_eq!(connection.send(&Request::get("/").key("k-pro")).status, 200);
+    }
+    assert!(running.stop(Signal::SIGTERM).success());
+
+    let (_running, address) = start(&folder, &origin, "--keys keys.json");
+    let page = send(address, &Request::get("/usage").key("k-pro")).body;
+    let quota = &serde_json::from_str::<serde_json::Value>(&page).unwrap()["limits"][0];
+    assert_eq!((&quota["used"], &quota["remaining"]), (&500.into(), &99_500.into()));
+}

@@ -10,6 +10,7 @@ mod conditions;
 mod connections;
 mod counting;
 mod crossings;
+mod exact_usage;
 mod graphql;
 mod harness;
 mod hosts;

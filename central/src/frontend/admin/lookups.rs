@@ -89,7 +89,7 @@ impl Service {
             ));
         }
         let ledgers = self.ledgers_of(account).await?;
-        self.statement(&query).await?;
+        self.statement(&mut query).await?;
         self.listed_counters(&query, &ledgers, only).await?;
         // Proxies would clear what they count under other policies too. Under a central policy they need
         // no announcement, because they remember a refusal for only a second.
@@ -139,8 +139,8 @@ impl Service {
             Who::Caller(_) => (None, None),
         };
         let rules = self.limiter().own_rules();
-        let query = self.limiter().usage_query(who, Purpose::Look);
-        let mut statement = self.statement(&query).await?;
+        let mut query = self.limiter().usage_query(who, Purpose::Look);
+        let mut statement = self.statement(&mut query).await?;
         let book = self.read_rules().await.map_err(|error| (503, error.to_string()))?;
         let ledgers = match account {
             Some(account) => self.ledgers_of(account).await?,
@@ -208,8 +208,9 @@ impl Service {
         }
     }
 
-    async fn statement(&self, query: &UsageQuery) -> Result<Statement, (u16, String)> {
+    async fn statement(&self, query: &mut UsageQuery) -> Result<Statement, (u16, String)> {
         let results = self.decide(&query.rules, &query.items, Instant::now(), STORE_TIMEOUT).await;
+        query.read_ledgers(self.limiter().backend(), &results).await;
         query.statement(&results, self.now()).ok_or_else(store_failure)
     }
 }

@@ -1,0 +1,66 @@
+//! What is shown as used counts admitted requests, and never the units that workers have on lease.
+
+use levee_host_test::{Harness, Outage, Request};
+
+use crate::{MONTHLY, charged, fleet, millis, seconds, two_plans, with_key};
+
+const RATE: u64 = 500;
+
+fn quota(window: &str) -> Harness {
+    fleet(two_plans(r#""usage_path": "/usage","#, 10, 1_000_000, window))
+}
+
+/// Sends so many requests at [`RATE`], which is enough for each worker to get leases.
+fn send(fleet: &mut Harness, requests: u64) {
+    for _ in 0..requests {
+        assert_eq!(fleet.send(with_key("pro")).status, 200);
+        fleet.advance(millis(1_000 / RATE));
+    }
+}
+
+/// What is shown as used and as remaining right now.
+fn shown(fleet: &mut Harness) -> (u64, u64) {
+    let page = fleet.send(Request::get("/usage").key("pro")).body;
+    let line = &serde_json::from_str::<serde_json::Value>(&page).unwrap()["limits"][0];
+    (line["used"].as_u64().unwrap(), line["remaining"].as_u64().unwrap())
+}
+
+#[test]
+fn a_busy_customer_never_sees_more_than_it_has_sent() {
+    for window in [MONTHLY, r#""window": "1h""#] {
+        let mut fleet = quota(window);
+        for sent in (1..=30).map(|round| round * 100) {
+            send(&mut fleet, 100);
+            let (used, _) = shown(&mut fleet);
+            assert!(used <= sent && used + 2 * RATE >= sent, "{window}: {used} of {sent}");
+        }
+        assert!(fleet.limiter_calls() < 1_000, "leases should have spared most calls");
+        assert_eq!(charged(&mut fleet, "pro"), 3_000);
+    }
+}
+
+#[test]
+fn killed_proxies_leave_the_figure_a_little_short_and_cost_the_quota_little() {
+    for requests in [2_000, 2_100, 2_200, 2_300] {
+        let mut fleet = quota(MONTHLY);
+        send(&mut fleet, requests);
+        fleet.crash_proxy(0);
+        fleet.crash_proxy(1);
+        fleet.advance(seconds(20));
+        let (used, remaining) = shown(&mut fleet);
+        assert!(used <= requests && used + 2 * RATE >= requests, "{used} of {requests}");
+        let lost = 1_000_000 - remaining - requests;
+        assert!(lost <= 2 * RATE, "the quota has lost {lost}");
+    }
+}
+
+#[test]
+fn leases_that_end_during_an_outage_are_billed_afterwards() {
+    let mut fleet = quota(MONTHLY);
+    send(&mut fleet, 1_000);
+    fleet.set_outage(Some(Outage::Refused));
+    send(&mut fleet, 2_000);
+    fleet.set_outage(None);
+    assert_eq!(charged(&mut fleet, "pro"), 3_000);
+    assert_eq!(shown(&mut fleet), (3_000, 997_000));
+}
