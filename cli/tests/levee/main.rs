@@ -51,6 +51,7 @@ mod shipped_logs;
 mod slow_store;
 mod stores;
 mod terms;
+mod three_months;
 mod token_rotation;
 mod top;
 mod tune;
