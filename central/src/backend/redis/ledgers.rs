@@ -8,7 +8,8 @@
 //! the head of every value, and then a [`Ledger`] in postcard's encoding.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use levee::Timestamp;
@@ -40,6 +41,9 @@ const LONGEST_BACKOFF: Duration = Duration::from_micros(1_500);
 /// period mostly count as one.
 const MAX_WAITING: usize = 250_000;
 
+/// With this many postings yet to be tried, decisions are outrunning the task, and wait for it.
+const MAX_UNTRIED: usize = 30_000;
+
 enum Message {
     Postings(Vec<Posting>),
     /// Asks whether all earlier postings have been stored, once they have been tried.
@@ -47,7 +51,10 @@ enum Message {
 }
 
 /// The queue to the task that writes ledgers.
-pub struct LedgerQueue(UnboundedSender<Message>);
+pub struct LedgerQueue {
+    sender: UnboundedSender<Message>,
+    untried: AtomicUsize,
+}
 
 pub struct LedgerWriter {
     queue: UnboundedReceiver<Message>,
@@ -76,19 +83,31 @@ impl LedgerQueue {
         let (sender, queue) = mpsc::unbounded_channel();
         let (waiting, loss_log) = (HashMap::new(), Throttle::default());
         let events = UnsavedEvents::default();
-        (LedgerQueue(sender), LedgerWriter { queue, waiting, posting_count: 0, loss_log, events })
+        (
+            LedgerQueue { sender, untried: AtomicUsize::new(0) },
+            LedgerWriter { queue, waiting, posting_count: 0, loss_log, events },
+        )
     }
 
     pub fn post(&self, postings: Vec<Posting>) {
         if !postings.is_empty() {
-            let _ = self.0.send(Message::Postings(postings));
+            self.untried.fetch_add(postings.len(), Ordering::Relaxed);
+            let _ = self.sender.send(Message::Postings(postings));
+        }
+    }
+
+    /// Call this before deciding, so that a replica at its limit slows down and drops no usage. Postings
+    /// that a primary has failed do not count, so they hold up no decision.
+    pub async fn keep_pace(&self, deadline: Instant) {
+        if self.untried.load(Ordering::Relaxed) > MAX_UNTRIED {
+            let _ = tokio::time::timeout_at(deadline.into(), self.settle()).await;
         }
     }
 
     /// Waits until all that this replica has posted so far is in Redis.
     pub async fn settle(&self) -> Result<(), StoreError> {
         let (sender, is_stored) = oneshot::channel();
-        let _ = self.0.send(Message::Settle(sender));
+        let _ = self.sender.send(Message::Settle(sender));
         if is_stored.await == Ok(true) {
             return Ok(());
         }
@@ -100,16 +119,17 @@ impl LedgerWriter {
     /// Runs as long as the runtime, and sends nothing while nothing is posted.
     pub(super) async fn run(mut self, shared: Arc<Shared>) {
         loop {
-            let mut askers = Vec::new();
+            let (mut askers, mut taken) = (Vec::new(), 0);
             if self.waiting.is_empty() && self.events.is_empty() {
                 let Some(message) = self.queue.recv().await else { return };
-                self.take(message, &mut askers);
+                taken += self.take(message, &mut askers);
             }
             while let Ok(message) = self.queue.try_recv() {
-                self.take(message, &mut askers);
+                taken += self.take(message, &mut askers);
             }
             self.events.save(&shared, Vec::new()).await;
             self.write_all(&shared).await;
+            shared.ledgers.untried.fetch_sub(taken, Ordering::Relaxed);
             let is_stored = self.waiting.is_empty();
             for asker in askers {
                 let _ = asker.send(is_stored);
@@ -119,11 +139,16 @@ impl LedgerWriter {
         }
     }
 
-    fn take(&mut self, message: Message, askers: &mut Vec<oneshot::Sender<bool>>) {
+    /// Returns how many postings the message had.
+    fn take(&mut self, message: Message, askers: &mut Vec<oneshot::Sender<bool>>) -> usize {
         let postings = match message {
-            Message::Settle(asker) => return askers.push(asker),
+            Message::Settle(asker) => {
+                askers.push(asker);
+                return 0;
+            }
             Message::Postings(postings) => postings,
         };
+        let count = postings.len();
         for posting in postings {
             let last =
                 self.waiting.get_mut(&posting.ledger).and_then(|own| own.postings.last_mut());
@@ -132,11 +157,14 @@ impl LedgerWriter {
             }
             if self.posting_count < MAX_WAITING {
                 self.posting_count += 1;
-                self.waiting.entry(posting.ledger).or_default().postings.push(posting);
+                // Most ledgers have one posting waiting, and a list would take room for four.
+                let first = || Waiting { postings: Vec::with_capacity(1), unconfirmed: None };
+                self.waiting.entry(posting.ledger).or_insert_with(first).postings.push(posting);
             } else if self.loss_log.is_due() {
                 log::error!("Redis takes no writes to ledgers, so some usage will not be exported");
             }
         }
+        count
     }
 
     /// Tries each waiting ledger, and leaves those that have failed.

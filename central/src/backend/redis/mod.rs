@@ -128,6 +128,7 @@ impl Redis {
         deadline: Deadline,
     ) -> Vec<Result<ItemResult, Failure>> {
         self.shared.was_used.store(true, Ordering::Relaxed);
+        self.shared.ledgers.keep_pace(deadline.for_requests()).await;
         let gives_up_at = deadline.for_call().max(deadline.for_requests() + AFTERMATH);
         let waiter = Waiter(Batch::new(rules.clone(), items.len(), gives_up_at.into()));
         let items = items.iter().cloned().zip(resolutions).enumerate();
