@@ -8,7 +8,7 @@ use axum::http::{HeaderMap, StatusCode};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use levee::account::{Account, AccountId, TierId};
-use levee::wire::{CounterResult, Credential, Hit, Item, Principal, Purpose};
+use levee::wire::{CounterResult, Credential, GRACE, Hit, Item, Principal, Purpose};
 use levee::{Config, Millis};
 use levee_host_test::Request;
 use levee_test_support::{Origin, Process, TOKEN, Valkey, free_address, send, wait_until};
@@ -23,7 +23,8 @@ const POLICIES: &str = r#"{"central": {"timeout": "10s"}, "prices": {"*": {"inpu
     {"name": "quota", "route": "/api", "tier": "*", "limit": 100, "window": "month"},
     {"name": "keys", "route": "/keys", "tier": "*", "key": "api_key", "limit": 1, "window": "month"},
     {"name": "short", "route": "/short", "tier": "*", "limit": 1, "window": "1h"},
-    {"name": "spend", "route": "/v1", "tier": "*", "cost": {"llm": "money"}, "limit": 5.5, "window": "month"}]}"#;
+    {"name": "spend", "route": "/v1", "tier": "*", "cost": {"llm": "money"}, "limit": 5.5, "window": "month"},
+    {"name": "large", "route": "/large", "tier": "*", "limit": 1000, "window": "month"}]}"#;
 const SECRET: &str = "whsec_dGhpcnR5LXR3byBieXRlcywgZm9yIHRoaXMgdGVzdC4=";
 const SIGNING_KEY: &[u8] = b"thirty-two bytes, for this test.";
 const ENVIRONMENT: [(&str, &str); 2] =
@@ -157,7 +158,7 @@ fn item(account: &str, purpose: Purpose, cost: u64) -> Item {
 fn call(watched: &Watched, items: Vec<Item>) -> CounterResult {
     let results = crate::serve::ask(watched.limiter.address, &[], |call| {
         (call.digest, call.file) = (Config::parse(POLICIES.as_bytes()).unwrap().digest, None);
-        call.items = items;
+        (call.items, call.grace) = (items, GRACE);
     });
     assert!(results.iter().all(Result::is_ok));
     results[0].as_ref().unwrap().counters[0]
@@ -225,6 +226,23 @@ fn an_event_has_money_in_its_currency() {
     charge.hits[0].policy = 3;
     call(&watched, vec![charge]);
     assert_eq!(receiver.taken(1), ["acme 80% 4.4/5.5"]);
+}
+
+#[test]
+fn units_on_lease_do_not_count_towards_a_threshold() {
+    let valkey = Valkey::start("");
+    for store in ["memory".into(), valkey.url()] {
+        let receiver = Receiver::start(Mood::Takes);
+        let watched = start(&store, &receiver.option());
+        let spend = |cost, want| {
+            let hits = vec![Hit { cost, want, ..Hit::without_cost(4, None) }];
+            call(&watched, vec![Item { hits, ..item("acme", Purpose::Decide, cost) }])
+        };
+        spend(790, 0);
+        assert_eq!(spend(1, 50).lease.unwrap().0, 50);
+        spend(9, 0);
+        assert_eq!(receiver.taken(1), ["acme 80% 800/1000"]);
+    }
 }
 
 #[test]
