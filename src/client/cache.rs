@@ -5,6 +5,7 @@ use alloc::rc::Rc;
 
 use super::identities::Identities;
 use super::leases::{Grant, Leases, Renewal};
+use super::protocol::Form;
 use super::protocol::ItemReply;
 use super::{Backlog, KnownTerms, Surroundings};
 use crate::account::{AccountId, Identity, KeyHash, Subject};
@@ -169,7 +170,7 @@ impl Cache {
         &mut self,
         item: &Item,
         reply: &ItemReply,
-        sent_at: Timestamp,
+        (sent_at, form): (Timestamp, Form),
         around: &mut Surroundings<impl CounterStore>,
     ) {
         let identity = match (&reply.result, &reply.note) {
@@ -200,7 +201,8 @@ impl Cache {
             let subject = policy.subject(hit.parts, account, item.principal.address);
             let key = (hit.policy, Hashed(subject));
             let reference = CounterRef::of(item.principal.resolved(result.identity), hit);
-            self.leases.learn(key, (reference, policy), counter, hit.want > 0, sent_at, now);
+            let is_billed = form.ends_leases() && policy.is_billed() && account.is_some();
+            self.leases.learn(key, (reference, is_billed), counter, hit.want > 0, sent_at, now);
             // A guess's refusal has had its wait cut short, so it is not the address's own.
             if !result.is_guess {
                 self.learn_refusal(key, policy, hit, counter, sent_at, now);

@@ -162,7 +162,7 @@ impl Leases {
     pub fn learn(
         &mut self,
         key: CounterKey,
-        (counter, policy): (CounterRef, &Policy),
+        (counter, is_billed): (CounterRef, bool),
         result: &CounterResult,
         wished: bool,
         sent_at: Timestamp,
@@ -175,7 +175,6 @@ impl Leases {
         if let (Some((units, lasts)), Some(receipt)) = (result.lease, result.receipt) {
             let new = || Lease { grants: Vec::new(), status, heard_at: now, renewable: None };
             let lease = self.leases.entry(key).or_insert_with(new);
-            let is_billed = policy.is_billed() && counter.principal.credential.account().is_some();
             let billed_of = is_billed.then_some(units);
             lease.grants.push(Grant { counter, units, billed_of, receipt, since: sent_at, lasts });
             lease.renewable = Some(units);

@@ -463,7 +463,7 @@ impl CentralClient {
     ) {
         let mut dates = open.dates.into_iter();
         for (item, reply) in open.items.into_iter().zip(replies) {
-            self.cache.learn(&item, &reply, open.sent_at, around);
+            self.cache.learn(&item, &reply, (open.sent_at, open.form), around);
             if open.kind == CallKind::Probe {
                 self.take_lookup(&item, reply, is_late);
             } else if item.purpose != Purpose::Decide {

@@ -48,6 +48,13 @@ pub struct Form {
     has_additions: bool,
 }
 
+impl Form {
+    /// A limiter takes a call without additions for one of 0.1.0, and bills its leases when it grants them.
+    pub fn ends_leases(self) -> bool {
+        self.has_additions
+    }
+}
+
 pub struct Protocol {
     config: Rc<Config>,
     /// The policy file's text, which is uploaded when the limiter does not know its digest.

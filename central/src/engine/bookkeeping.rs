@@ -29,7 +29,7 @@ impl<'a> LedgerRef<'a> {
         let has_ledger =
             policy.is_billed() || (policy.counts_accounts() && !policy.has_one_counter());
         has_ledger.then(|| LedgerRef {
-            key: Ledger::key(&policy.name, account),
+            key: Ledger::key_under(policy, account),
             policy,
             is_unlimited,
         })
@@ -60,7 +60,7 @@ impl Engine {
             // A counter keeps its own time if the clock reads a little earlier, and so must its period.
             let now = target.before.usage.map_or(now, |usage| usage.at);
             let mut entry = if outcome == Outcome::Admitted {
-                target.entry(item.purpose, rules.ends_leases, now)
+                target.entry(item.purpose, rules.ends_leases_of(target.hit), now)
             } else {
                 Entry::Nothing
             };

@@ -65,6 +65,11 @@ impl Rules {
         &self.own.config.policies[..self.own.written_policies]
     }
 
+    /// Whether the caller will tell how much it has spent of a lease for this hit. It goes by its own file.
+    pub(crate) fn ends_leases_of(&self, hit: Hit) -> bool {
+        self.ends_leases && self.file.policies.get(hit.policy).is_some_and(Policy::is_billed)
+    }
+
     /// What is known of the terms of an item's caller.
     pub(crate) fn terms_of(&self, item: &Item, account: Option<Account>) -> Known {
         match account {
@@ -241,7 +246,7 @@ impl Rules {
             (Purpose::Permits, 0)
         } else {
             let leased = counter_result.lease.map_or(0, |(units, _)| units);
-            let purpose = if self.ends_leases {
+            let purpose = if self.ends_leases_of(hit) {
                 Purpose::EndLease { receipt, leased }
             } else {
                 Purpose::Refund(receipt)

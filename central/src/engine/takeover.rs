@@ -29,7 +29,7 @@ impl Takeover<'_> {
     /// The key of the ledger that a counter would have, if it is under such a policy.
     pub fn ledger_of(&self, counter: Key) -> Option<Key> {
         let (_, policy) = self.policies().find(|(_, policy)| policy.identity == counter.policy)?;
-        Some(Ledger::key(&policy.name, AccountId(counter.subject)))
+        Some(Ledger::key_under(policy, AccountId(counter.subject)))
     }
 
     /// Every key that an account in the keys file could have, for a store that cannot be listed.

@@ -135,7 +135,7 @@ impl UsageQuery {
         };
         let billed = self.rules.written_policies().iter().filter(|policy| policy.is_billed());
         let mut keys: Vec<Key> =
-            billed.map(|policy| Ledger::key(&policy.name, account.id)).collect();
+            billed.map(|policy| Ledger::key_under(policy, account.id)).collect();
         keys.dedup();
         if !keys.is_empty() {
             self.ledgers = backend.read_ledgers(&keys).await;
@@ -147,10 +147,10 @@ impl UsageQuery {
         if !policy.has_one_counter() || rule.algorithm != Algorithm::FixedWindow {
             return None;
         }
-        let mut ledgers = self.ledgers.iter().flatten().map(|(_, ledger)| ledger);
-        let mut periods = ledgers.find(|ledger| ledger.policy() == policy.name)?.periods(now);
-        let open = periods.rfind(|period| period.contains(now))?;
-        (open.is_money() == policy.counts_money()).then(|| open.used() - open.forgiven())
+        let (_, ledger) = (self.ledgers.iter().flatten())
+            .find(|(key, _)| *key == Ledger::key_under(policy, AccountId(key.subject)))?;
+        let open = ledger.periods(now).rfind(|period| period.contains(now))?;
+        Some(open.used() - open.forgiven())
     }
 
     /// `None` if the store or the key directory did not respond.

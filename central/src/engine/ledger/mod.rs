@@ -68,6 +68,18 @@ impl Ledger {
         Key { policy: policy.bytes().fold(0xcbf2_9ce4_8422_2325, step), subject: account.0 }
     }
 
+    /// Money has a ledger of its own, because it cannot be added to a count when a policy changes its unit.
+    pub fn key_of_money(policy: &str, account: AccountId) -> Key {
+        let key = Ledger::key(policy, account);
+        Key { policy: !key.policy, ..key }
+    }
+
+    /// The key of the ledger in which the policy records the account's usage now.
+    pub fn key_under(policy: &levee::Policy, account: AccountId) -> Key {
+        let key = if policy.counts_money() { Ledger::key_of_money } else { Ledger::key };
+        key(&policy.name, account)
+    }
+
     pub fn policy(&self) -> &str {
         &self.policy
     }

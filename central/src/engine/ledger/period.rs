@@ -126,12 +126,10 @@ impl Period {
 
     /// Gives an open period the end and the limit that its account has now.
     pub(super) fn follow(&mut self, rule: &PeriodRule) -> Changed {
-        // Tokens and money cannot be added up, so a period keeps the measure with which it began.
-        let limit = if self.is_money == rule.is_money { rule.limit } else { self.limit };
-        if (self.end, self.limit) == (rule.current.end, limit) {
+        if (self.end, self.limit) == (rule.current.end, rule.limit) {
             return Changed::Nothing;
         }
-        (self.end, self.limit) = (rule.current.end, limit);
+        (self.end, self.limit) = (rule.current.end, rule.limit);
         Changed::More
     }
 }

@@ -53,9 +53,11 @@ impl AccountLedgers {
         partial.map(|ledger| ledger.policy().into()).collect()
     }
 
+    /// In ascending order, in which the Redis backend returns one policy's results.
     fn counters_under(&self, policy: &Policy) -> Vec<CounterId> {
-        let ledger = self.0.iter().find(|ledger| ledger.policy() == policy.name);
-        ledger.into_iter().flat_map(|ledger| ledger.counters().ids()).collect()
+        let ledgers = self.0.iter().filter(|ledger| ledger.policy() == policy.name);
+        let ids: BTreeSet<_> = ledgers.flat_map(|ledger| ledger.counters().ids()).collect();
+        ids.into_iter().collect()
     }
 }
 
@@ -70,7 +72,10 @@ impl Service {
             .filter(|policy| policy.is_central() && policy.counts_accounts())
             .map(|policy| policy.name.as_str())
             .collect();
-        let keys: Vec<_> = names.into_iter().map(|name| Ledger::key(name, account)).collect();
+        let keys: Vec<_> = names
+            .into_iter()
+            .flat_map(|name| [Ledger::key(name, account), Ledger::key_of_money(name, account)])
+            .collect();
         let reading = self.limiter().backend().read_ledgers(&keys);
         let Ok(Ok(found)) = tokio::time::timeout(STORE_TIMEOUT, reading).await else {
             return Err(store_failure());
@@ -92,9 +97,7 @@ impl Service {
             let is_listed =
                 policy.is_central() && policy.counts_accounts() && !policy.has_one_counter();
             if is_listed && only.is_none_or(|name| name == policy.name) {
-                let mut ids = ledgers.counters_under(policy);
-                // The Redis backend returns one policy's results in this order.
-                ids.sort_unstable();
+                let ids = ledgers.counters_under(policy);
                 hits.extend(ids.into_iter().map(|id| Hit::without_cost(index, Some(id))));
             }
         }

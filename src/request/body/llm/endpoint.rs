@@ -24,8 +24,8 @@ pub enum Api {
 pub(super) enum Operation {
     Generate,
     Embed,
-    /// Asks how many tokens a prompt has, which providers do not charge for.
-    CountTokens,
+    /// Uses no tokens, as when it counts a prompt's tokens, uploads a file or cancels a job.
+    Free,
     /// Fetches or deletes something, such as a stored response.
     Retrieve,
 }
@@ -88,13 +88,21 @@ impl Endpoint {
 }
 
 fn operation(method: &[u8], path: &[u8], model: Option<&str>) -> Operation {
-    const COUNTING: [&str; 4] = ["/count_tokens", "/input_tokens", ":countTokens", "/count-tokens"];
+    const FREE: [&str; 7] = [
+        "/count_tokens",
+        "/input_tokens",
+        ":countTokens",
+        "/count-tokens",
+        "/moderations",
+        "/files",
+        "/cancel",
+    ];
     const EMBEDDING: [&str; 4] = ["/embeddings", "/embed", ":embedContent", ":batchEmbedContents"];
 
     if matches!(method, b"GET" | b"HEAD" | b"OPTIONS" | b"DELETE") {
         Operation::Retrieve
-    } else if ends_with_any(path, &COUNTING) {
-        Operation::CountTokens
+    } else if ends_with_any(path, &FREE) {
+        Operation::Free
     } else if ends_with_any(path, &EMBEDDING) || model.is_some_and(|name| name.contains("embed")) {
         Operation::Embed
     } else {

@@ -99,7 +99,7 @@ impl RequestReader {
         let operation = self.endpoint.operation();
         // An origin may ignore the method, so a GET with a body is charged like a POST.
         let is_free = operation == Operation::Retrieve && length == 0;
-        if is_free || operation == Operation::CountTokens {
+        if is_free || operation == Operation::Free {
             return Estimate { model, is_free, ..Estimate::default() };
         }
 
