@@ -287,3 +287,23 @@ fn a_journal_with_ledgers_opens_whole() {
         [(Some((2027, 1)), 100_015, 10, 5), (Some((2027, 2)), 7, 0, 0)]
     );
 }
+
+#[test]
+fn money_is_not_added_to_a_count_when_a_policy_changes_its_unit() {
+    let folder = TempDir::new().unwrap();
+    let counting = on_disk(QUOTA, folder.path());
+    spend(&counting, 40, JANUARY);
+    drop(counting);
+
+    let policy = QUOTA.replace('}', r#", "cost": {"llm": "money"}}"#);
+    let prices = r#"{"*": {"input": 1, "output": 1}}"#;
+    let file = format!(r#"{{"prices": {prices}, "policies": [{policy}]}}"#);
+    let store = Store::open(folder.path(), 1).unwrap();
+    let limiter = Limiter::new(Config::parse(file.as_bytes()).unwrap(), store, "token");
+    send(&limiter, Purpose::Charge(Millis::ZERO), 5_000_000, JANUARY);
+
+    let keys = [Ledger::key_of_money("quota", AccountId::of(b"0"))];
+    let (_, money) = at_once(limiter.backend().read_ledgers(&keys)).unwrap().remove(0);
+    let money: Vec<_> = money.periods(JANUARY).map(|one| (one.used(), one.is_money())).collect();
+    assert_eq!((used(&limiter), money), (vec![40], vec![(5_000_000, true)]));
+}

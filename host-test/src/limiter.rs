@@ -134,7 +134,8 @@ impl Central {
     pub fn periods(&self, account: &str, policy: &str, now: SystemTime) -> Vec<Period> {
         let limiter = self.limiter.as_ref().expect("the limiter should be running");
         let keys = [Ledger::key(policy, AccountId::of(account.as_bytes()))];
-        let found = at_once(limiter.backend().read_ledgers(&keys));
+        let found =
+            at_once(limiter.backend().read_ledgers(&keys)).expect("the store should answer");
         found.iter().flat_map(|(_, ledger)| ledger.periods(time(now))).cloned().collect()
     }
 

@@ -83,7 +83,7 @@ impl KeyScan<'_> {
         let mut keys = Vec::with_capacity(names.len());
         for name in names.iter().filter_map(|name| str::from_utf8(name).ok()) {
             let Some(key) = name.strip_prefix(&self.prefix).and_then(parse_key) else { continue };
-            if !self.topology.primary_of(name).is_some_and(|own| own.host == node.host) {
+            if self.topology.primary_of(name).is_none_or(|own| own.host != node.host) {
                 return Err(moved());
             }
             if self.recent.insert(key) {
