@@ -189,9 +189,18 @@ pub fn advertise(
     set: &mut impl FnMut(&'static str, &str),
 ) {
     let shown = statuses.iter().filter(|s| is_advertised(s, config));
-    if let Some(nearest) =
-        shown.clone().min_by_key(|s| (remaining(s, config), core::cmp::Reverse(s.reset)))
-    {
+    let is_money =
+        |s: &LimitStatus| config.policies.get(s.policy).is_some_and(Policy::counts_money);
+    // Money and a count can be compared only by the share that is left of each, here in millionths.
+    let has_money = shown.clone().any(is_money);
+    let left = |s: &LimitStatus| {
+        if has_money {
+            u128::from(s.remaining) * 1_000_000 / u128::from(s.limit.max(1))
+        } else {
+            s.remaining.into()
+        }
+    };
+    if let Some(nearest) = shown.clone().min_by_key(|s| (left(s), core::cmp::Reverse(s.reset))) {
         describe(nearest, shown, config, now, set);
     }
 }

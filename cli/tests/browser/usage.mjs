@@ -33,14 +33,21 @@ await check(async () => {
 
   await submit(` ${key} `);
   await shows("statement", "Overage: 2 of 5");
-  const bars = await page.$$eval("progress", (all) => all.map((bar) => `${bar.ariaLabel} ${bar.value}/${bar.max}`));
+  const bars = await page.$$eval("progress", (all) =>
+    all.map((bar) => `${bar.ariaLabel} ${bar.value}/${bar.max}`),
+  );
   assert.deepEqual(bars, ["quota 10/10", "quota overage 2/5", "search 4/5", "exports 2/2", "reports 3/9"]);
   const text = await textOf("statement");
   assert.match(text, /Period: 1 \w+ \d{4}, 00:00 UTC to 1 \w+ \d{4}, 00:00 UTC/);
   assert(text.includes("Plan: <i>pro</i>") && text.includes("/search/<b>"), text);
   await inspect("usage-statement");
 
-  const kept = await page.evaluate(() => [localStorage.length, sessionStorage.length, document.cookie, location.href]);
+  const kept = await page.evaluate(() => [
+    localStorage.length,
+    sessionStorage.length,
+    document.cookie,
+    location.href,
+  ]);
   assert.deepEqual(kept, [0, 0, "", url]);
   assert(!requested.some((address) => address.includes("s3cret")), requested.join(" "));
 

@@ -96,6 +96,11 @@ impl Service {
             ([], when) => {
                 let pairs = input::conditions(when)?;
                 let condition = Condition::of_pairs(&pairs).map_err(Refusal::invalid)?;
+                // As targets, addresses pass the guards and are freed by an unblock.
+                if condition.entries().iter().all(|entry| entry.part == Part::Ip) {
+                    let networks: Vec<String> = pairs.into_iter().map(|(_, value)| value).collect();
+                    return self.targets(book).read_all(&networks);
+                }
                 let accounts =
                     condition.entries().iter().filter(|entry| entry.part == Part::Account);
                 let mut note = None;

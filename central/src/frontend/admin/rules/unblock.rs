@@ -87,17 +87,20 @@ impl Service {
         let is_whole = self.clear_counters(&rules, cleared).await?;
         let freed = Freed::of(&targets);
         let edit = self.edit_rules(|book| Ok(plan(book, &freed, cleared, &origin))).await?;
-        for named in cleared {
+        // A network that is too wide keeps some penalties, so the dashboard must go on showing them.
+        let fits = |named: &&Named| client_count(&named.target) <= MAX_UNBLOCKED;
+        let is_whole = is_whole && cleared.iter().filter(fits).count() == targets.len();
+        for named in cleared.iter().filter(fits) {
             self.limiter().summary().note_unblock(&named.target, self.now());
         }
         let removed: Vec<RuleView> =
             edit.removed.iter().filter(|rule| rule.is_listed()).map(RuleView::of).collect();
-        let details = format!("lifted its penalties; live rules removed: {}", removed.len());
+        let extent = if is_whole { "its" } else { "some of its" };
+        let details = format!("lifted {extent} penalties; live rules removed: {}", removed.len());
         self.record_change(operator, change_to(&targets, "unblock", details, &origin));
 
         let mut notes = input::notes(&targets);
-        let is_too_wide = cleared.iter().any(|named| client_count(&named.target) > MAX_UNBLOCKED);
-        if !is_whole || is_too_wide || cleared.len() < targets.len() {
+        if !is_whole {
             notes.push(format!(
                 "Penalties and counters were cleared only for the first {MAX_UNBLOCKED} clients. \
                  To free another from a penalty, unblock it or a narrower network."
