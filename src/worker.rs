@@ -598,7 +598,7 @@ impl<S: CounterStore> Worker<S> {
             self.context.ready_requests += usize::from(exchange.is_ready());
             self.exchanges.insert(id, exchange);
         } else if self.context.has_llm_call(id) {
-            self.context.llm_calls.remove(&id);
+            self.context.end_llm_call(id);
         }
     }
 }

@@ -54,6 +54,12 @@ impl<S: CounterStore> Context<S> {
         if self.llm_calls.is_empty() { None } else { self.llm_calls.get_mut(&id) }
     }
 
+    pub fn end_llm_call(&mut self, id: StreamId) -> Option<LlmCall> {
+        let mut call = self.llm_calls.remove(&id)?;
+        call.reservations().release(&mut self.local, self.now);
+        Some(call)
+    }
+
     pub fn client_and_surroundings(&mut self) -> (&mut CentralClient, Surroundings<'_, S>) {
         let around =
             Surroundings { local: &mut self.local, stats: self.telemetry.stats(), now: self.now };

@@ -1,5 +1,6 @@
 //! One call to a language model on its way through the proxy: what it should cost, and then what it did.
 
+use super::reservations::Reservations;
 use crate::config::LlmCost;
 use crate::prelude::*;
 use crate::request::body::llm::{
@@ -22,6 +23,7 @@ pub(crate) struct LlmCall {
     rewriter: Option<RequestRewriter>,
     rewritten_length: usize,
     response: Option<ResponseReader>,
+    reservations: Reservations,
 }
 
 impl LlmCall {
@@ -41,7 +43,18 @@ impl LlmCall {
             stream.remove_request_header("content-length");
         }
         let rewriter = rewrites.then(RequestRewriter::default);
-        LlmCall { request, content_length, rewriter, rewritten_length: 0, response: None }
+        LlmCall {
+            request,
+            content_length,
+            rewriter,
+            rewritten_length: 0,
+            response: None,
+            reservations: Reservations::default(),
+        }
+    }
+
+    pub fn reservations(&mut self) -> &mut Reservations {
+        &mut self.reservations
     }
 
     pub fn take_request_chunk(&mut self, stream: &impl Stream) {

@@ -11,6 +11,7 @@ mod hold;
 mod inquiry;
 mod intake;
 mod llm_call;
+mod reservations;
 mod socket;
 
 use alloc::rc::Rc;
@@ -367,7 +368,7 @@ impl Exchange {
         findings: Findings,
         context: &mut Context<impl CounterStore>,
     ) {
-        let (call, config) = (context.llm_calls.remove(&id), Rc::clone(&context.config));
+        let (call, config) = (context.end_llm_call(id), Rc::clone(&context.config));
         if call.as_ref().is_some_and(LlmCall::is_estimated) && self.holds.has_charges() {
             context.count(Stat::EstimatedUsage);
         }
@@ -418,6 +419,9 @@ impl Exchange {
                 }
                 if inquiry.depends_on_body() && !inquiry.decision().is_admitted() {
                     Exchange::drop_unread(stream, core::mem::take(&mut holds), context);
+                }
+                if context.has_llm_call(stream) {
+                    reservations::review(&mut inquiry, context);
                 }
                 let decision = inquiry.into_decision(&context.config, context.now);
                 Exchange::decided(stream, decision, holds, context)

@@ -5,6 +5,7 @@ mod calendar;
 mod clearing;
 mod connections;
 mod counters;
+mod in_flight;
 mod refusal_cache;
 mod reservation;
 mod store;

@@ -196,6 +196,24 @@ fn a_refusal_tells_slow_down_from_out_of_budget() {
 }
 
 #[test]
+fn a_budget_that_is_only_reserved_asks_the_client_to_try_again_soon() {
+    for mut proxy in everywhere(BUDGET) {
+        let running = proxy.begin(streamed(json!({"max_tokens": 2_900})));
+        proxy.advance(millis(200));
+        let next = whole(json!({"max_tokens": 1_500}));
+        let refused = proxy.send(&next);
+        assert_eq!(error(&refused)["code"], "rate_limit_exceeded");
+        assert_eq!(refused.number("retry-after"), Some(5));
+
+        proxy.finish(running);
+        proxy.advance(seconds(5));
+        assert_eq!(proxy.send(&next).status, 200);
+        proxy.advance(seconds(1));
+        assert_eq!(error(&proxy.send(&next))["code"], "insufficient_quota");
+    }
+}
+
+#[test]
 fn a_call_that_another_policy_refuses_uses_no_tokens() {
     let once = r#"{"name": "once", "scope": "central", "route": "/v1/chat/*", "key": "body:model", "limit": 1, "window": "1h"}"#;
     let mut proxy = Harness::new(format!(r#"{{"policies": [{{{BUDGET}}}, {once}]}}"#));

@@ -168,7 +168,7 @@ impl Inquiry {
         !self.decision.is_admitted() || self.hits.is_empty()
     }
 
-    fn subject(&self, policy: &Policy, hit: &Hit) -> Subject {
+    pub fn subject(&self, policy: &Policy, hit: &Hit) -> Subject {
         policy.subject(hit.parts, self.decision.account, self.principal.address)
     }
 

@@ -146,6 +146,10 @@ impl Intake {
             let needed = matched.cost.saturating_sub(matched.optional);
             inquiry.decision().body_costs.push((matched.policy, needed));
         }
+        if let Some(call) = context.llm_call(inquiry.stream()) {
+            let hits = self.later_hits(&caller, config, |policy| policy.cost.llm().is_some())?;
+            call.reservations().want(hits);
+        }
         self.deny_on_arrival(config, inquiry.decision())?;
         self.decide_on_arrival(&caller, config, inquiry.decision(), holds, context)?;
         self.later_hits(&caller, config, |policy| !policy.is_decided_on_arrival())
