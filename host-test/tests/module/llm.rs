@@ -343,3 +343,11 @@ fn tokens_are_not_read_as_money_when_a_policy_changes_its_unit() {
     proxy.send(&call);
     assert_eq!(statement(&mut proxy)["used"], 0.0075);
 }
+
+#[test]
+fn headers_describe_the_smaller_share_of_money_and_tokens() {
+    let spend = r#"{"name": "spend", "cost": {"llm": "money"}, "limit": 100, "window": "1d", "advertise": true}"#;
+    let mut proxy = Harness::new(format!(r#"{{{PRICES} "policies": [{{{BUDGET}}}, {spend}]}}"#));
+    proxy.send(whole(json!({"max_tokens": 5})));
+    assert_eq!(remaining(&mut proxy), 2_000);
+}
