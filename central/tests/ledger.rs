@@ -119,6 +119,17 @@ fn late_usage_and_refunds_go_to_the_period_in_which_they_were_spent() {
 }
 
 #[test]
+fn late_usage_opens_the_month_of_its_time_zone() {
+    let limiter = in_memory(&QUOTA.replace('}', r#", "time_zone": "Asia/Tokyo"}"#));
+    send(&limiter, Purpose::Charge(Millis::DAY), 7, MARCH);
+    let ahead = Millis::MINUTE.times(9 * 60);
+    assert_eq!(
+        periods(&limiter, "quota", |period| (period.start(), period.end(), period.used())),
+        [(FEBRUARY - ahead, MARCH - ahead, 7)]
+    );
+}
+
+#[test]
 fn a_shadow_records_what_it_would_have_refused() {
     let limiter = in_memory(&QUOTA.replace('}', r#", "mode": "shadow"}"#));
     spend(&limiter, 100, JANUARY);

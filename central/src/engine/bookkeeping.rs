@@ -9,7 +9,7 @@ use levee::{Algorithm, Millis, Outcome, Policy, Rule, Timestamp, Units, Usage};
 use super::ledger::{Earlier, Entry, Ledger, Names, PeriodRule, Posting, Spending};
 use super::rules::Rules;
 use super::store::Key;
-use super::{Engine, Target};
+use super::{Engine, Target, calendar};
 use crate::time_zones;
 
 /// A short window's counter is listed a minute at a time, so that its ledger seldom changes.
@@ -106,7 +106,9 @@ impl Engine {
         let period_rule = ledger.policy.is_billed().then(|| {
             let current = rule.window.around(now);
             let earlier = match entry {
-                Entry::Spent(_, at) if !current.contains(&at) => rule.window.around(at),
+                Entry::Spent(_, at) if !current.contains(&at) => {
+                    calendar::period_at(rule.window, ledger.policy.time_zone.as_deref(), at)
+                }
                 _ => current.clone(),
             };
             let limit = (!ledger.is_unlimited).then_some(rule.limit);

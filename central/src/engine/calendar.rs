@@ -62,6 +62,19 @@ impl Calendar<'_> {
     }
 }
 
+/// The period of an instant that is not in the window's present one, as that of usage reported late.
+pub fn period_at(window: Window, time_zone: Option<&str>, at: Timestamp) -> Range<Timestamp> {
+    let Window::Period(open) = window else { return window.around(at) };
+    let mut boundaries =
+        Boundaries { cadence: open.cadence, zone: time_zones::of(time_zone), billing_day: 1 };
+    // The open period tells the billing day, even where the account's terms are not known.
+    boundaries.billing_day = boundaries.billing_day_of(&(open.start..open.end)).unwrap_or(1);
+    match boundaries.around(at) {
+        Some(found) if at < open.start => found.start..found.end.min(open.start),
+        _ => window.around(at),
+    }
+}
+
 /// A meter as the store keeps it. In a period, the time of its usage is that period's start.
 pub fn stored(meter: &Meter, pool: Option<Pool>) -> Stored {
     let (usage, expiry) = (meter.usage(), meter.expiry());
@@ -113,13 +126,17 @@ impl Boundaries {
         if now < last.end {
             return Some(last);
         }
+        self.billing_day = self.billing_day_of(&last)?;
+        self.period(Some(last), now)
+    }
+
+    fn billing_day_of(&self, period: &Range<Timestamp>) -> Option<u8> {
         let day_of = |time| Some(self.zone.to_datetime(instant(time)?).date());
-        let (first, next) = (day_of(last.start)?, day_of(last.end)?);
+        let (first, next) = (day_of(period.start)?, day_of(period.end)?);
         // The last day of a short month stands for any later one.
         let day =
             if next == next.last_of_month() { next.day().max(first.day()) } else { next.day() };
-        self.billing_day = day.cast_unsigned();
-        self.period(Some(last), now)
+        Some(day.cast_unsigned())
     }
 
     fn end_of_period_from(&self, start: Timestamp) -> Option<Timestamp> {
