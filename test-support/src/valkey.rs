@@ -147,7 +147,7 @@ impl Valkey {
     pub fn counters(&self) -> Vec<String> {
         self.ask::<Vec<String>>("KEYS *")
             .into_iter()
-            .filter(|name| !name.contains(":probe:") && !name.ends_with(":board"))
+            .filter(|name| !name.contains(":probe:") && !name.contains(":board"))
             .filter(|name| !name.contains(":index1:") && !name.contains(":set1:"))
             .filter(|name| !name.contains(":ledger1:"))
             .collect()
