@@ -15,6 +15,7 @@ import {
   shows,
   tabTo,
   textOf,
+  until,
   url,
 } from "./tab.mjs";
 
@@ -37,9 +38,13 @@ async function readsTheListsAndCharts() {
   await shows("user_agents", "python-requests");
 
   await tabTo("Requests a second under login");
-  await page.keyboard.press("End");
-  await shows("charts", /[1-9][\d.]*\/s refused/);
   const reading = () => page.evaluate(() => document.activeElement.ariaValueText);
+  // The charts lag behind the lists, and a bar stays picked, so the first one may be from before the traffic.
+  await until(reading, async () => {
+    await page.keyboard.press("End");
+    return /[1-9][\d.]*\/s refused/.test(await reading());
+  });
+  await shows("charts", /[1-9][\d.]*\/s refused/);
   const latest = await reading();
   await page.keyboard.press("Home");
   assert.notEqual(await reading(), latest);
