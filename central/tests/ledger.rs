@@ -42,16 +42,7 @@ fn send_with(
 ) -> CounterResult {
     let rules = limiter.rules(&Call { digest: limiter.digest(), ..Call::default() });
     let rules = rules.unwrap().unwrap();
-    let hit = |policy| Hit {
-        policy,
-        parts,
-        is_unverified: false,
-        cost,
-        want: 0,
-        holding: None,
-        account_check: Default::default(),
-        optional: 0,
-    };
+    let hit = |policy| Hit { cost, ..Hit::without_cost(policy, parts) };
     let account = Account { id: AccountId::of(b"0"), tier: TierId::of(b"pro") };
     let items = [Item {
         principal: Principal { credential: Credential::Account(account), address: None },
