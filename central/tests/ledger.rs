@@ -225,20 +225,25 @@ fn a_request_brings_the_usage_of_format_1_into_the_ledger_once() {
     assert_eq!(periods(&limiter, "bucket", Period::used), [12]);
 }
 
+/// Gives the account this billing day, and a limit of 50.
+fn bill_on(limiter: &Limiter, day: u8) {
+    let keys = format!(
+        r#"{{"keys": [{{"key": "k", "account": "0", "tier": "pro"}}],
+            "accounts": {{"0": {{"billing_day": {day}, "limits": {{"quota": 50}}}}}}}}"#
+    );
+    limiter.set_accounts(Accounts::File(Arc::new(KeyFile::parse(keys.as_bytes()).unwrap())));
+}
+
+fn on(month: Timestamp, day: u64) -> Timestamp {
+    month + Millis::DAY.times(day - 1)
+}
+
 #[test]
 fn the_open_period_follows_a_changed_billing_day_even_if_all_is_refused() {
     let limiter = in_memory(&QUOTA.replace("month", "billing_month"));
-    let bill_on = |day: u8| {
-        let keys = format!(
-            r#"{{"keys": [{{"key": "k", "account": "0", "tier": "pro"}}],
-                "accounts": {{"0": {{"billing_day": {day}, "limits": {{"quota": 50}}}}}}}}"#
-        );
-        limiter.set_accounts(Accounts::File(Arc::new(KeyFile::parse(keys.as_bytes()).unwrap())));
-    };
-    let on = |month: Timestamp, day: u64| month + Millis::DAY.times(day - 1);
-    bill_on(20);
+    bill_on(&limiter, 20);
     spend(&limiter, 50, on(JANUARY, 22));
-    bill_on(25);
+    bill_on(&limiter, 25);
     assert!(spend(&limiter, 1, on(FEBRUARY, 10)).status.refuses());
     spend(&limiter, 7, on(FEBRUARY, 25));
     assert_eq!(
@@ -283,7 +288,7 @@ fn a_token_gives_the_ledger_its_account_s_name() {
 #[test]
 fn a_journal_with_ledgers_opens_whole() {
     let (_folder, limiter) = from_fixture(include_bytes!("fixtures/usage-v2-ledgers.levee"));
-    assert_eq!(ledger(&limiter, "quota").account_name(), Some("zero"));
+    assert_eq!(ledger(&limiter, "quota").account_name(), Some("0"));
     assert_eq!(
         periods(&limiter, "quota", |one| (one.month(), one.used(), one.forgiven(), one.overage())),
         [(Some((2027, 1)), 100_015, 10, 5), (Some((2027, 2)), 7, 0, 0)]
@@ -308,4 +313,68 @@ fn money_is_not_added_to_a_count_when_a_policy_changes_its_unit() {
     let (_, money) = at_once(limiter.backend().read_ledgers(&keys)).unwrap().remove(0);
     let money: Vec<_> = money.periods(JANUARY).map(|one| (one.used(), one.is_money())).collect();
     assert_eq!((used(&limiter), money), (vec![40], vec![(5_000_000, true)]));
+}
+
+#[test]
+fn a_reset_does_not_shorten_a_period_that_a_new_billing_day_has_lengthened() {
+    let limiter = in_memory(&QUOTA.replace("month", "billing_month"));
+    bill_on(&limiter, 20);
+    spend(&limiter, 50, on(JANUARY, 22));
+    bill_on(&limiter, 25);
+    spend(&limiter, 1, on(JANUARY, 23));
+    send(&limiter, Purpose::Reset, 0, on(JANUARY, 23));
+    assert!(!spend(&limiter, 50, on(JANUARY, 24)).status.refuses());
+    assert!(spend(&limiter, 1, on(JANUARY, 26)).status.refuses());
+    assert_eq!(
+        periods(&limiter, "quota", |one| (one.start(), one.end(), one.used())),
+        [(on(JANUARY, 20), on(FEBRUARY, 25), 100)]
+    );
+}
+
+#[test]
+fn a_second_key_does_not_shorten_a_period_that_a_new_billing_day_has_lengthened() {
+    let policy = QUOTA.replace("month", "billing_month").replace('}', r#", "key": "api_key"}"#);
+    let limiter = in_memory(&policy);
+    let spend_with = |key, day| send_with(&limiter, Some([key; 16]), Purpose::Decide, 1, day);
+    bill_on(&limiter, 20);
+    spend_with(1, on(JANUARY, 22));
+    bill_on(&limiter, 25);
+    spend_with(1, on(JANUARY, 22));
+    spend_with(2, on(JANUARY, 23));
+    spend_with(2, on(JANUARY, 26));
+    assert_eq!(
+        periods(&limiter, "quota", |one| (one.start(), one.end(), one.used())),
+        [(on(JANUARY, 20), on(FEBRUARY, 25), 4)]
+    );
+}
+
+#[test]
+fn a_clock_that_reads_just_before_a_reset_does_not_join_two_months() {
+    let (limiter, reset_at) = (in_memory(QUOTA), on(JANUARY, 9));
+    spend(&limiter, 1, JANUARY);
+    send(&limiter, Purpose::Reset, 0, reset_at);
+    spend(&limiter, 100, reset_at - Millis(1));
+    assert!(!spend(&limiter, 100, FEBRUARY).status.refuses());
+    assert_eq!(used(&limiter), [101, 100]);
+}
+
+#[test]
+fn a_look_leaves_the_limit_of_the_last_request() {
+    let billing = QUOTA.replace("month", "billing_month");
+    let limiter = in_memory(&billing);
+    send(&limiter, Purpose::Charge(Millis::ZERO), 150, on(JANUARY, 22));
+    limiter.reload(config(
+        &billing.replace("100", "1000").replace('}', r#", "time_zone": "Asia/Tokyo"}"#),
+    ));
+    send(&limiter, Purpose::Look, 0, on(JANUARY, 23));
+    assert_eq!(periods(&limiter, "quota", |one| (one.limit(), one.overage())), [(Some(100), 50)]);
+}
+
+#[test]
+fn a_refund_reaches_the_bill_of_an_account_that_has_become_unlimited() {
+    let limiter = in_memory(QUOTA);
+    let receipt = spend(&limiter, 60, JANUARY).receipt.unwrap();
+    limiter.reload(config(&QUOTA.replace("100", r#""unlimited""#)));
+    send(&limiter, Purpose::Refund(receipt), 15, JANUARY);
+    assert_eq!(used(&limiter), [45]);
 }

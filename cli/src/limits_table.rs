@@ -60,9 +60,10 @@ fn row(plan: &str, policy: &Policy) -> String {
     let statuses =
         policy.count.as_ref().map(|count| counted_statuses(count, |names| names.join(", ")));
     let each = counted_thing(policy);
+    let zone = policy.time_zone.as_ref().filter(|_| policy.rule().is_some());
     let limit = [allowance(policy)]
         .into_iter()
-        .chain(policy.time_zone.as_ref().map(|zone| format!("renews at midnight in {zone}")))
+        .chain(zone.map(|zone| format!("renews at midnight in {zone}")))
         .chain(describe_cost::published(policy).or_else(|| {
             (policy.cost.default != 1).then(|| format!("a {each} costs {}", policy.cost.default))
         }))

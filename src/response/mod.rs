@@ -5,7 +5,9 @@ mod dialects;
 use crate::config::{Action, Body, HeaderStyle, JSON};
 use crate::grpc_status::{INVALID_ARGUMENT, PERMISSION_DENIED, RESOURCE_EXHAUSTED, UNAVAILABLE};
 use crate::prelude::*;
-use crate::{Amount, Config, Decision, LimitStatus, Millis, Outcome, Policy, Timestamp, Units};
+use crate::{
+    Algorithm, Amount, Config, Decision, LimitStatus, Millis, Outcome, Policy, Timestamp, Units,
+};
 
 /// The request header that tells the origin which policies with `action: "tag"` the request has
 /// exceeded.
@@ -241,7 +243,7 @@ fn describe<'s>(
         let (names, reset) = match style {
             HeaderStyle::XRateLimit => (
                 ["x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset"],
-                now + nearest.reset - Timestamp(0),
+                reset_time(nearest, config, now) - Timestamp(0),
             ),
             HeaderStyle::RateLimit => {
                 (["ratelimit-limit", "ratelimit-remaining", "ratelimit-reset"], nearest.reset)
@@ -259,6 +261,16 @@ fn describe<'s>(
             set(name, itoa::Buffer::new().format::<u64>(value));
         }
     }
+}
+
+/// The limiter measures the time to a reset a moment before its response arrives. Adding that time to
+/// `now` would pass the end of a fixed window, and be rounded up to the second after it.
+fn reset_time(status: &LimitStatus, config: &Config, now: Timestamp) -> Timestamp {
+    let (estimate, end) = (now + status.reset, status.window.around(now).end);
+    let shape = config.policies.get(status.policy).and_then(Policy::shape);
+    let is_fixed = shape.is_some_and(|rule| rule.algorithm == Algorithm::FixedWindow);
+    let is_end = is_fixed && status.blocked_for.is_none() && estimate - end < Millis::SECOND;
+    if is_end { estimate.min(end) } else { estimate }
 }
 
 /// No style has a place for overage, so all of them share these headers.

@@ -2,6 +2,7 @@
 
 use hashbrown::HashMap;
 use levee::account::AccountId;
+use levee::algorithm::Cadence;
 use levee::decision::Write;
 use levee::wire::{Item, Purpose, Receipt};
 use levee::{Algorithm, Millis, Outcome, Policy, Rule, Timestamp, Units, Usage};
@@ -64,9 +65,10 @@ impl Engine {
             } else {
                 Entry::Nothing
             };
-            if let (Entry::Spent(spending, _), true) = (&mut entry, ledger.is_unlimited) {
-                // The account's own counter has not changed, and nothing is past a limit.
-                (spending.counted, spending.past_limit) = (0, 0);
+            if let (Entry::Spent(spending, _), Purpose::Charge(_)) = (&mut entry, item.purpose)
+                && ledger.is_unlimited
+            {
+                *spending = Spending::without_limit(spending.units);
             }
             let earlier = self.unrecorded_usage(ledger, target, entry, now);
             if matches!(entry, Entry::Nothing) && earlier.is_none() && !target.has_new_end {
@@ -114,7 +116,8 @@ impl Engine {
             let limit = (!ledger.is_unlimited).then_some(rule.limit);
             let is_money = ledger.policy.counts_money();
             let time_zone = time_zones::of(ledger.policy.time_zone.as_deref());
-            PeriodRule { current, earlier, time_zone, limit, is_money }
+            let is_billing_month = rule.window.cadence() == Some(Cadence::BillingMonth);
+            PeriodRule { current, earlier, is_billing_month, time_zone, limit, is_money }
         });
         Posting {
             ledger: ledger.key,
@@ -153,7 +156,9 @@ impl Engine {
                 .ledger(ledger.key)
                 .is_none_or(|own| target.hit.parts.is_some_and(|id| !own.counters().contains(id))),
         };
-        if !may_be_unrecorded || before.remaining == counter.rule.capacity() {
+        // 0.1.0 kept no counter for an unlimited account.
+        if !may_be_unrecorded || ledger.is_unlimited || before.remaining == counter.rule.capacity()
+        {
             return None;
         }
         if let Some(units) = count_of_window(&counter.rule, before.usage) {
@@ -198,7 +203,8 @@ impl Target<'_> {
             Purpose::EndLease { .. } => 0,
             _ => units.signum() * signed(self.past_limit(units.unsigned_abs(), before, after)),
         };
-        Entry::Spent(Spending { units, past_limit, counted: signed(after) - signed(before) }, at)
+        let counted = signed(after) - signed(before);
+        Entry::Spent(Spending { units, past_limit, counted, unlimited: 0 }, at)
     }
 
     /// How many of the units were over the limit, by the counter's count before and after them.

@@ -79,10 +79,11 @@ pub fn period_at(window: Window, time_zone: Option<&str>, at: Timestamp) -> Rang
 pub fn stored(meter: &Meter, pool: Option<Pool>) -> Stored {
     let (usage, expiry) = (meter.usage(), meter.expiry());
     let Window::Period(period) = meter.rule().window else { return Stored { usage, expiry } };
-    if usage.amount == 0 {
+    let is_kept = period.cadence == Cadence::BillingMonth && pool != Some(Pool::Anonymous);
+    // A billing month outlasts a reset or a refund, because only its counter knows when it began.
+    if usage.amount == 0 && !is_kept {
         return Stored { usage, expiry };
     }
-    let is_kept = period.cadence == Cadence::BillingMonth && pool != Some(Pool::Anonymous);
     Stored {
         usage: Usage { at: period.start, ..usage },
         expiry: if is_kept { period.end + KEPT_AFTER_END } else { period.end },
@@ -99,7 +100,7 @@ pub fn has_new_end(counter: &Counter, store: &mut Store, now: Timestamp) -> bool
 /// The period in which a stored counter was last used. It may have ended.
 fn last_period(stored: Stored, window: Window, now: Timestamp) -> Option<Range<Timestamp>> {
     let Stored { usage, expiry } = stored;
-    if usage.amount == 0 || expiry <= now || usage.at.is_before_clock_step(now) {
+    if expiry <= now.max(usage.at) || usage.at.is_before_clock_step(now) {
         return None;
     }
     let end = if expiry.0 % Millis::SECOND.0 == 1 { expiry - KEPT_AFTER_END } else { expiry };

@@ -117,7 +117,11 @@ impl Counter {
     }
 
     pub fn clear(&self, store: &mut Store, now: Timestamp) -> CounterState {
-        store.clear(self.key, self.is_durable(), now);
+        if matches!(self.rule.window, Window::Period(_)) && store.get(self.key).is_some() {
+            self.save(store, &Meter::read(self.rule, Usage::default(), now));
+        } else {
+            store.clear(self.key, self.is_durable(), now);
+        }
         self.read(store, 0, now)
     }
 
@@ -149,7 +153,8 @@ impl Counter {
         let meter = Meter::read(self.rule, adjusted.unwrap_or(usage), now);
         let has_new_end = match self.rule.window {
             Window::Period(_) => {
-                meter.used() > 0 && calendar::stored(&meter, self.pool).expiry != expiry
+                let is_in_period = meter.used() > 0 || (usage.amount == 0 && expiry > now);
+                is_in_period && calendar::stored(&meter, self.pool).expiry != expiry
             }
             _ => meter.expiry() > expiry.max(now),
         };

@@ -111,17 +111,21 @@ impl Rules {
         let proxy_rule = file.plans.rule_for(policy, account, terms);
         let (deciding_file, deciding) = self.own.counterpart(file, policy, account);
         // Nothing is decided for an unlimited account, but what it has used is reported afterwards.
-        let is_for_ledger =
-            matches!(item.purpose, Purpose::Charge(_)) && account.is_some() && deciding.is_billed();
-        let (rule, is_unlimited) = match deciding_file.plans.rule_for(deciding, account, terms) {
-            Some(rule) if proxy_rule.is_some() || is_for_ledger => {
-                (self.share_of(rule, policy), false)
+        let is_billed = account.is_some() && deciding.is_billed();
+        let is_report = is_billed && matches!(item.purpose, Purpose::Charge(_));
+        let is_refund = is_billed && item.purpose.refunded().is_some();
+        let limited = deciding_file.plans.rule_for(deciding, account, terms);
+        let (rule, counters) = match limited {
+            Some(rule) if proxy_rule.is_some() || is_report || is_refund => {
+                (self.share_of(rule, policy), deciding.identity)
             }
-            None if is_for_ledger => (deciding.unlimited_rule()?, true),
+            // That use has a counter apart, so that it takes nothing from a limit that the account gets later.
+            None if is_report => (deciding.unlimited_rule()?, !deciding.identity),
+            // The charge was made while the account still had a limit.
+            None if is_refund => (deciding.shape()?, deciding.identity),
             _ => return None,
         };
-        // That use has a counter apart, so that it takes nothing from a limit that the account gets later.
-        let counters = if is_unlimited { !deciding.identity } else { deciding.identity };
+        let is_unlimited = limited.is_none();
         let subject = policy.subject(hit.parts, account, item.principal.address);
         // Shadow is the off switch, so it holds whichever side has it.
         let action = match deciding.action_for(&subject) {

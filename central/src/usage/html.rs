@@ -12,8 +12,8 @@ use sha2::{Digest, Sha256};
 
 use super::page::in_words;
 use super::{Line, OverageLimit, Statement};
-use crate::Figure;
 use crate::markup::escaped;
+use crate::{Figure, time_zones};
 
 const STYLE: &str = include_str!("page/style.css");
 const SCRIPT: &str = include_str!("page/form.js");
@@ -105,6 +105,8 @@ fn card(line: &Line) -> String {
     if let (Some(used), Some(remaining)) = (line.used, line.remaining) {
         html += &format!("<p><strong>{used}</strong> used, {remaining} left</p>");
         html += &bar(&line.policy, used.to_f64(), capacity(line));
+    } else if let Some(used) = line.used {
+        html += &format!("<p><strong>{used}</strong> used</p>");
     }
     if let Some(overage) = line.overage.filter(|overage| !overage.is_zero()) {
         html += &match line.overage_limit {
@@ -141,11 +143,8 @@ fn state(line: &Line) -> (&'static str, Option<String>) {
         let is_near = used.to_f64() >= NEARLY_FULL * capacity(line);
         return if is_near { ("near", Some("Close to the limit.".into())) } else { ("", None) };
     }
-    let has_overage_left = match line.overage_limit {
-        Some(OverageLimit::UpTo(cap)) => line.overage.unwrap_or_default().to_f64() < cap.to_f64(),
-        Some(OverageLimit::Unlimited) => true,
-        None => false,
-    };
+    let has_overage_left =
+        line.overage_limit.is_some() && !line.overage_remaining.is_some_and(Figure::is_zero);
     if has_overage_left {
         ("near", Some("Further use counts as overage.".into()))
     } else {
@@ -160,6 +159,7 @@ fn bar(label: &str, used: f64, of: f64) -> String {
 }
 
 fn dates(line: &Line) -> Option<String> {
+    let time = |text| time(text, line.time_zone.as_deref());
     let end = time(line.resets_at.as_deref()?)?;
     Some(match line.period_start.as_deref().and_then(time) {
         Some(start) => format!("Period: {start} to {end}"),
@@ -167,9 +167,10 @@ fn dates(line: &Line) -> Option<String> {
     })
 }
 
-/// Takes a time in RFC 3339.
-fn time(text: &str) -> Option<String> {
+/// Takes a time in RFC 3339, and shows it in the policy's time zone.
+fn time(text: &str, zone: Option<&str>) -> Option<String> {
     let time: jiff::Timestamp = text.parse().ok()?;
     let form = if time.as_second() % 60 == 0 { "%-d %b %Y, %H:%M" } else { "%-d %b %Y, %H:%M:%S" };
-    Some(format!(r#"<time datetime="{time}">{} UTC</time>"#, time.strftime(form)))
+    let local = time_zones::of(zone).to_datetime(time).strftime(form);
+    Some(format!(r#"<time datetime="{time}">{local} {}</time>"#, escaped(zone.unwrap_or("UTC"))))
 }

@@ -12,14 +12,14 @@ use levee::config::{Action, Share};
 use levee::request::key::Part;
 use levee::wire::report::UsageQuestion;
 use levee::wire::{CounterResult, Credential, Failure, Hit, Item, ItemResult, Principal, Purpose};
-use levee::{Algorithm, Policy, Rule, Timestamp, Units};
+use levee::{Algorithm, LimitStatus, Policy, Rule, Timestamp, Units};
 pub use overage::OverageLimit;
 pub use page::{allowance, counted_thing, unit};
 pub use rows::{Month, UsageRow};
 use serde::{Deserialize, Serialize};
 
 use crate::backend::Backend;
-use crate::engine::ledger::Ledger;
+use crate::engine::ledger::{Ledger, Period};
 use crate::engine::store::Key;
 use crate::{Figure, Rules, StoreError};
 
@@ -40,6 +40,12 @@ pub struct UsageQuery {
     who: Who,
     /// The account's ledgers, once they have been read.
     ledgers: Result<Vec<(Key, Ledger)>, StoreError>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Admitted {
+    pub used: Units,
+    pub overage: Units,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -72,12 +78,18 @@ pub struct Line {
     pub period_start: Option<String>,
     pub reset_seconds: Option<u64>,
     pub resets_at: Option<String>,
+    /// The zone whose midnight starts a period, if that is not UTC.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time_zone: Option<String>,
     pub blocked_seconds: Option<u64>,
-    /// The part of `used` that is past the limit, if the caller may go past it.
+    /// The part of `used` that is billed as overage, if the caller may go past it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub overage: Option<Figure>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub overage_limit: Option<OverageLimit>,
+    /// What may still be used past the limit, if that has a cap.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overage_remaining: Option<Figure>,
     /// Why there are no figures, or that the policy is in shadow mode.
     pub note: Option<String>,
 }
@@ -142,15 +154,34 @@ impl UsageQuery {
         }
     }
 
-    /// What the ledger says that the policy's one counter has admitted since its period began or was reset.
-    fn admitted(&self, policy: &Policy, rule: Rule, now: Timestamp) -> Option<Units> {
-        if !policy.has_one_counter() || rule.algorithm != Algorithm::FixedWindow {
-            return None;
-        }
+    /// The account's open period under a policy, if it has used anything in that.
+    fn open_period(&self, policy: &Policy, now: Timestamp) -> Option<&Period> {
         let (_, ledger) = (self.ledgers.iter().flatten())
             .find(|(key, _)| *key == Ledger::key_under(policy, AccountId(key.subject)))?;
-        let open = ledger.periods(now).rfind(|period| period.contains(now))?;
-        Some(open.used() - open.forgiven())
+        ledger.periods(now).rfind(|period| period.contains(now))
+    }
+
+    /// What a counter has admitted in its window, and the part of that which is billed as overage.
+    pub(crate) fn admitted(
+        &self,
+        policy: &Policy,
+        rule: Rule,
+        status: LimitStatus,
+        now: Timestamp,
+    ) -> Admitted {
+        let counted = rule.capacity().saturating_sub(status.remaining) + status.overage.used;
+        let period = self.open_period(policy, now);
+        match period.filter(|_| rule.algorithm == Algorithm::FixedWindow) {
+            None => Admitted { used: counted, overage: status.overage.used },
+            Some(period) if policy.has_one_counter() => {
+                Admitted { used: period.used_of_limit(), overage: period.overage() }
+            }
+            // The ledger has only the sum of the account's counters.
+            Some(period) => Admitted {
+                used: counted.min(period.used_of_limit()),
+                overage: status.overage.used.min(period.overage()),
+            },
+        }
     }
 
     /// `None` if the store or the key directory did not respond.
@@ -238,10 +269,16 @@ impl UsageQuery {
         let has_own_unit =
             policy.counts_messages() || (policy.cost.body.is_some() && !policy.counts_money());
         // The counter was read a moment before `now`, so adding its reset would miss the period's end.
-        let is_fixed = rule.is_some_and(|rule| rule.algorithm == levee::Algorithm::FixedWindow);
+        let is_fixed = rule.is_some_and(|rule| rule.algorithm == Algorithm::FixedWindow);
+        // An unlimited account has no counter to read, so all that is known of it is in its ledger.
+        let unlimited = self.open_period(policy, now).filter(|_| rule.is_none());
         let period = status
             .filter(|status| is_fixed && status.blocked_for.is_none())
-            .map(|status| status.window.around(now));
+            .map(|status| status.window.around(now))
+            .or(unlimited.map(|period| period.start()..period.end()));
+        let admitted =
+            rule.zip(status).map(|(rule, status)| self.admitted(policy, rule, status, now));
+        let overage = status.map(|status| status.overage).filter(|overage| overage.cap > 0);
         let figure = |units| Figure::new(units, policy.denomination());
         Line {
             policy: policy.name.clone(),
@@ -252,10 +289,10 @@ impl UsageQuery {
             is_money: policy.counts_money(),
             unit: has_own_unit.then(|| unit(policy).into()),
             window: rule.filter(|rule| !rule.holds_permits()).map(|rule| rule.window.to_string()),
-            used: rule.zip(status).map(|(rule, status)| {
-                let counted = rule.capacity().saturating_sub(status.remaining);
-                figure(self.admitted(policy, rule, now).unwrap_or(counted + status.overage.used))
-            }),
+            used: admitted
+                .map(|admitted| admitted.used)
+                .or(unlimited.map(Period::used))
+                .map(figure),
             remaining: status.map(|status| figure(status.remaining)),
             period_start: period.as_ref().and_then(|period| rfc_3339(period.start)),
             reset_seconds: reset.map(|reset| reset.whole_seconds()),
@@ -263,12 +300,12 @@ impl UsageQuery {
                 .map(|period| period.end)
                 .or(reset.map(|reset| now + reset))
                 .and_then(rfc_3339),
+            time_zone: policy.time_zone.as_deref().map(String::from),
             blocked_seconds: counter_result
                 .and_then(|counter_result| counter_result.offences?.0.blocked_for)
                 .map(|left| left.whole_seconds()),
-            overage: status
-                .filter(|status| status.overage.cap > 0)
-                .map(|status| figure(status.overage.used)),
+            overage: overage.and(admitted).map(|admitted| figure(admitted.overage)),
+            overage_remaining: overage.and_then(|overage| overage.remaining()).map(figure),
             overage_limit: rule.and_then(|rule| OverageLimit::of(&rule, policy)),
             note,
         }

@@ -41,7 +41,7 @@ pub struct Options {
     /// Trust this PEM certificate authority for an https:// admin port [default: the system's]
     #[arg(long, global = true, value_name = "FILE")]
     admin_ca: Option<PathBuf>,
-    /// Print one JSON object
+    /// Print JSON
     #[arg(long, global = true)]
     json: bool,
 }

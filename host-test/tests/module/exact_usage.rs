@@ -64,3 +64,15 @@ fn leases_that_end_during_an_outage_are_billed_afterwards() {
     assert_eq!(charged(&mut fleet, "pro"), 3_000);
     assert_eq!(shown(&mut fleet), (3_000, 997_000));
 }
+
+#[test]
+fn a_killed_proxy_s_leases_are_not_shown_as_used_under_a_limit_for_each_key() {
+    let mut fleet = quota(&format!(r#"{MONTHLY}, "key": "api_key""#));
+    send(&mut fleet, 2_100);
+    fleet.crash_proxy(0);
+    fleet.crash_proxy(1);
+    fleet.advance(seconds(20));
+    let (used, remaining) = shown(&mut fleet);
+    assert!(remaining < 1_000_000 - 2_100, "no lease was lost");
+    assert!((2_100 - 2 * RATE..=2_100).contains(&used), "{used}");
+}

@@ -121,3 +121,28 @@ fn busy_workers_mark_exactly_the_requests_past_the_limit() {
     assert!(proxy.limiter_calls() < 3_000, "{} calls", proxy.limiter_calls());
     assert_eq!(charged(&mut proxy, "pro"), 3_500);
 }
+
+#[test]
+fn after_a_downgrade_the_page_shows_the_overage_that_is_billed() {
+    let mut proxy = fleet(quota(USAGE, r#""limit": 10, "overage": 8"#));
+    assert_eq!(outcomes(&mut proxy, 9, &with_key("pro")), ".".repeat(9));
+    proxy.advance(seconds(5));
+    proxy.reload(quota(USAGE, r#""limit": 3, "overage": 8"#)).unwrap();
+    assert_eq!(outcomes(&mut proxy, 3, &with_key("pro")), "oox");
+    assert_eq!(usage(&mut proxy, "pro"), json!([11, 0, 2, 8]));
+    assert_eq!(proxy.billed("acme", "quota")[0].overage(), 2);
+    let page = proxy.send(Request::get("/usage").key("pro").header("accept", "text/html")).body;
+    assert!(page.contains("requests are refused"), "{page}");
+}
+
+#[test]
+fn an_unlimited_account_sees_its_use_which_a_later_limit_does_not_count() {
+    let unlimited = format!(r#"{USAGE} "overrides": {{"acme": {{"quota": "unlimited"}}}},"#);
+    let mut proxy = fleet(quota(&unlimited, r#""limit": 5, "overage": 8"#));
+    assert_eq!(outcomes(&mut proxy, 30, &with_key("pro")), ".".repeat(30));
+    proxy.advance(seconds(5));
+    assert_eq!(usage(&mut proxy, "pro"), json!([30, null, null, null]));
+    proxy.reload(quota(USAGE, r#""limit": 5, "overage": 8"#)).unwrap();
+    assert_eq!(outcomes(&mut proxy, 2, &with_key("pro")), "..");
+    assert_eq!(usage(&mut proxy, "pro"), json!([2, 3, 0, 8]));
+}

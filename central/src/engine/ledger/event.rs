@@ -90,8 +90,6 @@ fn is_newly_reached(threshold: u8, before: Option<&Period>, after: &Period) -> b
 }
 
 fn reaches(period: &Period, threshold: u8, limit: Option<Units>) -> bool {
-    let since_reset = u128::from(period.used() - period.forgiven());
-    limit.is_some_and(|limit| {
-        limit > 0 && since_reset * 100 >= u128::from(limit) * u128::from(threshold)
-    })
+    let used = u128::from(period.used_of_limit());
+    limit.is_some_and(|limit| limit > 0 && used * 100 >= u128::from(limit) * u128::from(threshold))
 }

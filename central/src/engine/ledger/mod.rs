@@ -196,7 +196,8 @@ impl Ledger {
         let (spending, at) = match posting.entry {
             Entry::Nothing => {
                 let open = self.periods.last_mut().filter(|last| last.contains(posting.now));
-                return open.map_or(Changed::Nothing, |open| open.follow(rule));
+                // The limit stays, because a look may only have guessed the account's tier.
+                return open.map_or(Changed::Nothing, |open| open.follow_end(rule));
             }
             Entry::Reset => {
                 let open = self.periods.iter_mut().rfind(|period| period.contains(posting.now));

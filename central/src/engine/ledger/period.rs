@@ -36,6 +36,8 @@ pub struct Figures {
     /// What the account's counter would hold if only postings had changed it. Whatever it holds beyond
     /// that was charged by a replica of 0.1.0.
     counted: i64,
+    /// The part of `used` since the last reset that was spent while the account had no limit.
+    unlimited: i64,
 }
 
 impl Period {
@@ -88,11 +90,18 @@ impl Period {
         self.forgiven.min(self.used())
     }
 
+    /// The part of [`used`](Period::used) that is taken from the limit. What came before the last reset,
+    /// or while the account was unlimited, is not.
+    pub fn used_of_limit(&self) -> Units {
+        let unlimited = self.figures.unlimited.try_into().unwrap_or(0);
+        (self.used() - self.forgiven()).saturating_sub(unlimited)
+    }
+
     /// What was used above the limit since the last reset. A unit that was within the limit when it was
     /// spent is never overage, as when a plan is downgraded or each of several keys has the limit.
     pub fn overage(&self) -> Units {
         let Some(limit) = self.limit else { return 0 };
-        let above_limit = (self.used() - self.forgiven()).saturating_sub(limit);
+        let above_limit = self.used_of_limit().saturating_sub(limit);
         above_limit.min(self.figures.past_limit.try_into().unwrap_or(0))
     }
 
@@ -117,19 +126,32 @@ impl Period {
         figures.used = figures.used.saturating_add(spending.units);
         figures.past_limit = figures.past_limit.saturating_add(spending.past_limit);
         figures.counted = figures.counted.saturating_add(spending.counted);
+        figures.unlimited = figures.unlimited.saturating_add(spending.unlimited);
     }
 
     pub(super) fn forgive(&mut self) {
         self.forgiven = self.used();
-        (self.figures.past_limit, self.figures.counted) = (0, 0);
+        self.figures = Figures { used: self.figures.used, ..Figures::default() };
     }
 
     /// Gives an open period the end and the limit that its account has now.
     pub(super) fn follow(&mut self, rule: &PeriodRule) -> Changed {
-        if (self.end, self.limit) == (rule.current.end, rule.limit) {
+        let changed = self.follow_end(rule);
+        if self.limit == rule.limit {
+            return changed;
+        }
+        self.limit = rule.limit;
+        Changed::More
+    }
+
+    pub(super) fn follow_end(&mut self, rule: &PeriodRule) -> Changed {
+        // A new counter of the account does not know that a change of billing day has lengthened the period.
+        let is_unaware =
+            rule.is_billing_month && rule.current.start < self.start && rule.current.end < self.end;
+        if is_unaware || self.end == rule.current.end {
             return Changed::Nothing;
         }
-        (self.end, self.limit) = (rule.current.end, rule.limit);
+        self.end = rule.current.end;
         Changed::More
     }
 }

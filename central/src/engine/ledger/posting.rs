@@ -38,6 +38,7 @@ pub struct PeriodRule {
     pub current: Range<Timestamp>,
     /// The window in which the units were spent. It differs from `current` only for late usage.
     pub earlier: Range<Timestamp>,
+    pub is_billing_month: bool,
     pub time_zone: TimeZone,
     /// `None` if the account is unlimited.
     pub limit: Option<Units>,
@@ -60,6 +61,8 @@ pub struct Spending {
     pub past_limit: i64,
     /// How much the counter's own count of the current window has changed.
     pub counted: i64,
+    /// How many of them were spent while the account had no limit.
+    pub unlimited: i64,
 }
 
 /// The units that a counter has been charged in the current window.
@@ -73,7 +76,12 @@ pub enum Earlier {
 impl Spending {
     pub fn within_limit(units: Units) -> Spending {
         let units = i64::try_from(units).unwrap_or(i64::MAX);
-        Spending { units, past_limit: 0, counted: units }
+        Spending { units, past_limit: 0, counted: units, unlimited: 0 }
+    }
+
+    /// The account's own counter does not change, and nothing is past a limit.
+    pub fn without_limit(units: i64) -> Spending {
+        Spending { units, past_limit: 0, counted: 0, unlimited: units }
     }
 }
 
@@ -89,6 +97,7 @@ impl Posting {
                 own.units = own.units.saturating_add(more.units);
                 own.past_limit = own.past_limit.saturating_add(more.past_limit);
                 own.counted = own.counted.saturating_add(more.counted);
+                own.unlimited = own.unlimited.saturating_add(more.unlimited);
                 true
             }
             _ => false,

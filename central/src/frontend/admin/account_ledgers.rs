@@ -90,6 +90,7 @@ impl Service {
         query: &UsageQuery,
         ledgers: &AccountLedgers,
         only: Option<&str>,
+        now: Timestamp,
     ) -> Result<Vec<CounterLine>, (u16, String)> {
         let policies = query.rules.written_policies();
         let mut hits = Vec::new();
@@ -116,7 +117,7 @@ impl Service {
                 let placed = query.rules.place(hit, item, result.identity);
                 let Some((counter, placed)) = counter.zip(placed) else { continue };
                 let (policy, rule) = (placed.policy, placed.counter.rule);
-                let used = rule.capacity().saturating_sub(counter.status.remaining);
+                let used = query.admitted(policy, rule, counter.status, now).used;
                 let blocked_for = counter.offences.and_then(|(offences, _)| offences.blocked_for);
                 // Where the account's tier is not known, each tier's item finds the same counter.
                 if (used == 0 && blocked_for.is_none())

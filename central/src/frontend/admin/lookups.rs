@@ -90,7 +90,7 @@ impl Service {
         }
         let ledgers = self.ledgers_of(account).await?;
         self.statement(&mut query).await?;
-        self.listed_counters(&query, &ledgers, only).await?;
+        self.listed_counters(&query, &ledgers, only, self.now()).await?;
         // Proxies would clear what they count under other policies too. Under a central policy they need
         // no announcement, because they remember a refusal for only a second.
         if only.is_none() {
@@ -146,7 +146,7 @@ impl Service {
             Some(account) => self.ledgers_of(account).await?,
             None => AccountLedgers::default(),
         };
-        let counters = self.listed_counters(&query, &ledgers, None).await?;
+        let counters = self.listed_counters(&query, &ledgers, None, self.now()).await?;
         let (name, now) = (account.map(|account| self.account_name(account)), self.now());
         let summary = self.limiter().traffic(now);
         for line in &mut statement.limits {
