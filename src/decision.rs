@@ -73,6 +73,14 @@ impl Assessment {
         Assessment { action, wait, penalty, write: Write::Nothing }
     }
 
+    /// The same during a pause that has this long left. The client has done nothing wrong.
+    #[must_use]
+    pub fn paused(self, left: Millis) -> Assessment {
+        let penalty =
+            if self.penalty == PenaltyState::Liable { PenaltyState::Immune } else { self.penalty };
+        Assessment { wait: self.wait.max(Some(left)), penalty, ..self }
+    }
+
     /// Whether the request is over the limit, or its client is blocked.
     pub fn is_exceeded(&self) -> bool {
         self.wait.is_some() || matches!(self.penalty, PenaltyState::Blocked(_))

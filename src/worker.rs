@@ -8,10 +8,10 @@ use alloc::collections::VecDeque;
 use alloc::rc::Rc;
 use core::hash::BuildHasherDefault;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use rustc_hash::FxHasher;
 
-use crate::admission::Queue;
+use crate::admission::{FairQueues, Queue};
 use crate::client::{Call, CallError, CallId, CentralClient, SideCall, SideCalls};
 use crate::config::{self, Config};
 pub use crate::exchange::Step;
@@ -104,6 +104,8 @@ pub struct Worker<S: CounterStore> {
     /// How often permits are looked at for renewal, if there can be any.
     renewal_interval: Option<Millis>,
     renewed_at: Timestamp,
+    /// Whether a policy needs to know when each request's body ends.
+    times_origin: bool,
     /// The resets that the limiter last announced, which have been carried out.
     resets: Vec<Reset>,
     /// `None` if the worker fetches no live rules.
@@ -129,7 +131,11 @@ impl<S: CounterStore> Worker<S> {
             .chain(config.connections.concurrent);
         let renewal_age =
             rules.filter(|rule| rule.holds_permits()).map(|rule| rule.renewal_age()).min();
+        let times_origin = config.policies.iter().any(config::Policy::is_adaptive);
+        // An adaptive limit takes permits back from long polls when it looks at them.
+        let longest_interval = if times_origin { Millis::SECOND } else { Millis(u64::MAX) };
         let mut worker = Worker {
+            times_origin,
             feed,
             intake: Intake::new(&config),
             sockets: Sockets::new(Rc::clone(&config), setup.random),
@@ -138,7 +144,7 @@ impl<S: CounterStore> Worker<S> {
             actions: VecDeque::new(),
             has_just_ticked: false,
             reserved_headers: reserved_headers(&config),
-            renewal_interval: renewal_age.map(|age| Millis(age.0 / 4)),
+            renewal_interval: renewal_age.map(|age| Millis(age.0 / 4).min(longest_interval)),
             renewed_at: Timestamp::default(),
             resets: Vec::new(),
             context: Context {
@@ -146,6 +152,9 @@ impl<S: CounterStore> Worker<S> {
                 client: CentralClient::new(&config, file, setup.random),
                 side_calls: SideCalls::default(),
                 queue: Queue::default(),
+                fair_queues: FairQueues::new(setup.random),
+                uploads: HashSet::default(),
+                last_stand_in: setup.random,
                 bodies: HeldBodies::new(setup.is_transient),
                 llm_calls: HashMap::default(),
                 telemetry,
@@ -273,14 +282,18 @@ impl<S: CounterStore> Worker<S> {
         stream: &impl Stream,
         clock: impl FnOnce() -> Timestamp,
     ) -> Step {
-        let known = match event {
+        let mut known = match event {
             Event::Connection | Event::RequestHeaders => None,
             _ => self.take(id),
         };
-        if needs_time(event, stream, known.as_ref()) {
+        let ends_upload = self.times_origin && self.follow_upload(id, event, stream);
+        if ends_upload || needs_time(event, stream, known.as_ref()) {
             self.context.now = clock();
         }
         let context = &mut self.context;
+        if let Some(exchange) = known.as_mut().filter(|_| ends_upload) {
+            exchange.end_upload(id, context);
+        }
         if event == Event::RequestBody
             && let Some(call) = context.llm_call(id)
         {
@@ -327,6 +340,19 @@ impl<S: CounterStore> Worker<S> {
         step
     }
 
+    /// Returns whether the event is the end of a request's body.
+    fn follow_upload(&mut self, id: StreamId, event: Event, stream: &impl Stream) -> bool {
+        match event {
+            Event::RequestHeaders if !stream.is_end() => {
+                self.context.uploads.insert(id);
+                false
+            }
+            Event::RequestBody if stream.is_end() => self.context.uploads.remove(&id),
+            Event::RequestTrailers => self.context.uploads.remove(&id),
+            _ => false,
+        }
+    }
+
     /// Takes the body of the limiter's response to a call, or the reason that there is none.
     pub fn handle_reply(&mut self, call: CallId, reply: Result<&[u8], CallError>, now: Timestamp) {
         self.context.now = now;
@@ -359,8 +385,9 @@ impl<S: CounterStore> Worker<S> {
         client.handle_timeout(&mut around);
         self.apply_updates();
         while let Some(id) = self.context.queue.pop_due(now) {
-            self.change(id, |exchange, context| Some(exchange.take_turn(context)));
+            self.change(id, |exchange, context| Some(exchange.take_turn(id, context)));
         }
+        self.serve_fair_queues();
         self.flush_stats();
         let Context { telemetry, local, side_calls, .. } = &mut self.context;
         if let Some(report) = telemetry.handle_timeout(|| local.store().percent_used(now), now) {
@@ -369,6 +396,9 @@ impl<S: CounterStore> Worker<S> {
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
+        while let Some((id, verdict)) = self.context.fair_queues.poll_verdict() {
+            self.change(id, |exchange, context| Some(exchange.take_verdict(id, verdict, context)));
+        }
         let Context { local, client, side_calls, telemetry, bodies, now, .. } = &mut self.context;
         let is_tick = core::mem::take(&mut self.has_just_ticked);
         if let Some(call) =
@@ -395,12 +425,13 @@ impl<S: CounterStore> Worker<S> {
 
     /// When [`handle_timeout`](Worker::handle_timeout) is next needed, if at all.
     pub fn poll_timeout(&self) -> Option<Timestamp> {
-        let Context { client, queue, bodies, telemetry, now, .. } = &self.context;
+        let Context { client, queue, fair_queues, bodies, telemetry, now, .. } = &self.context;
         let renewal = self.renewal_interval.filter(|_| !self.exchanges.is_empty());
         let waits = [
             telemetry.next_timeout(),
             client.next_timeout(*now),
             queue.next_timeout(*now),
+            fair_queues.next_timeout(*now),
             bodies.next_timeout(),
             self.sockets.next_timeout(*now),
             renewal,
@@ -469,7 +500,7 @@ impl<S: CounterStore> Worker<S> {
             if self.sockets.has_round(id) {
                 self.sockets.update(id, update, &mut self.context);
             } else {
-                self.change(id, |exchange, context| exchange.update(update, context));
+                self.change(id, |exchange, context| exchange.update(id, update, context));
             }
         }
     }
@@ -550,6 +581,19 @@ impl<S: CounterStore> Worker<S> {
         }
     }
 
+    fn serve_fair_queues(&mut self) {
+        let Context { fair_queues, local, telemetry, now, .. } = &mut self.context;
+        fair_queues.handle_timeout(local, *now);
+        for (policy, limit, is_overloaded) in fair_queues.take_changed_limits() {
+            telemetry.observe_adaptive_limit(policy, limit, is_overloaded);
+        }
+        while let Some(id) = self.context.fair_queues.poll_review(self.context.now) {
+            if let Some(exchange) = self.exchanges.get_mut(&id) {
+                exchange.renew_permits(id, &mut self.context);
+            }
+        }
+    }
+
     fn renew_permits(&mut self) {
         let now = self.context.now;
         if self.renewal_interval.is_some_and(|interval| !self.renewed_at.is_within(interval, now)) {
@@ -597,8 +641,13 @@ impl<S: CounterStore> Worker<S> {
         if let Some(exchange) = exchange {
             self.context.ready_requests += usize::from(exchange.is_ready());
             self.exchanges.insert(id, exchange);
-        } else if self.context.has_llm_call(id) {
+            return;
+        }
+        if self.context.has_llm_call(id) {
             self.context.end_llm_call(id);
+        }
+        if self.times_origin {
+            self.context.uploads.remove(&id);
         }
     }
 }

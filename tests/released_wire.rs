@@ -51,25 +51,13 @@ fn a_call_with_every_kind_of_principal_and_purpose_is_unchanged() {
         Purpose::Reset,
     ];
     let hits = vec![
+        Hit { cost: 1, ..Hit::without_cost(0, None) },
         Hit {
-            policy: 0,
-            parts: None,
-            is_unverified: false,
-            cost: 1,
-            want: 0,
-            holding: None,
-            account_check: Default::default(),
-            optional: 0,
-        },
-        Hit {
-            policy: 300,
-            parts: Some([0x70; 16]),
             is_unverified: true,
             cost: 70_000,
             want: 16,
             holding: Some(5),
-            account_check: Default::default(),
-            optional: 0,
+            ..Hit::without_cost(300, Some([0x70; 16]))
         },
     ];
     let item = |(purpose, principal)| Item { principal, purpose, request: 7, hits: hits.clone() };
@@ -105,6 +93,7 @@ fn an_answer_with_every_kind_of_result_is_unchanged() {
         receipt: Some(RECEIPT),
         lease: Some((64, Millis(1_000))),
         offences: None,
+        usual: None,
     };
     let blocked = |action| CounterResult {
         status: LimitStatus {
@@ -118,6 +107,7 @@ fn an_answer_with_every_kind_of_result_is_unchanged() {
         receipt: None,
         lease: None,
         offences: Some((Offences { count: 2, blocked_for: Some(Millis(5_000)) }, true)),
+        usual: None,
     };
     let decision = |account, access, counters| {
         let identity = Identity { account, access };
@@ -153,6 +143,7 @@ fn reports_resets_and_questions_about_usage_are_unchanged() {
         stats: vec![("denied".into(), 3)],
         samples: [Kind::Refused, Kind::Shadow, Kind::Tagged, Kind::Busy].map(sample).into(),
         table_percent: 12,
+        adaptive: Vec::new(),
         breakdown: None,
     };
     check("report", &report);

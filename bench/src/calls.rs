@@ -33,16 +33,7 @@ impl Caller {
             },
             purpose: Purpose::Decide,
             request: 0,
-            hits: vec![Hit {
-                policy: 0,
-                parts: None,
-                is_unverified: false,
-                cost: 1,
-                want: 0,
-                holding: None,
-                account_check: Default::default(),
-                optional: 0,
-            }],
+            hits: vec![Hit { cost: 1, ..Hit::without_cost(0, None) }],
         };
         let call: Call = Call {
             digest: self.digest,
@@ -52,6 +43,7 @@ impl Caller {
             items: keys.map(item).collect(),
             grace: wire::GRACE,
             optional_units: Vec::new(),
+            values: Vec::new(),
             terms: Vec::new(),
         };
         let request =

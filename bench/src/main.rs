@@ -1,6 +1,7 @@
 //! `make bench`: Levee beside its peers, on two cores. docs/performance.md gives the method.
 
 mod abuse;
+mod adaptation;
 mod admin;
 mod bodies;
 mod calls;
@@ -12,6 +13,7 @@ mod load;
 mod machine;
 mod memory;
 mod mixed;
+mod overload;
 mod plans;
 mod proxy;
 mod replay;
@@ -56,6 +58,10 @@ enum Suite {
     Contention,
     Memory,
     Abuse,
+    Adaptation,
+    Overload,
+    StormsInHarness,
+    StormsInEnvoy,
     Handshakes,
     Plans,
     Mixed,
@@ -91,6 +97,10 @@ fn main() {
             Suite::Admin => admin::run(),
             Suite::Memory => memory::run(),
             Suite::Abuse => abuse::run(rounds),
+            Suite::Adaptation => adaptation::run(rounds),
+            Suite::Overload => overload::run(),
+            Suite::StormsInHarness => overload::run_cases_in_harness(),
+            Suite::StormsInEnvoy => overload::run_cases_in_envoy(),
             Suite::Handshakes => handshakes::run(rounds),
             Suite::Plans => plans::run(rounds, rls.zip(rls_pid)),
             Suite::Mixed => mixed::run(rounds),

@@ -42,7 +42,7 @@ impl Proxy {
         let config = json!({"admin": {"address": socket(admin)}, "static_resources": {"listeners": listeners, "clusters": clusters}});
         let file = tempfile::NamedTempFile::with_suffix(".json").unwrap();
         std::fs::write(&file, config.to_string()).unwrap();
-        machine::pin_to_all(&[machine::ENVOY_CORE, machine::LOAD_CORE][..workers]);
+        machine::pin_to_all(&[machine::ENVOY_CORE, machine::LOAD_CORE][..workers.min(2)]);
         let envoy = Envoy::start(Path::new("."), file.path(), admin, workers);
         machine::pin_to(machine::LOAD_CORE);
         Proxy { envoy, listeners: addresses, _origin: origin }

@@ -22,6 +22,8 @@ const POLICIES: &str = r#"{"policies": [
     {"name": "permits", "scope": "central", "key": "header:x-id", "limit": 10, "ttl": "1h", "algorithm": "concurrency"},
     {"name": "strike", "scope": "central", "key": "header:x-id", "limit": 1, "window": "1s", "penalty": ["1h"]},
     {"name": "shadow", "scope": "central", "key": "header:x-id", "limit": 1, "window": "month", "mode": "shadow"},
+    {"name": "earned", "scope": "central", "key": "header:x-id", "limit": 10, "window": "1m", "algorithm": "fixed_window",
+     "reputation": {"max_limit": 100, "memory": "10m"}},
     {"name": "global", "scope": "central", "key": "global", "limit": 1000, "window": "month"},
     {"name": "quota", "tier": "*", "limit": 1000, "window": "month"},
     {"name": "joined", "tier": "*", "key": ["account", "header:x-id"], "limit": 10, "window": "month"}]}"#;
@@ -71,14 +73,11 @@ impl Rig {
             };
             let credential = client.account.map_or(Credential::None, account);
             let hit = Hit {
-                policy: policy.unwrap(),
-                parts: client.id.map(|id| AccountId::of(&id.to_le_bytes()).0),
-                is_unverified: false,
                 cost,
-                want: 0,
-                holding: None,
-                account_check: Default::default(),
-                optional: 0,
+                ..Hit::without_cost(
+                    policy.unwrap(),
+                    client.id.map(|id| AccountId::of(&id.to_le_bytes()).0),
+                )
             };
             Item {
                 principal: Principal { credential, address: None },
@@ -114,7 +113,8 @@ impl Rig {
     }
 
     fn evictions(&self) -> [u64; 2] {
-        Pool::ALL.map(|pool| self.limiter.backend().budget().evictions(pool))
+        [Pool::Anonymous, Pool::Accounts]
+            .map(|pool| self.limiter.backend().budget().evictions(pool))
     }
 }
 
@@ -267,4 +267,20 @@ fn a_store_of_format_2_opens_whole_and_with_its_pools() {
     assert_eq!(clients.map(|client| rig.remaining(client)), [999, 9, 9, 0, 10]);
     rig.spray(anonymous("header", 0), 1_000..31_000, 2);
     assert_eq!(clients.map(|client| rig.remaining(client)), [999, 9, 10, 0, 10]);
+}
+
+#[test]
+fn a_spray_that_lasts_several_windows_erases_no_history() {
+    let (mut rig, regular) = (Rig::in_memory(), anonymous("earned", 0));
+    for _ in 0..40 {
+        rig.charge(regular, 8);
+        rig.now = rig.now + Millis::MINUTE;
+    }
+    assert_eq!(rig.charge(regular, 8).limit, 23);
+    for ids in [1_000..31_000, 25_000..55_000] {
+        rig.spray(regular, ids, 10);
+        rig.now = rig.now + Millis::MINUTE;
+    }
+    assert!(rig.limiter.backend().budget().evictions(Pool::Histories) > 40_000);
+    assert_eq!(rig.charge(regular, 8).limit, 23);
 }

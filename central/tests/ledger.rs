@@ -378,3 +378,12 @@ fn a_refund_reaches_the_bill_of_an_account_that_has_become_unlimited() {
     send(&limiter, Purpose::Refund(receipt), 15, JANUARY);
     assert_eq!(used(&limiter), [45]);
 }
+
+#[test]
+fn overage_outlasts_a_time_without_a_limit() {
+    let limiter = in_memory(QUOTA);
+    send(&limiter, Purpose::Charge(Millis::ZERO), 150, JANUARY);
+    limiter.reload(config(&QUOTA.replace("100", r#""unlimited""#)));
+    send(&limiter, Purpose::Charge(Millis::ZERO), 300, JANUARY);
+    assert_eq!(periods(&limiter, "quota", |one| (one.used(), one.overage())), [(450, 50)]);
+}

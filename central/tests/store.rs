@@ -27,16 +27,7 @@ fn open(folder: &Path) -> Result<Limiter, StoreError> {
 fn item(number: u32, cost: u64) -> Item {
     let account =
         Account { id: AccountId::of(number.to_string().as_bytes()), tier: TierId::of(b"pro") };
-    let hit = |policy| Hit {
-        policy,
-        parts: None,
-        is_unverified: false,
-        cost,
-        want: 0,
-        holding: None,
-        account_check: Default::default(),
-        optional: 0,
-    };
+    let hit = |policy| Hit { cost, ..Hit::without_cost(policy, None) };
     Item {
         principal: Principal { credential: Credential::Account(account), address: None },
         purpose: Purpose::Decide,

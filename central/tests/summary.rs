@@ -95,6 +95,7 @@ fn reports_that_never_repeat_a_name_do_not_grow_the_summary_without_end() {
             stats: Vec::new(),
             samples: Vec::new(),
             table_percent: 0,
+            adaptive: Vec::new(),
             breakdown: None,
         };
         summary.take_report(report, NOW);
@@ -114,6 +115,7 @@ fn report(proxy: u64, allowed: u64, breakdown: Option<Breakdown>) -> Report {
         stats: Vec::new(),
         samples: Vec::new(),
         table_percent: 0,
+        adaptive: Vec::new(),
         breakdown,
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
+use levee::algorithm::MAX_PERMITS;
 use levee::config::CallerList;
 use levee::config::Central;
 use levee::config::Count;
@@ -15,6 +16,7 @@ use levee::response::{OVERAGE_HEADER, TAG_HEADER};
 use levee::{Algorithm, Config, Policy, Rule, Window};
 use levee_central::usage::OverageLimit;
 
+use crate::describe_adaptation::describe_adaptation;
 use crate::describe_cost;
 use crate::terminal::counted;
 
@@ -47,6 +49,7 @@ pub fn describe_policy(policy: &Policy, config: &Config) -> Vec<String> {
     }
     sentences.extend(describe_cost::describe(policy, config));
     sentences.extend(describe_cost::describe_max_body(policy, config));
+    sentences.extend(describe_adaptation(policy, config));
     sentences.extend(describe_consequences(policy, config));
     sentences.extend(describe_refusals(policy));
     sentences
@@ -147,6 +150,12 @@ fn coverage(policy: &Policy) -> String {
 
 fn allowance(policy: &Policy, rule: &Rule, unit: &str) -> String {
     let Rule { limit, window, .. } = rule;
+    if policy.is_adaptive() {
+        let ceiling = if *limit < MAX_PERMITS { format!(", up to {limit}") } else { String::new() };
+        return format!(
+            "Admits as many requests in flight as the origin can take{ceiling}, and sheds the rest with 503 (adaptive)."
+        );
+    }
     let time_zone = policy.time_zone.as_deref();
     let words = match (rule.algorithm, window) {
         _ if rule.ceiling() == 0 => return "Refuses them all.".into(),
@@ -183,7 +192,7 @@ fn allowance(policy: &Policy, rule: &Rule, unit: &str) -> String {
     format!("Admits {amount} {words} ({}).", rule.algorithm.name())
 }
 
-fn subject(key: &Key, config: &Config) -> String {
+pub fn subject(key: &Key, config: &Config) -> String {
     let address = match key.prefixes.ipv4 {
         32 => format!("address (IPv6 by /{})", key.prefixes.ipv6),
         bits => format!("network (IPv4 by /{bits}, IPv6 by /{})", key.prefixes.ipv6),

@@ -12,13 +12,15 @@ use crate::conditions;
 use crate::describe::counted_statuses;
 use crate::describe_cost;
 
-/// Shadows, tags and policies that have ended refuse nobody, and a denial is no limit, so they are left out.
+/// Shadows, tags and policies that have ended refuse nobody, and a denial or an adaptive limit is no allowance, so they are left out.
 pub fn to_markdown(config: &Config) -> String {
     let policies: Vec<&Policy> = config
         .policies
         .iter()
         .filter(|policy| policy.enforced != Share::NONE && policy.action == Action::Refuse)
-        .filter(|policy| !policy.denies() && !policy.has_ended(conditions::now()))
+        .filter(|policy| {
+            !policy.denies() && !policy.is_adaptive() && !policy.has_ended(conditions::now())
+        })
         .collect();
     let mut named = BTreeSet::new();
     let plans = policies
@@ -67,6 +69,18 @@ fn row(plan: &str, policy: &Policy) -> String {
         .chain(describe_cost::published(policy).or_else(|| {
             (policy.cost.default != 1).then(|| format!("a {each} costs {}", policy.cost.default))
         }))
+        .chain(
+            policy
+                .distinct
+                .iter()
+                .flat_map(|value| &value.parts)
+                .map(|part| format!("counts each different {part} once")),
+        )
+        .chain(
+            policy
+                .reputation
+                .map(|reputation| format!("grows with steady use, up to {}", reputation.max_limit)),
+        )
         .chain(prices)
         .chain(
             policy.cost.response_header.as_ref().map(|_| "the cost depends on the answer".into()),

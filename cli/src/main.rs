@@ -8,6 +8,7 @@ mod check;
 mod conditions;
 mod cost;
 mod describe;
+mod describe_adaptation;
 mod describe_cost;
 mod endpoint;
 mod envoy;

@@ -84,6 +84,8 @@ pub fn measure(config: &Config, traffic: &mut Traffic) -> Result<Vec<Vec<Peak>>>
         .map(|(policy, is_testable)| {
             let is_measurable = !policy.needs_caller
                 && !policy.reads_body()
+                && policy.distinct.is_none()
+                && policy.reputation.is_none()
                 && policy.settlement == levee::config::Settlement::AtOnce
                 && *is_testable;
             let rule = policy.rule().filter(|rule| is_measurable && rule.limit > 0)?;

@@ -40,16 +40,7 @@ fn decide(limiter: &Limiter, now: Timestamp) {
         principal: Principal { credential: Credential::Account(account), address: None },
         purpose: Purpose::Decide,
         request: 0,
-        hits: vec![Hit {
-            policy,
-            parts: None,
-            is_unverified: false,
-            cost: 1,
-            want: 9,
-            holding: None,
-            account_check: Default::default(),
-            optional: 0,
-        }],
+        hits: vec![Hit { cost: 1, want: 9, ..Hit::without_cost(policy, None) }],
     };
     let (query, items): (_, Vec<Item>) = (
         limiter.usage_query(Who::Account(account.id, None), Purpose::Look),

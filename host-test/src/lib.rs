@@ -30,6 +30,7 @@ mod host;
 mod limiter;
 mod message;
 mod network;
+mod origin;
 mod setup;
 
 pub use harness::{Harness, Socket, Ticket};
@@ -38,6 +39,7 @@ pub use levee_central::Figure;
 pub use levee_central::summary::overview::Overview;
 pub use message::{Chunk, Received, Request, Response};
 pub use network::Outage;
+pub use origin::OriginQueue;
 pub use setup::{Rejected, Setup};
 
 /// `levee.wasm`, as built from this source.

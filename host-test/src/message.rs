@@ -276,6 +276,8 @@ pub struct Response {
     pub received: Option<Received>,
     /// How long the filter held the request.
     pub delay: Duration,
+    /// How long the response's headers took to come, that delay included.
+    pub latency: Duration,
     /// The policy that refused: the filter state `wasm.levee.policy`.
     pub policy: Option<String>,
     /// Who was refused: the filter state `wasm.levee.client`.

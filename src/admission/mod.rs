@@ -1,5 +1,13 @@
-//! Where admitted requests wait before they go on to the origin.
+//! Where admitted requests wait before they go on to the origin: for their turn in a paced queue, or for a permit.
 
+mod adaptive;
+mod backlog;
+mod fair_queues;
+mod permit;
 mod queue;
+mod shares;
 
+pub(crate) use adaptive::Fate;
+pub(crate) use fair_queues::{FairQueues, Verdict};
+pub(crate) use permit::{Permit, Ticket};
 pub(crate) use queue::Queue;

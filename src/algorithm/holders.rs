@@ -8,7 +8,7 @@ use crate::{Millis, Timestamp};
 
 /// The requests that hold a concurrency counter's permits. Each holder has a number, so a call that
 /// takes, renews or frees a permit can be repeated safely. This has no fixed size, so only the central
-/// limiter keeps one.
+/// limiter keeps one. It also keeps the values of `count.distinct` so, each as the holder of one unit.
 #[derive(Clone, Debug, Default)]
 pub struct Holders {
     /// Maps each holder to its permits, and to when it last took or renewed them.
@@ -20,6 +20,10 @@ pub struct Holders {
 impl Holders {
     pub fn entries(&self) -> impl Iterator<Item = (u64, u32, Timestamp)> {
         self.by_number.iter().map(|(holder, (permits, at))| (*holder, *permits, *at))
+    }
+
+    pub fn contains(&self, holder: u64) -> bool {
+        self.by_number.contains_key(&holder)
     }
 
     /// Frees the permits that have not been renewed for a `ttl`, which is the rule's window.

@@ -8,8 +8,10 @@ mod concurrency;
 mod fixed_window;
 mod holders;
 mod overage;
+mod pause;
 mod penalty;
 mod period;
+mod reputation;
 mod sliding_counter;
 mod sliding_log;
 mod token_bucket;
@@ -25,8 +27,10 @@ use token_bucket::TokenBucket;
 
 use crate::{Millis, Timestamp};
 pub use overage::Overage;
+pub use pause::{Obedience, Pause};
 pub use penalty::{Offences, Penalty};
 pub use period::{Cadence, Period, date_of};
+pub use reputation::{History, MAX_REPUTATION_LIMIT, Reputation};
 pub use window::Window;
 
 /// The number type of limits and costs. A request costs one unit unless its policy sets a cost.
@@ -298,6 +302,13 @@ impl Meter {
     #[must_use]
     pub fn charge_as_of(mut self, units: Units, spent_at: Timestamp) -> Meter {
         self.usage.amount = arithmetic!(self.rule, charged(self.usage, units, spent_at));
+        self
+    }
+
+    /// Moves a queue's next free turn back by `time`.
+    #[must_use]
+    pub fn postponed(mut self, time: Millis) -> Meter {
+        self.usage.amount = self.usage.amount.saturating_add(time.times(self.rule.limit).0);
         self
     }
 

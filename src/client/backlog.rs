@@ -251,7 +251,9 @@ impl Backlog {
         if !is_kept {
             return;
         }
-        if matches!(item.purpose, Purpose::Charge(_)) {
+        // A value cannot be added to a sum, so it is sent again as it is.
+        if matches!(item.purpose, Purpose::Charge(_)) && item.hits.iter().all(|hit| hit.value == 0)
+        {
             for hit in &item.hits {
                 let counter = CounterRef::of(item.principal, hit);
                 if let Some(rule) = rule_of(&self.config, &self.own_rules, &counter) {

@@ -231,6 +231,9 @@ impl Cache {
                 let newer_from = if is_refund { sent_at + Millis(1) } else { sent_at };
                 let local_counter = around.local.counter(policy, rule, owner);
                 mirror(around.local, local_counter, counter, sent_at, newer_from, now);
+                if hit.value != 0 && counter.receipt.is_some() {
+                    around.local.mirror_value(local_counter, hit.value, !is_refund, now);
+                }
             }
         }
     }
@@ -246,8 +249,10 @@ impl Cache {
     ) {
         let is_blocked =
             counter.offences.is_some_and(|(offences, _)| offences.blocked_for.is_some());
+        // A counter of distinct values that refuses a new one still admits those that it has.
         if let Some(wait) = counter.status.wait
             && is_lasting(policy, is_blocked)
+            && (is_blocked || policy.distinct.is_none())
         {
             let refusal = Refusal { cost: hit.cost, status: counter.whole_status(), heard_at: now };
             self.refusals.insert(key, refusal, sent_at, wait, now);

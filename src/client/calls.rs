@@ -5,7 +5,7 @@ use super::protocol::Form;
 use crate::config::Central;
 use crate::prelude::*;
 use crate::time::{Millis, Timestamp};
-use crate::wire::{Item, MAX_ITEMS, Purpose};
+use crate::wire::{Item, MAX_ITEMS};
 
 /// The calls of each kind that a worker waits for at once. Late ones do not count.
 const MAX_AWAITED_CALLS: usize = 4;
@@ -156,7 +156,7 @@ impl Calls {
     /// The items whose requests still wait for their call.
     pub fn awaited_requests(&self) -> impl Iterator<Item = &Item> {
         let items = self.awaited(CallKind::Charges).flat_map(|entry| &entry.call.items);
-        items.filter(|item| item.purpose == Purpose::Decide)
+        items.filter(|item| item.purpose.is_awaited())
     }
 
     pub fn open(&mut self, call: OpenCall, now: Timestamp) -> CallId {

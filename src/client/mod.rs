@@ -43,7 +43,7 @@ use crate::request::StreamId;
 use crate::telemetry::{Stat, Stats};
 use crate::terms::Terms;
 use crate::time::{Millis, TICK, Timestamp};
-use crate::wire::{Credential, Failure, Item, ItemResult, MAX_ITEMS, Note, Purpose};
+use crate::wire::{Credential, Failure, Item, ItemResult, MAX_ITEMS, Note};
 
 /// With [`MAX_ITEMS`], this keeps a call far below the limiter's cap on its size.
 const MAX_HITS_PER_CALL: usize = 16_384;
@@ -354,7 +354,7 @@ impl CentralClient {
         while let Some(open) = self.calls.next_late() {
             let kind = open.kind;
             self.backlog.repeat_releases(&open.items, &open.dates);
-            let requests = open.items.iter().filter(|item| item.purpose == Purpose::Decide);
+            let requests = open.items.iter().filter(|item| item.purpose.is_awaited());
             self.updates.extend(
                 requests.map(|item| (StreamId(item.request), Update::Undecided(Cause::Late))),
             );
@@ -393,8 +393,7 @@ impl CentralClient {
         is_late: bool,
         around: &mut Surroundings<impl CounterStore>,
     ) {
-        let requests =
-            open.items.extract_if(.., |item| item.purpose == Purpose::Decide && !is_late);
+        let requests = open.items.extract_if(.., |item| item.purpose.is_awaited() && !is_late);
         for item in requests.collect::<Vec<_>>().into_iter().rev() {
             self.waiting.push_front(item);
         }
@@ -466,7 +465,7 @@ impl CentralClient {
             self.cache.learn(&item, &reply, (open.sent_at, open.form), around);
             if open.kind == CallKind::Probe {
                 self.take_lookup(&item, reply, is_late);
-            } else if item.purpose != Purpose::Decide {
+            } else if !item.purpose.is_awaited() {
                 let date = dates.next();
                 let is_repeated_already = is_late && item.frees_permits();
                 if let (Err(failure), Some(date)) = (reply.result, date)

@@ -125,7 +125,12 @@ impl Protocol {
             items,
             grace: if form.has_additions { wire::GRACE } else { Millis::ZERO },
             optional_units: if form.has_additions {
-                wire::optional_units(items)
+                wire::of_hits(items, |hit| hit.optional)
+            } else {
+                Vec::new()
+            },
+            values: if form.has_additions {
+                wire::of_hits(items, |hit| hit.value)
             } else {
                 Vec::new()
             },
@@ -215,7 +220,14 @@ impl Protocol {
             let action =
                 policy.action_for(&policy.subject(hit.parts, account, item.principal.address));
             let status = status.limit_status(hit.policy, action, &policy.shape()?)?;
-            Some(CounterResult { status, amount: None, receipt: None, lease: None, offences: None })
+            Some(CounterResult {
+                status,
+                amount: None,
+                receipt: None,
+                lease: None,
+                offences: None,
+                usual: None,
+            })
         });
         let identity = Identity { account, ..Identity::default() };
         ItemResult { identity, is_guess: false, counters: counter.into_iter().collect() }

@@ -7,7 +7,7 @@ use crate::config::Cost;
 use crate::prelude::*;
 use crate::{Algorithm, Rule, grpc_status};
 
-pub const COUNT_FIELDS: &[&str] = &["status", "grpc_status", "reserve"];
+pub const COUNT_FIELDS: &[&str] = &["status", "grpc_status", "reserve", "distinct"];
 const MAX_STATUSES: usize = 500;
 const LOWEST_ERROR_STATUS: u16 = 400;
 
@@ -78,6 +78,13 @@ impl fmt::Display for StatusPattern {
 
 pub fn count(policy: &Object, rule: Option<Rule>, cost: Option<&Cost>) -> Option<Option<Count>> {
     let Some(node) = policy.get("count") else { return Some(None) };
+    let fields = node.object(COUNT_FIELDS)?;
+    if fields.get("distinct").is_some()
+        && fields.get("status").or(fields.get("grpc_status")).is_none()
+    {
+        fields.useless("reserve", "without \"status\" every request counts at once");
+        return Some(None);
+    }
     let algorithm = rule.map(|rule| rule.algorithm);
     if algorithm == Some(Algorithm::LeakyBucket) {
         node.reject(
@@ -90,7 +97,6 @@ pub fn count(policy: &Object, rule: Option<Rule>, cost: Option<&Cost>) -> Option
     } else if cost.is_some_and(|cost| cost.llm().is_some()) {
         node.reject("cannot work with \"llm\", as both say what an answer costs");
     }
-    let fields = node.object(COUNT_FIELDS)?;
     let grpc_statuses =
         fields.optional("grpc_status", vec![], |list| list.nonempty_list(MAX_STATUSES, grpc_code));
     let read_statuses = |list: Node| list.nonempty_list(MAX_STATUSES, status_pattern);

@@ -27,6 +27,8 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
         "disconnects",
         "way to learn that a client has left. In Workers, set the compatibility flag enable_request_signal",
     );
+    const UPTIME: (&str, &str) =
+        ("uptime", "proxies that last long enough to learn an origin's limit");
     const TRAILERS: (&str, &str) =
         ("trailers", "way to read trailers, which \"grpc_status\" needs");
 
@@ -50,6 +52,11 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
     {
         reject(&fields, "algorithm", policy.queues(), QUEUES);
         reject(&fields, "algorithm", policy.queues() || policy.holds_permits(), DISCONNECTS);
+        reject(&fields, "max_wait", policy.fair_queue.is_some(), QUEUES);
+        for lacking in [QUEUES, ANSWERS, UPTIME] {
+            reject(&fields, "algorithm", policy.is_adaptive(), lacking);
+        }
+        reject(&fields, "obey_retry_after", policy.obedience.is_some(), ANSWERS);
         reject(&fields, "cost", policy.cost.llm().is_some(), DISCONNECTS);
         let is_in_header = |part: &Part| match part {
             Part::ApiKey => config.api_key.iter().any(|source| source.header().is_some()),
@@ -60,7 +67,8 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
             ("when", policy.when.iter().flat_map(Condition::parts).collect()),
             ("unless", policy.unless.iter().flat_map(Condition::parts).collect()),
         ];
-        for (field, parts) in readers {
+        let further = policy.further_key().map(|(field, key)| (field, key.parts.iter().collect()));
+        for (field, parts) in readers.into_iter().chain(further) {
             reject(&fields, field, parts.iter().any(|part| matches!(part, Part::Claim(_))), CLAIMS);
             reject(&fields, field, parts.contains(&&Part::ClientCert), CERTIFICATES);
             reject(&fields, field, parts.into_iter().any(is_in_header), HEADERS);
@@ -74,7 +82,7 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
         }
         reject(&fields, "unit", policy.counts_messages(), WEBSOCKETS);
         reject(&fields, "advertise", policy.advertise, HEADERS);
-        reject(&fields, "count", true, ANSWERS);
+        reject(&fields, "count", policy.count.is_some(), ANSWERS);
         reject(&fields, "count", policy.counts_grpc_statuses(), TRAILERS);
         reject(&fields, "cost", policy.cost.response_header.is_some(), ANSWERS);
         let field = match fields.get("tier") {

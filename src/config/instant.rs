@@ -12,6 +12,21 @@ pub fn parse(text: &str) -> Result<Timestamp, &'static str> {
     Ok(Timestamp(u64::try_from(milliseconds).unwrap_or(0)))
 }
 
+/// Reads a date of HTTP in any of its three forms, such as `Sun, 06 Nov 1994 08:49:37 GMT`.
+pub fn parse_http_date(text: &str) -> Option<Timestamp> {
+    const MONTHS: [&str; 12] =
+        ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"];
+    let words = text.split([' ', ',', '-']);
+    let is_named = |month: &&str| words.clone().any(|word| word.eq_ignore_ascii_case(month));
+    let month = MONTHS.iter().position(is_named)? + 1;
+    let time = words.clone().find(|word| word.contains(':'))?;
+    // The day comes before the year in every form, and one form has only two digits of the year.
+    let mut numbers = words.filter_map(|word| word.parse::<u16>().ok());
+    let (day, year) = (numbers.next()?, numbers.next()?);
+    let year = if year < 100 { 2_000 + year } else { year };
+    parse(&alloc::format!("{year:04}-{month:02}-{day:02}T{time}Z")).ok()
+}
+
 fn since_epoch(text: &str) -> Option<i64> {
     let (date, rest) = text.split_once(['T', 't', ' '])?;
     let (time, zone) = rest.split_at_checked(rest.find(['Z', 'z', '+', '-'])?)?;

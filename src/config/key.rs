@@ -3,6 +3,7 @@
 
 use super::fault::{quoted, suggestion};
 use super::json::{Node, Object};
+use super::{distinct, fair_queue};
 use crate::prelude::*;
 use crate::request::address::Prefixes;
 use crate::request::authorization;
@@ -31,23 +32,14 @@ const KINDS: [&str; 13] = [
 
 /// `routes` is `None` if they have a fault of their own.
 pub fn key(policy: &Object, routes: Option<&[Pattern]>) -> Option<Key> {
-    let default = if policy.get("tier").is_some() { Part::Account } else { Part::Ip };
-    let parts = policy.optional("key", vec![default], |list| {
-        let mut parts = list.nonempty_list(MAX_PARTS, |node| {
-            node.parsed(|text| {
-                let part = part(text)?;
-                check_routes(&part, routes).map(|()| part)
-            })
-        })?;
-        sort(&mut parts);
-        parts.dedup();
-        if parts.len() > 1 && parts.contains(&Part::Global) {
-            return list.fault(
-                "cannot join \"global\", which is one counter for everybody, with other parts",
-            );
-        }
-        Some(parts)
-    });
+    let default = if fair_queue::is_adaptive(policy) {
+        Part::Global
+    } else if policy.get("tier").is_some() {
+        Part::Account
+    } else {
+        Part::Ip
+    };
+    let parts = policy.optional("key", vec![default], |list| parts(list, routes));
     let default = Prefixes::default();
     let length = |field, default: u8, max| {
         if parts.as_deref() == Some(&[Part::Global]) {
@@ -59,19 +51,64 @@ pub fn key(policy: &Object, routes: Option<&[Pattern]>) -> Option<Key> {
         (length("ipv4_prefix", default.ipv4, 32), length("ipv6_prefix", default.ipv6, 128));
     let ignores_case = ignores_case(policy, parts.as_deref());
     let parts = parts?;
-    let path_reader = if parts.iter().any(Part::is_in_path) {
-        PathReader::new(routes.unwrap_or_default())
-    } else {
-        PathReader::default()
-    };
+    let path_reader = path_reader(&parts, routes);
     let prefixes = Prefixes { ipv4: ipv4?, ipv6: ipv6? };
     let ignores_case = ignores_case?;
     let keeps_case_in_body = !ignores_case && policy.get("ignore_case").is_some();
     Some(Key { parts, prefixes, ignores_case, keeps_case_in_body, path_reader })
 }
 
+/// Reads parts that a policy uses beside its key, as in `fair_by`.
+pub fn further_key(policy: &Object, list: Node, routes: Option<&[Pattern]>) -> Option<Key> {
+    let parts = parts(list, routes)?;
+    if parts.iter().any(|part| matches!(part, Part::Global | Part::Connection)) {
+        return list.fault(
+            "must name something in which requests differ, such as \"ip\" or \"header:x-user\"",
+        );
+    }
+    Some(with_parts(policy, parts, routes))
+}
+
+/// The policy's `ignore_case` holds for them too. Its prefixes do not, so that a key can be a network
+/// whose addresses are told apart.
+pub fn with_parts(policy: &Object, parts: Vec<Part>, routes: Option<&[Pattern]>) -> Key {
+    let ignores_case = policy.get("ignore_case").and_then(Node::as_boolean);
+    Key {
+        path_reader: path_reader(&parts, routes),
+        parts,
+        prefixes: Prefixes::default(),
+        ignores_case: ignores_case == Some(true),
+        keeps_case_in_body: ignores_case == Some(false),
+    }
+}
+
+fn parts(list: Node, routes: Option<&[Pattern]>) -> Option<Vec<Part>> {
+    let mut parts = list.nonempty_list(MAX_PARTS, |node| {
+        node.parsed(|text| {
+            let part = part(text)?;
+            check_routes(&part, routes).map(|()| part)
+        })
+    })?;
+    sort(&mut parts);
+    parts.dedup();
+    if parts.len() > 1 && parts.contains(&Part::Global) {
+        return list
+            .fault("cannot join \"global\", which is one counter for everybody, with other parts");
+    }
+    Some(parts)
+}
+
+fn path_reader(parts: &[Part], routes: Option<&[Pattern]>) -> PathReader {
+    if parts.iter().any(Part::is_in_path) {
+        PathReader::new(routes.unwrap_or_default())
+    } else {
+        PathReader::default()
+    }
+}
+
 fn ignores_case(policy: &Object, parts: Option<&[Part]>) -> Option<bool> {
-    if let Some(parts) = parts {
+    let has_further_key = distinct::written(policy).or(policy.get("fair_by")).is_some();
+    if let Some(parts) = parts.filter(|_| !has_further_key) {
         let looks_up_keys = policy.get("tier").is_some() || parts.contains(&Part::Account);
         let is_free_text = |part: &Part| match part {
             Part::Ip | Part::Account | Part::Global | Part::Connection => false,

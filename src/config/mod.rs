@@ -8,10 +8,12 @@ mod callers;
 mod condition;
 mod connections;
 mod count;
+mod distinct;
 pub mod duration;
+mod fair_queue;
 mod fault;
 mod hosts;
-mod instant;
+pub(crate) mod instant;
 pub mod json;
 mod key;
 mod matching;
@@ -25,6 +27,7 @@ mod plans;
 mod policy;
 mod policy_entry;
 mod queues;
+mod reputation;
 mod rls;
 mod rule;
 mod template;
@@ -33,6 +36,7 @@ mod unit;
 pub use body_cost::{BodyCost, LlmCost};
 pub use calendar::ZoneCheck;
 pub use callers::{CallerList, network};
+pub use fair_queue::FairQueue;
 pub use fault::{Fault, Faults, quoted, suggestion};
 use json::{Node, Object};
 
@@ -82,7 +86,7 @@ const FILE_FIELDS: &[&str] = &[
 const TABLE_FIELDS: &[&str] = &["slots", "name"];
 
 /// The fields of each kind of object, for holding the schema and the manual to the parser.
-pub const FIELDS: [(&str, &[&str]); 13] = [
+pub const FIELDS: [(&str, &[&str]); 14] = [
     ("file", FILE_FIELDS),
     ("policy", policy_entry::POLICY_FIELDS),
     ("cost", matching::COST_FIELDS),
@@ -95,6 +99,7 @@ pub const FIELDS: [(&str, &[&str]); 13] = [
     ("identity", plan_fields::IDENTITY_FIELDS),
     ("central", plan_fields::CENTRAL_FIELDS),
     ("count", count::COUNT_FIELDS),
+    ("reputation", reputation::REPUTATION_FIELDS),
     ("connections", abuse::CONNECTIONS_FIELDS),
 ];
 
@@ -198,7 +203,7 @@ fn read(file: &Object, lacks: &str, check_zone: ZoneCheck) -> Option<Config> {
         policies.iter().filter_map(|policy| policy.cost.response_header.clone()).collect();
     sort(&mut cost_headers);
     cost_headers.dedup();
-    let config = Config {
+    let mut config = Config {
         cost_headers,
         policies,
         client_ip: client_ip?,
@@ -220,6 +225,7 @@ fn read(file: &Object, lacks: &str, check_zone: ZoneCheck) -> Option<Config> {
         digest: file.node.digest(),
         notes: vec![],
     };
+    fair_queue::settle_tenants(file, &mut config);
     reject_unused_fields(file, &config);
     calendar::reject_unusable(file, &config, check_zone);
     plan_fields::reject_unchecked_api_keys(file, &config);

@@ -44,6 +44,7 @@ pub fn reject_mixed_units(list: Node, policies: &[Policy]) {
         let unit = match policy.cost.llm() {
             Some(_) if policy.counts_money() => "money",
             Some(_) => "tokens",
+            None if policy.distinct.is_some() => "distinct values",
             None => "requests",
         };
         let first = *first_units.entry(&policy.name).or_insert(unit);
@@ -90,6 +91,7 @@ pub fn derived(policy: &Object, routes: &[Pattern], tiers: &Tiers, limit: Limit)
     Some(match rule {
         None if matches!(limit, Limit::Deny) => name + "-deny",
         None => name + "-unlimited",
+        Some(_) if super::fair_queue::is_adaptive(policy) => name + "-adaptive",
         Some(rule) if rule.holds_permits() => name + "-concurrency",
         Some(rule) => format!("{name}-{}", rule.window),
     })

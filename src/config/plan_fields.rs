@@ -7,7 +7,7 @@ use super::fault::{quoted, suggestion};
 use super::json::{Node, Object};
 use super::overrides::{Override, Overrides};
 use super::policy_entry::POLICY_FIELDS;
-use super::{duration, key, rule};
+use super::{duration, fair_queue, key, rule};
 use crate::account::{AccountId, TierId};
 use crate::config::{Central, IdentityClaims, Plans, Tiers};
 use crate::config::{OnFailure, Scope};
@@ -41,9 +41,9 @@ pub fn tiers(policy: &Object) -> Option<Tiers> {
 
 /// `None` inside is the scope `proxy`.
 pub fn scope(policy: &Object) -> Option<Scope> {
-    let has_tier = policy.get("tier").is_some();
+    let is_plan = policy.get("tier").is_some() && !fair_queue::is_adaptive(policy);
     let is_central = policy
-        .optional("scope", has_tier, |node| node.choice(&[("proxy", false), ("central", true)]));
+        .optional("scope", is_plan, |node| node.choice(&[("proxy", false), ("central", true)]));
     let on_failure = policy.optional("on_failure", OnFailure::Local, |node| {
         node.choice(&[
             ("local", OnFailure::Local),

@@ -4,8 +4,8 @@ use core::net::IpAddr;
 
 use super::name;
 use crate::account::{Account, AccountId, Subject, subject_hash};
-use crate::algorithm::Penalty;
-use crate::config::{Body, BodyCost, Condition, Count, LlmCost, Tiers};
+use crate::algorithm::{Obedience, Penalty, Reputation};
+use crate::config::{Body, BodyCost, Condition, Count, FairQueue, LlmCost, Tiers};
 use crate::hash::stable_hash;
 use crate::prelude::*;
 use crate::request::body::llm::Measure;
@@ -42,7 +42,12 @@ pub struct Policy {
     pub time_zone: Option<String>,
     pub cost: Cost,
     pub count: Option<Count>,
+    /// The part whose different values are counted, in place of requests.
+    pub distinct: Option<Key>,
     pub penalty: Option<Penalty>,
+    pub fair_queue: Option<FairQueue>,
+    pub obedience: Option<Obedience>,
+    pub reputation: Option<Reputation>,
     /// What happens to a request that is over the limit, if its key is among those in `enforced`.
     pub action: Action,
     pub settlement: Settlement,
@@ -77,7 +82,8 @@ pub enum AccountCheck {
 pub enum Stage {
     /// By the proxy, as soon as the request's headers arrive.
     Arrival,
-    /// By the proxy, once it knows who the caller is. Messages are always decided so.
+    /// By the proxy, once it knows who the caller is. So is any policy that needs more
+    /// than one counter, or that counts messages.
     Identified,
     /// By the central limiter.
     Central,
@@ -246,7 +252,11 @@ impl Policy {
             time_zone: None,
             cost: Cost::flat(1),
             count: None,
+            distinct: None,
             penalty: None,
+            fair_queue: None,
+            obedience: None,
+            reputation: None,
             action: Action::Refuse,
             settlement: Settlement::AtOnce,
             enforced: Share::ALL,
@@ -279,12 +289,34 @@ impl Policy {
         self.when.iter().chain(&self.unless)
     }
 
-    /// The parts of a request that its key and its conditions name.
-    pub fn parts(&self) -> impl Iterator<Item = &Part> {
-        self.key.parts.iter().chain(self.conditions().flat_map(Condition::parts))
+    pub fn is_adaptive(&self) -> bool {
+        self.fair_queue.as_ref().is_some_and(|queue| queue.is_adaptive)
     }
 
-    /// The fields of the body that its key and its conditions name.
+    /// The identity of something that is stored beside each of its counters.
+    pub fn identity_for(&self, purpose: &str) -> u64 {
+        stable_hash(&[&self.identity.to_le_bytes(), purpose.as_bytes()])
+    }
+
+    /// The parts that it reads beside those of its key, with the field that names them.
+    pub fn further_key(&self) -> Option<(&'static str, &Key)> {
+        let tenant = self.fair_queue.as_ref().map(|queue| ("fair_by", &queue.fair_by));
+        self.distinct.as_ref().map(|value| ("count", value)).or(tenant)
+    }
+
+    /// The key by which logs name whom it refuses. Where all share one counter, its tenants say more.
+    pub fn key_of_clients(&self) -> &Key {
+        let queue = self.fair_queue.as_ref().filter(|_| self.key.parts == [Part::Global]);
+        queue.map_or(&self.key, |queue| &queue.fair_by)
+    }
+
+    /// The parts of a request that it names in any field.
+    pub fn parts(&self) -> impl Iterator<Item = &Part> {
+        let further = self.further_key().map_or(&[][..], |(_, key)| &key.parts);
+        self.key.parts.iter().chain(further).chain(self.conditions().flat_map(Condition::parts))
+    }
+
+    /// The fields of the body that it names.
     pub fn body_fields(&self) -> impl Iterator<Item = &FieldName> {
         self.parts().filter_map(|part| match part {
             Part::Body(name) => Some(name),
@@ -328,7 +360,9 @@ impl Policy {
             ("unless", reads(&self.unless)),
             ("cost", self.cost.body.is_some()),
         ];
-        fields.into_iter().find(|(_, reads)| *reads).map(|(field, _)| field)
+        let further =
+            self.further_key().map(|(field, key)| (field, key.parts.iter().any(Part::is_in_body)));
+        fields.into_iter().chain(further).find(|(_, reads)| *reads).map(|(field, _)| field)
     }
 
     pub fn is_decided_on_arrival(&self) -> bool {
@@ -347,8 +381,14 @@ impl Policy {
             "when"
         } else if self.unless.as_ref().is_some_and(Condition::names_account) {
             "unless"
-        } else {
+        } else if self.key.parts.contains(&Part::Account) {
             "key"
+        } else {
+            match &self.fair_queue {
+                Some(queue) if !queue.priority.is_empty() => "priority",
+                Some(queue) if !queue.weights.is_empty() => "weights",
+                _ => self.further_key().map_or("key", |(field, _)| field),
+            }
         }
     }
 
@@ -374,7 +414,11 @@ impl Policy {
     pub fn stage(&self) -> Stage {
         if self.is_central() {
             Stage::Central
-        } else if self.needs_caller || self.counts_messages() {
+        } else if self.needs_caller
+            || self.counts_messages()
+            || self.further_key().is_some()
+            || self.obedience.is_some()
+        {
             Stage::Identified
         } else {
             Stage::Arrival
@@ -383,8 +427,7 @@ impl Policy {
 
     /// Whether it cannot be applied to a request whose path is unknown.
     pub fn needs_path(&self) -> bool {
-        let mut conditions = self.conditions().flat_map(Condition::parts);
-        !self.routes.is_empty() || self.key.reads_path() || conditions.any(Part::is_in_path)
+        !self.routes.is_empty() || self.parts().any(Part::is_in_path)
     }
 
     pub fn counts_grpc_statuses(&self) -> bool {
@@ -401,6 +444,12 @@ impl Policy {
 
     /// The field that needs more than RLS's one call, if any does.
     pub fn beyond_rls(&self) -> Option<&'static str> {
+        if self.obedience.is_some() {
+            return Some("obey_retry_after");
+        }
+        if self.distinct.is_some() {
+            return Some("count");
+        }
         let field = match &self.count {
             Some(_) => "count",
             None if self.cost.response_header.is_some() || self.cost.llm().is_some() => "cost",
@@ -437,15 +486,17 @@ impl Policy {
     }
 
     /// Whether the limiter should learn afterwards what a request cost that it did not decide. Permits
-    /// and places in a queue are of no account once their time has passed.
+    /// and places in a queue are of no account once their time has passed, and values cannot be added up.
     pub fn is_charged_later(&self) -> bool {
-        self.is_central() && !self.holds_permits() && !self.queues()
+        self.is_central() && !self.holds_permits() && !self.queues() && self.distinct.is_none()
     }
 
     /// Whether a worker may spend units that the limiter debited ahead.
     pub fn allows_leases(&self) -> bool {
         matches!(self.scope, Scope::Central { is_strict: false, .. })
             && self.settlement == Settlement::AtOnce
+            && self.distinct.is_none()
+            && self.obedience.is_none()
             && self.shape().is_some_and(|rule| rule.algorithm != Algorithm::SlidingLog)
     }
 
@@ -463,7 +514,10 @@ impl Policy {
     /// Whether the limiter keeps each account's periods under it, for `levee export usage`.
     pub fn is_billed(&self) -> bool {
         let is_long = |rule: Rule| rule.window.length() >= Millis::DAY && !rule.holds_permits();
-        self.is_central() && self.counts_accounts() && self.shape().is_some_and(is_long)
+        self.is_central()
+            && self.counts_accounts()
+            && self.distinct.is_none()
+            && self.shape().is_some_and(is_long)
     }
 
     /// The rule under which an unlimited account's use is added up, if the policy is billed.

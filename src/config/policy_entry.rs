@@ -4,15 +4,15 @@ use super::json::{Node, Object};
 use super::matching::{self, MAX_ENTRIES};
 use super::name::{self, Names};
 use super::{
-    abuse, body, body_cost, calendar, condition, count, instant, key, plan_fields, rule, template,
-    unit,
+    abuse, body, body_cost, calendar, condition, count, distinct, duration, fair_queue, instant,
+    key, plan_fields, reputation, rule, template, unit,
 };
-use crate::algorithm::Penalty;
+use crate::algorithm::{Obedience, Pause, Penalty};
 use crate::config::{Action, Body, Condition, Limit, MAX_WILDCARDS, Scope, Settlement, Share};
 use crate::config::{Tiers, Unit};
 use crate::prelude::*;
 use crate::request::key::{Key, Part};
-use crate::{Algorithm, Policy};
+use crate::{Algorithm, Millis, Policy};
 
 const MAX_POLICIES: usize = 2_000;
 const MAX_DESCRIPTION_BYTES: usize = 1_024;
@@ -40,6 +40,12 @@ pub const POLICY_FIELDS: &[&str] = &[
     "burst",
     "overage",
     "ttl",
+    "max_wait",
+    "priority",
+    "fair_by",
+    "weights",
+    "obey_retry_after",
+    "reputation",
     "cost",
     "penalty",
     "count",
@@ -81,6 +87,8 @@ pub fn policies(list: Node) -> Option<Vec<Policy>> {
             body::require_route(&fields, policy);
             unit::reject_unfit_fields(&fields, policy);
             super::overage::reject_if_unfit(&fields, policy);
+            fair_queue::reject_if_unfit(&fields, policy);
+            distinct::reject_if_unfit(&fields, policy);
         })
     })?;
     super::queues::reject_overlaps(list, &policies);
@@ -134,10 +142,16 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
         matching::cost(fields, known_routes, except_routes.as_deref().unwrap_or_default(), shape);
     let blocks = abuse::blocks(fields, key.as_ref());
     let count = count::count(fields, shape, cost.as_ref());
+    let distinct = distinct::read(fields, routes.as_deref());
+    let fair_queue = fair_queue::read(fields, routes.as_deref());
+    let longest_pause = fields.optional("obey_retry_after", None, longest_pause);
     let action = abuse::action(fields, shape);
     let enforced = enforced(fields, key.as_ref());
     let unit = unit::unit(fields);
-    let is_plan = fields.get("tier").is_some() && !is_denial && unit == Some(Unit::Request);
+    let is_plan = fields.get("tier").is_some()
+        && !is_denial
+        && !fair_queue::is_adaptive(fields)
+        && unit == Some(Unit::Request);
     let advertise = fields.optional("advertise", is_plan, Node::boolean);
     let response = response(fields, action, limit);
     let name = match fields.get("name") {
@@ -151,7 +165,15 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
     let (cost, count) = (cost?, count?);
     let (when, unless) = (when?, unless?);
     let names_account = when.iter().chain(&unless).any(Condition::names_account);
-    Some(Policy {
+    let (distinct, fair_queue) = (distinct?, fair_queue?);
+    let counts_accounts = distinct.as_ref().is_some_and(|value| value.parts == [Part::Account]);
+    let shares_by_account =
+        fair_queue.as_ref().and_then(|queue| fair_queue::field_needing_caller(fields, queue));
+    let mut policy = Policy {
+        distinct,
+        fair_queue,
+        obedience: None,
+        reputation: None,
         settlement: Settlement::of(shape, &cost, count.as_ref()),
         penalty: blocks
             .map(|blocks| Penalty { blocks, identity: name::identity(&name, &key, "penalty", "") }),
@@ -165,7 +187,9 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
         hosts: hosts?,
         needs_caller: tiers != Tiers::Untiered
             || key.parts.contains(&Part::Account)
-            || names_account,
+            || names_account
+            || counts_accounts
+            || shares_by_account.is_some(),
         when,
         unless,
         until: until?,
@@ -180,7 +204,23 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
         advertise: advertise?,
         description: description?,
         response: response?,
-    })
+    };
+    if let Some(part) = policy.distinct.as_ref().and_then(|value| value.parts.first()) {
+        policy.identity = policy.identity_for(&format!("distinct {part}"));
+    }
+    policy.obedience =
+        longest_pause?.map(|longest| Obedience { longest, identity: policy.identity_for("pause") });
+    policy.reputation = reputation::read(fields, &policy)?;
+    Some(policy)
+}
+
+/// Reads `obey_retry_after`.
+fn longest_pause(node: Node) -> Option<Option<Millis>> {
+    match node.as_boolean() {
+        Some(is_obeyed) => Some(is_obeyed.then_some(Millis::HOUR)),
+        None if node.as_text().is_some() => duration::span(node, Pause::LONGEST).map(Some),
+        None => node.fault("must be true, or the longest pause, such as \"5m\""),
+    }
 }
 
 fn description(node: Node) -> Option<String> {

@@ -30,7 +30,8 @@ pub fn reject_unhonoured_fields(file: &Object, config: &Config) {
             reject(&fields, policy.field_needing_caller(), because);
         }
         if policy.is_central() {
-            for field in policy.beyond_rls().into_iter().chain(["penalty", "overage"]) {
+            for field in policy.beyond_rls().into_iter().chain(["penalty", "overage", "reputation"])
+            {
                 reject(
                     &fields,
                     field,

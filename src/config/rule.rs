@@ -3,7 +3,7 @@
 use core::num::NonZeroU64;
 
 use super::json::{Node, Object};
-use super::{Limit, body_cost, duration};
+use super::{Limit, body_cost, distinct, duration, fair_queue};
 use crate::algorithm::{MAX_NARROW_UNITS, MAX_PERMITS, MAX_UNITS, Overage};
 use crate::prelude::*;
 use crate::{Algorithm, Denomination, Millis, Rule, Units, Window};
@@ -18,6 +18,9 @@ const IDLE_TIMEOUT: Millis = Millis::MINUTE.times(5);
 const DEFAULT_TTL: Window = Window::Every(NonZeroU64::MIN.saturating_add(Millis::MINUTE.0 - 1));
 
 pub fn read(policy: &Object) -> Option<Limit> {
+    if fair_queue::is_adaptive(policy) {
+        return adaptive(policy);
+    }
     let denomination = body_cost::denomination(policy);
     let limit = policy.require("limit").and_then(|node| limit(node, denomination));
     let is_unlimited = limit == Some(None);
@@ -33,6 +36,9 @@ pub fn read(policy: &Object) -> Option<Limit> {
             "penalty",
             "count",
             "action",
+            "max_wait",
+            "obey_retry_after",
+            "reputation",
         ] {
             policy.useless(field, "the limit is \"unlimited\"");
         }
@@ -44,7 +50,9 @@ pub fn read(policy: &Object) -> Option<Limit> {
             return Some(Limit::Unlimited(None));
         }
     }
-    let names = Algorithm::ALL.map(|algorithm| (algorithm.name(), algorithm));
+    let mut names = Algorithm::ALL.map(|algorithm| (algorithm.name(), algorithm)).to_vec();
+    // It has been read above, and is here so that an error suggests it.
+    names.push(("adaptive", Algorithm::Concurrency));
     let written = policy.optional("algorithm", None, |node| node.choice(&names).map(Some));
     let window = if written == Some(Some(Algorithm::Concurrency)) {
         policy.useless("window", "\"concurrency\" counts requests in flight, and has a \"ttl\"");
@@ -58,7 +66,9 @@ pub fn read(policy: &Object) -> Option<Limit> {
     let algorithm = match written? {
         Some(algorithm) => algorithm,
         None if policy.get("burst").is_some() => Algorithm::TokenBucket,
-        None if policy.get("overage").is_some() => Algorithm::FixedWindow,
+        None if policy.get("overage").or(distinct::written(policy)).is_some() => {
+            Algorithm::FixedWindow
+        }
         // No other algorithm holds more than 4,294 of a currency, and a raise must not change the algorithm.
         None if denomination == Denomination::Money => Algorithm::FixedWindow,
         None if window?.length() >= Millis::DAY => Algorithm::FixedWindow,
@@ -92,6 +102,15 @@ pub fn read(policy: &Object) -> Option<Limit> {
             .note("lets a request wait over 5m; raise Envoy's stream_idle_timeout to match");
     }
     Some(if is_unlimited { Limit::Unlimited(Some(rule)) } else { Limit::Finite(rule) })
+}
+
+/// An adaptive limit counts permits, and `limit` is their ceiling.
+fn adaptive(policy: &Object) -> Option<Limit> {
+    for field in ["window", "burst", "overage", "ttl"] {
+        policy.useless(field, "\"adaptive\" finds by itself how many requests may be in flight");
+    }
+    let ceiling = policy.optional("limit", MAX_PERMITS, |node| node.wide_integer(1..=MAX_PERMITS));
+    Some(Limit::Finite(permits(ceiling?)))
 }
 
 /// Returns a concurrency rule with `limit` permits and the default `ttl`.

@@ -132,3 +132,12 @@ fn body_text(node: Node, placeholders: &[&str]) -> Option<String> {
         None => Some(body.into()),
     }
 }
+
+impl Body {
+    pub fn filled_in(&self, retry_after: &str, limit: &str, policy: &str) -> String {
+        self.text
+            .replace("{retry_after}", retry_after)
+            .replace("{limit}", limit)
+            .replace("{policy}", policy)
+    }
+}

@@ -30,7 +30,8 @@ pub fn reject_unfit_fields(fields: &Object, policy: &Policy) {
         "as a message is never in flight; to limit open sockets, leave \"unit\" out",
     );
     reject("algorithm", policy.queues(), "as messages are not queued; use \"token_bucket\"");
-    reject("count", true, "as a message has no response");
+    reject("count", true, "as a message has no response, and what it says is not read");
+    reject("obey_retry_after", true, "as a message has no response");
     reject("cost", policy.cost.response_header.is_some(), "as a message has no response");
     if let Some(field) = policy.field_reading_body() {
         reject(field, true, "as a handshake has no body, and what a message says is not read");

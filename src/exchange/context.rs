@@ -3,12 +3,12 @@
 use alloc::rc::Rc;
 use core::hash::BuildHasherDefault;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use rustc_hash::FxHasher;
 
 use super::HeldBodies;
 use super::llm_call::LlmCall;
-use crate::admission::Queue;
+use crate::admission::{FairQueues, Queue};
 use crate::client::{CentralClient, SideCalls, Surroundings};
 use crate::config::Config;
 use crate::local::{CounterStore, LocalLimiter};
@@ -23,6 +23,9 @@ pub(crate) struct Context<S: CounterStore> {
     pub client: CentralClient,
     pub side_calls: SideCalls,
     pub queue: Queue,
+    pub fair_queues: FairQueues,
+    /// Under a file with an adaptive limit, the requests whose bodies have not ended.
+    pub uploads: HashSet<StreamId, BuildHasherDefault<FxHasher>>,
     pub bodies: HeldBodies,
     pub llm_calls: HashMap<StreamId, LlmCall, BuildHasherDefault<FxHasher>>,
     pub telemetry: Telemetry,
@@ -30,6 +33,8 @@ pub(crate) struct Context<S: CounterStore> {
     pub ready_requests: usize,
     /// How many rounds of messages have been started.
     pub rounds: u32,
+    /// It starts at a random number, and grows with each request that lacks the value which a policy counts.
+    pub last_stand_in: u64,
     /// The time of the event that is being handled.
     pub now: Timestamp,
 }
@@ -44,6 +49,12 @@ impl<S: CounterStore> Context<S> {
     pub fn next_round_id(&mut self) -> StreamId {
         self.rounds = (self.rounds + 1) % (1 << 24);
         StreamId(u32::MAX - self.rounds)
+    }
+
+    /// A value for `count.distinct` that no other request has.
+    pub fn next_stand_in(&mut self) -> u64 {
+        self.last_stand_in = self.last_stand_in.wrapping_add(2);
+        self.last_stand_in | 1
     }
 
     pub fn has_llm_call(&self, id: StreamId) -> bool {

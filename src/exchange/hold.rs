@@ -6,15 +6,18 @@ use alloc::rc::Rc;
 
 use super::Context;
 use super::final_cost::Findings;
+use super::pause_watch::{PauseWatch, asked_pause};
+use crate::admission::{Fate, Permit, Ticket};
 use crate::algorithm::Units;
 use crate::client::{CentralPermit, Charged, Grant, Spent};
 use crate::config::{Config, Policy, Settlement};
 use crate::decision::LimitStatus;
 use crate::local::{CounterStore, LocalCharge};
 use crate::prelude::*;
-use crate::request::StreamId;
-use crate::telemetry::PolicyStat;
-use crate::wire::CounterRef;
+use crate::request::{Response, StreamId};
+use crate::telemetry::{PolicyStat, Stat};
+use crate::time::Millis;
+use crate::wire::{CounterRef, Purpose};
 
 pub(crate) enum Hold {
     Charge(Charge),
@@ -22,6 +25,11 @@ pub(crate) enum Hold {
     Lease(Grant),
     LocalPermit(LocalCharge),
     CentralPermit(CentralPermit, Units),
+    /// Permits that the request has yet to ask a fair queue for.
+    Ticket(Box<Ticket>),
+    /// Permits from a fair queue.
+    Permit(Box<Permit>),
+    PauseWatch(Box<PauseWatch>),
 }
 
 /// Units under one policy whose number is not final yet.
@@ -39,6 +47,8 @@ pub(crate) enum Place {
     Central(Charged),
     /// The proxy decided alone, and a call that is still running will tell what the limiter charged.
     Late(CounterRef),
+    /// At the limiter, for this value of `count.distinct`. It has a receipt only if this request added the value.
+    Value(Charged, u64),
 }
 
 /// How a request ends, short of a response from the origin.
@@ -53,6 +63,13 @@ pub(crate) enum Ending {
 pub(crate) struct Holds(Vec<Hold>);
 
 impl Hold {
+    fn ends_with_status(&self) -> bool {
+        match self {
+            Hold::Permit(permit) => permit.ticket().is_adaptive,
+            hold => matches!(hold, Hold::PauseWatch(_)),
+        }
+    }
+
     pub fn local(policy: usize, cost: Units, charge: LocalCharge) -> Hold {
         if charge.counter.rule.holds_permits() {
             Hold::LocalPermit(charge)
@@ -72,11 +89,87 @@ impl Holds {
     }
 
     pub fn has_permits(&self) -> bool {
-        self.0.iter().any(|hold| matches!(hold, Hold::LocalPermit(_) | Hold::CentralPermit(..)))
+        self.0.iter().any(|hold| {
+            matches!(hold, Hold::LocalPermit(_) | Hold::CentralPermit(..) | Hold::Permit(_))
+        })
     }
 
     pub fn has_charges(&self) -> bool {
         self.0.iter().any(|hold| matches!(hold, Hold::Charge(_)))
+    }
+
+    /// Whether the response's status bears on an adaptive limit or a pause.
+    pub fn reads_status(&self) -> bool {
+        self.0.iter().any(Hold::ends_with_status)
+    }
+
+    /// An adaptive limit comes last, so that its permits are not held during a wait for others. The
+    /// rest go in the file's order, so that no two requests can wait for each other.
+    pub fn take_ticket(&mut self) -> Option<Ticket> {
+        let tickets = self.0.iter().enumerate().filter_map(|(position, hold)| match hold {
+            Hold::Ticket(ticket) => Some((position, **ticket)),
+            _ => None,
+        });
+        let (position, ticket) =
+            tickets.min_by_key(|(_, ticket)| (ticket.is_adaptive, ticket.policy))?;
+        self.0.remove(position);
+        Some(ticket)
+    }
+
+    pub fn pause_watches(&mut self) -> impl Iterator<Item = &mut PauseWatch> {
+        self.0.iter_mut().filter_map(|hold| match hold {
+            Hold::PauseWatch(watch) => Some(&mut **watch),
+            _ => None,
+        })
+    }
+
+    /// Tells adaptive limits that the request has gone on to the origin, or that the rest of it has.
+    pub fn send_permits(&mut self, stream: StreamId, context: &mut Context<impl CounterStore>) {
+        for hold in &mut self.0 {
+            if let Hold::Permit(permit) = hold {
+                let is_whole = !context.uploads.contains(&stream);
+                context.fair_queues.send(stream, permit, is_whole, &mut context.local, context.now);
+            }
+        }
+    }
+
+    /// Frees the permits of adaptive limits, so that a long response holds none, and starts any pause.
+    pub fn take_status(
+        &mut self,
+        response: &impl Response,
+        context: &mut Context<impl CounterStore>,
+    ) {
+        if !self.reads_status() {
+            return;
+        }
+        let (status, now) = (response.status(), context.now);
+        for hold in self.0.extract_if(.., |hold| hold.ends_with_status()) {
+            match hold {
+                Hold::Permit(permit) => {
+                    context.fair_queues.release(
+                        *permit,
+                        Some(Fate::of(status)),
+                        &mut context.local,
+                        now,
+                    );
+                }
+                Hold::PauseWatch(watch) => {
+                    if let Some(length) = asked_pause(status, response, now) {
+                        context.count(Stat::Paused);
+                        watch.start_pause(length, context);
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Gives back what a request that gets no permit has been charged. Limits that were decided on
+    /// arrival go on counting it, so that a flood still runs into them.
+    pub fn withdraw(&mut self, stream: StreamId, context: &mut Context<impl CounterStore>) {
+        self.keep_arrival_charges(&context.config);
+        self.refund_local(context);
+        self.refund_central(stream, context);
     }
 
     /// Gives back all that the request has taken from the proxy's own counters.
@@ -198,7 +291,10 @@ impl Holds {
                 Hold::Lease(grant) if ending == Ending::Refused => {
                     context.client.backlog().post(grant.into_refund(), now)
                 }
-                Hold::Lease(_) => {}
+                Hold::Lease(_) | Hold::Ticket(_) | Hold::PauseWatch(_) => {}
+                Hold::Permit(permit) => {
+                    context.fair_queues.release(*permit, None, &mut context.local, now)
+                }
                 Hold::LocalPermit(charge) => context.local.correct(charge, 0, now),
                 Hold::CentralPermit(permit, _) => {
                     context.client.backlog().free_permit(stream, permit, now)
@@ -222,7 +318,10 @@ impl Holds {
                         context.now,
                     );
                 }
-                Hold::Charge(_) | Hold::Lease(_) => {}
+                Hold::Permit(permit) => {
+                    context.fair_queues.review(permit, &mut context.local, context.now)
+                }
+                Hold::Charge(_) | Hold::Lease(_) | Hold::Ticket(_) | Hold::PauseWatch(_) => {}
             }
         }
     }
@@ -233,8 +332,9 @@ impl Charge {
     /// a second one, which only tells the limiter later.
     fn has_decided(&self) -> bool {
         match self.place {
-            Place::Local(_) => true,
-            Place::Central(charged) => charged.receipt.is_some(),
+            // A value that was known already has been charged nothing that its status would have to show.
+            Place::Local(charge) => charge.units > 0 || !charge.is_for_value(),
+            Place::Central(charged) | Place::Value(charged, _) => charged.receipt.is_some(),
             Place::Late(_) => false,
         }
     }
@@ -245,6 +345,7 @@ impl Charge {
             (Ending::Refused, _) if policy.count.is_some() || policy.queues() => 0,
             (Ending::Refused, _) if policy.cost.llm().is_some() => 0,
             (Ending::Refused, Place::Central(charged)) => charged.units,
+            (Ending::Refused, Place::Value(charged, _)) => charged.receipt.is_some().into(),
             _ => policy.up_front(self.cost),
         }
     }
@@ -256,6 +357,16 @@ impl Charge {
             Place::Local(charge) if charge.units == actual => {}
             Place::Local(charge) => context.local.correct(charge, actual, now),
             Place::Central(charged) => context.client.backlog().settle(charged, spent, now),
+            Place::Value(Charged { counter, receipt, .. }, value) => {
+                let purpose = match receipt {
+                    Some(receipt) if actual == 0 => Purpose::Refund(receipt),
+                    None if actual > 0 => Purpose::Charge(Millis::ZERO),
+                    Some(_) | None => return,
+                };
+                let mut item = counter.item(purpose, 1);
+                item.hits.iter_mut().for_each(|hit| hit.value = value);
+                context.client.backlog().post_urgently(item, now);
+            }
             Place::Late(counter) => {
                 context.client.backlog().settle_late_request(stream, &counter, spent, now)
             }

@@ -11,8 +11,10 @@ mod hold;
 mod inquiry;
 mod intake;
 mod llm_call;
+mod pause_watch;
 mod reservations;
 mod socket;
+mod waiting;
 
 use alloc::rc::Rc;
 
@@ -70,6 +72,10 @@ enum Phase {
     Abandoned(Box<Inquiry>),
     /// It is admitted, and waits for this turn in the worker's queue.
     Queued(Decision, Millis),
+    /// Its turn has come, and the limiter is being asked whether a pause has put that back.
+    ConfirmingTurn(Decision),
+    /// It is admitted, and waits in a fair queue.
+    AwaitingPermit(Decision),
     /// It is decided, and waits for the host to release it.
     Ready(Decision),
     /// It asks for the usage page, which the limiter has yet to send.
@@ -143,12 +149,13 @@ impl Exchange {
 
     /// Whether the response's headers or trailers need the time. Reading it is a call into the host.
     pub fn needs_time_for_response(&self) -> bool {
-        self.holds.has_charges() || !self.is_released()
+        self.holds.has_charges() || self.holds.reads_status() || !self.is_released()
     }
 
     /// Takes news from the limiter's client.
     pub fn update(
         self,
+        id: StreamId,
         update: Update,
         context: &mut Context<impl CounterStore>,
     ) -> Option<Exchange> {
@@ -162,7 +169,7 @@ impl Exchange {
                 if inquiry.update(update, &mut holds, context) != Progress::Decided {
                     return Some(Exchange { phase: Phase::Abandoned(inquiry), holds });
                 }
-                if inquiry.depends_on_body() {
+                if inquiry.depends_on_body() || inquiry.needs_permits() {
                     Exchange::drop_unread(inquiry.stream(), holds, context);
                     return None;
                 }
@@ -176,19 +183,11 @@ impl Exchange {
                 );
                 None
             }
+            Phase::ConfirmingTurn(decision) => {
+                Some(Exchange::confirm_turn(id, decision, &update, holds, context))
+            }
             phase => Some(Exchange { phase, holds }),
         }
-    }
-
-    /// Takes a queued request whose turn has come.
-    pub fn take_turn(self, context: &mut Context<impl CounterStore>) -> Exchange {
-        let Phase::Queued(mut decision, _) = self.phase else { return self };
-        context.telemetry.stats().add_decision(&decision);
-        let waited = decision.delay();
-        for status in &mut decision.statuses {
-            *status = status.after(waited);
-        }
-        Exchange { phase: Phase::Ready(decision), holds: self.holds }
     }
 
     /// Takes the limiter's response to a question about usage, or `None` if there is none.
@@ -244,6 +243,7 @@ impl Exchange {
             phase => return (Step::Wait, Some(Exchange { phase, holds })),
         };
         holds.settle_on_release(id, context);
+        holds.send_permits(id, context);
         let config = &*context.config;
         let needs_response = !holds.is_empty()
             || !config.cost_headers.is_empty()
@@ -272,6 +272,7 @@ impl Exchange {
         };
         let config = Rc::clone(&context.config);
         let findings = Findings::in_headers(response, &holds, &config);
+        holds.take_status(response, context);
         if holds.has_charges() {
             holds.settle_on_response(id, &findings, &mut statuses, context);
         }
@@ -341,6 +342,12 @@ impl Exchange {
                 return None;
             }
             Phase::Queued(_, turn) => context.queue.remove(id, turn),
+            Phase::AwaitingPermit(_) => {
+                context.fair_queues.remove(id);
+                self.holds.withdraw(id, context);
+                self.holds.close(id, Ending::Refused, context);
+                return None;
+            }
             Phase::AwaitingEnd(status) => {
                 self.settle_finally(id, Findings::at_end(status), context);
             }
@@ -348,6 +355,7 @@ impl Exchange {
                 context.count(Stat::EstimatedUsage)
             }
             Phase::Ready(_)
+            | Phase::ConfirmingTurn(_)
             | Phase::AwaitingUsage { .. }
             | Phase::UsageReady(_)
             | Phase::Forwarded { .. }
@@ -355,6 +363,13 @@ impl Exchange {
         }
         self.holds.close(id, Ending::Over, context);
         None
+    }
+
+    /// Takes the end of the request's body.
+    pub fn end_upload(&mut self, id: StreamId, context: &mut Context<impl CounterStore>) {
+        if self.is_released() {
+            self.holds.send_permits(id, context);
+        }
     }
 
     pub fn renew_permits(&mut self, id: StreamId, context: &mut Context<impl CounterStore>) {
@@ -427,33 +442,6 @@ impl Exchange {
                 Exchange::decided(stream, decision, holds, context)
             }
         }
-    }
-
-    /// Queues an admitted request that has to wait for its turn, and settles one that is refused.
-    fn decided(
-        stream: StreamId,
-        mut decision: Decision,
-        mut holds: Holds,
-        context: &mut Context<impl CounterStore>,
-    ) -> Exchange {
-        let delay = decision.delay();
-        if decision.is_admitted() && delay > Millis::ZERO {
-            if let Some(turn) = context.queue.hold(stream, delay, context.now) {
-                return Exchange { phase: Phase::Queued(decision, turn), holds };
-            }
-            context.count(Stat::QueueFull);
-            decision.outcome = Outcome::Limited;
-            for status in &mut decision.statuses {
-                if status.action == Action::Refuse && status.delay > Millis::ZERO {
-                    *status = status.turned_away(status.delay);
-                }
-            }
-        }
-        if !decision.is_admitted() {
-            core::mem::take(&mut holds).close(stream, Ending::Refused, context);
-        }
-        context.telemetry.stats().add_decision(&decision);
-        Exchange { phase: Phase::Ready(decision), holds }
     }
 
     fn ask_usage(

@@ -23,7 +23,7 @@ impl<S: CounterStore> LocalLimiter<S> {
             terms.limits_digest() << 9 | HAS_TERMS | u64::from(terms.billing_day())
         });
         let id = self.terms_entry(account, 0, "");
-        let stored = self.entry(id, now);
+        let stored = self.last_entry(id, now);
         if stored.amount == summary && (summary == 0 || stored.at.is_within(REFRESH, now)) {
             return;
         }
@@ -45,7 +45,7 @@ impl<S: CounterStore> LocalLimiter<S> {
         config: &Config,
         now: Timestamp,
     ) -> Option<Terms> {
-        let summary = self.entry(self.terms_entry(account, 0, ""), now).amount;
+        let summary = self.last_entry(self.terms_entry(account, 0, ""), now).amount;
         if summary == 0 {
             return None;
         }
@@ -55,7 +55,7 @@ impl<S: CounterStore> LocalLimiter<S> {
         for policy in config.policies.iter().filter(|policy| has_limits && policy.needs_caller) {
             if terms.limit(&policy.name).is_none() {
                 let amount =
-                    self.entry(self.terms_entry(account, summary, &policy.name), now).amount;
+                    self.last_entry(self.terms_entry(account, summary, &policy.name), now).amount;
                 if amount != 0 {
                     terms.add_limit(policy.name.as_bytes(), OwnLimit::from_bits(!amount));
                 }
@@ -69,7 +69,7 @@ impl<S: CounterStore> LocalLimiter<S> {
         let id = self.period_entry(policy, Some(owner));
         let minutes = |time: Timestamp| time.0 / Millis::MINUTE.0;
         let bounds = minutes(period.start) << 32 | minutes(period.end);
-        if now < period.end && self.entry(id, now).amount != bounds {
+        if now < period.end && self.last_entry(id, now).amount != bounds {
             // Losing the period loses the count, so it ranks as a counter that is half used.
             self.set_entry(id, bounds, period.end, Rank::of_share(1, 2), now);
             let (zone, offset) =
@@ -92,9 +92,9 @@ impl<S: CounterStore> LocalLimiter<S> {
             return rule;
         }
         let Some(cadence) = rule.window.cadence() else { return rule };
-        let offset = self.entry(self.period_entry(policy, None), now).amount as i16;
+        let offset = self.last_entry(self.period_entry(policy, None), now).amount as i16;
         let billing_day = terms.map_or(1, Terms::billing_day);
-        let bounds = self.entry(self.period_entry(policy, Some(owner)), now).amount;
+        let bounds = self.last_entry(self.period_entry(policy, Some(owner)), now).amount;
         let [start, end] = [bounds >> 32, bounds & u64::from(u32::MAX)]
             .map(|minutes| Timestamp(minutes * Millis::MINUTE.0));
         let mut period = cadence.period_at(now, billing_day, offset);
@@ -136,7 +136,8 @@ impl<S: CounterStore> LocalLimiter<S> {
         }
     }
 
-    fn entry(&self, id: CounterId, now: Timestamp) -> Usage {
+    /// It is read even if it has expired.
+    fn last_entry(&self, id: CounterId, now: Timestamp) -> Usage {
         self.store().load(id, || Millis(u64::MAX), now).0.usage
     }
 

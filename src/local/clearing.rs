@@ -80,7 +80,7 @@ impl<S: CounterStore> LocalLimiter<S> {
         self.clear_id(self.store().id_of(partition, identity, subject), now);
     }
 
-    fn clear_id(&mut self, id: super::CounterId, now: Timestamp) {
+    pub(super) fn clear_id(&mut self, id: super::CounterId, now: Timestamp) {
         let cleared = StoredCounter {
             usage: Usage { at: now, amount: 0 },
             expiry: now,

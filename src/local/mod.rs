@@ -5,11 +5,14 @@ mod calendar;
 mod clearing;
 mod connections;
 mod counters;
+mod entries;
 mod in_flight;
+mod pauses;
 mod refusal_cache;
 mod reservation;
 mod store;
 mod table;
+mod values;
 
 pub(crate) use address_audit::AddressAudit;
 pub use clearing::clients_in;
@@ -23,7 +26,7 @@ pub use store::{CasResult, CounterId, CounterStore, Partition, Rank, StoredCount
 pub use table::{SharedData, Table, Unshared};
 
 use crate::account::Account;
-use crate::algorithm::{Meter, Offences, Penalty, Rule, Units, Usage};
+use crate::algorithm::{Meter, Offences, Pause, Penalty, Rule, Units, Usage};
 use crate::config::{Action, Policy};
 use crate::decision::{Assessment, Decision, Outcome, PenaltyState, Write};
 use crate::matching::Match;
@@ -65,6 +68,8 @@ pub(crate) struct LocalCharge {
     pub units: Units,
     /// See [`Meter::mark`].
     mark: Timestamp,
+    /// Under `count.distinct`, the entry of the value that the units are for.
+    value: Option<CounterId>,
 }
 
 /// What a reservation in a batch is for.
@@ -75,6 +80,7 @@ struct Origin {
     cost: Units,
     /// Where its owner's offences are kept, if it can be blocked.
     offences: Option<CounterId>,
+    value: Option<CounterId>,
 }
 
 pub(crate) struct LocalLimiter<S: CounterStore> {
@@ -130,11 +136,40 @@ impl<S: CounterStore> LocalLimiter<S> {
         now: Timestamp,
     ) -> Option<LocalCharge> {
         let meter = self.counters.update(&counter, now, |_, meter| Some(meter.charge(units)))?;
-        Some(LocalCharge { counter, units, mark: meter.mark() })
+        Some(LocalCharge { counter, units, mark: meter.mark(), value: None })
+    }
+
+    /// Takes permits if they are free. Also returns how many are free afterwards.
+    pub fn take_permits(
+        &mut self,
+        counter: Counter,
+        units: Units,
+        now: Timestamp,
+    ) -> Option<(LocalCharge, Units)> {
+        let take = |_, meter: Meter| meter.wait(units).is_none().then(|| meter.charge(units));
+        let Some(meter) = self.counters.update(&counter, now, take) else {
+            // Writing it again dates it from now. Otherwise no permit would lapse until the clock had caught up.
+            self.counters.update(&counter, now, |stored, meter| {
+                stored.usage.at.is_before_clock_step(now).then_some(meter)
+            });
+            return None;
+        };
+        Some((LocalCharge { counter, units, mark: meter.mark(), value: None }, meter.remaining()))
+    }
+
+    pub fn used(&self, counter: &Counter, now: Timestamp) -> Units {
+        Meter::read(counter.rule, self.counters.load(counter, now).0.usage, now).used()
     }
 
     /// Changes a charge into one of `actual` units.
     pub fn correct(&mut self, charge: LocalCharge, actual: Units, now: Timestamp) {
+        if let Some(value) = charge.value {
+            if actual == 0 && charge.units > 0 {
+                self.remove_value(value, now);
+            } else if actual == 0 || !self.add_value(&charge.counter, value, now) {
+                return;
+            }
+        }
         self.counters.update(&charge.counter, now, |_, meter| {
             Some(match actual.checked_sub(charge.units) {
                 Some(more) => meter.charge(more),
@@ -145,7 +180,7 @@ impl<S: CounterStore> LocalLimiter<S> {
 
     /// Keeps a request's permits from lapsing, if they are due to be renewed.
     pub fn renew_permits(&mut self, charge: &mut LocalCharge, now: Timestamp) {
-        let LocalCharge { counter, units, mark } = *charge;
+        let LocalCharge { counter, units, mark, .. } = *charge;
         if now - mark >= counter.rule.renewal_age() || mark.is_before_clock_step(now) {
             let renewed = self
                 .counters
@@ -277,6 +312,18 @@ impl<S: CounterStore> Batch<'_, S> {
 
     /// Loads the counter that a request comes under. `policy` is the one that `matched` names.
     pub fn add(&mut self, matched: Match, policy: &Policy, rule: Rule, owner: Owner) {
+        self.add_with_value(matched, policy, rule, owner, 0);
+    }
+
+    /// The same where the policy may count distinct values. See [`Hit::value`](crate::wire::Hit::value).
+    pub fn add_with_value(
+        &mut self,
+        matched: Match,
+        policy: &Policy,
+        rule: Rule,
+        owner: Owner,
+        value: u64,
+    ) {
         let Match { policy: index, cost, optional, .. } = matched;
         let (limiter, now) = (&mut *self.limiter, self.now);
         let offences = limiter.offences_of(policy, owner);
@@ -286,14 +333,27 @@ impl<S: CounterStore> Batch<'_, S> {
                 .map_or(PenaltyState::Liable, PenaltyState::Blocked),
             None => PenaltyState::Immune,
         };
-        let counter = limiter.counter(policy, rule, owner);
-        let amounts = (policy.up_front(cost), policy.needed(cost.saturating_sub(optional)));
-        let reservation = limiter.reserve(counter, amounts, penalty, now);
+        let mut counter = limiter.counter(policy, rule, owner);
+        let value = (value != 0).then(|| limiter.value_id(&counter, value));
+        let amounts = if value.is_some_and(|id| limiter.has_value(&counter, id, now)) {
+            (0, 0)
+        } else {
+            (policy.up_front(cost), policy.needed(cost.saturating_sub(optional)))
+        };
+        let mut pause = Pause::default();
+        if policy.obedience.is_some() {
+            pause = limiter.pause_of(counter.id, now);
+            counter.rule = pause.widen(rule);
+        }
+        let mut reservation = limiter.reserve(counter, amounts, penalty, now);
+        if let Some(left) = pause.refusal(&rule) {
+            reservation.turn_away(left);
+        }
         // Enforced policies go first, so that tags and shadows are charged only for a request that passes them.
         let place =
             limiter.reservations.partition_point(|other| other.counter().action <= counter.action);
         limiter.reservations.insert(place, reservation);
-        limiter.origins.insert(place, Origin { policy: index, cost, offences });
+        limiter.origins.insert(place, Origin { policy: index, cost, offences, value });
     }
 
     /// Decides the request and adds each counter's status to `decision`. `keep` gets each charge
@@ -321,7 +381,15 @@ impl<S: CounterStore> Batch<'_, S> {
             status.overage = reservation.overage();
             if assessment.write == Write::Charge {
                 status.delay = meter.delay(reservation.units());
-                keep(origin.policy, origin.cost, LocalCharge::of(reservation));
+                let mut charge = LocalCharge::of(reservation);
+                // Another worker may have been charged for the same new value at the same moment.
+                if let Some(id) = origin.value.filter(|_| charge.units > 0)
+                    && !limiter.add_value(&charge.counter, id, now)
+                {
+                    limiter.correct(charge, 0, now);
+                    charge.units = 0;
+                }
+                keep(origin.policy, origin.cost, LocalCharge { value: origin.value, ..charge });
             }
             decision.add(status);
         }
@@ -331,11 +399,16 @@ impl<S: CounterStore> Batch<'_, S> {
 }
 
 impl LocalCharge {
+    pub fn is_for_value(&self) -> bool {
+        self.value.is_some()
+    }
+
     fn of<V>(reservation: &Reservation<V>) -> LocalCharge {
         LocalCharge {
             counter: reservation.counter(),
             units: reservation.units(),
             mark: reservation.meter().mark(),
+            value: None,
         }
     }
 }

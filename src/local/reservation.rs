@@ -49,6 +49,11 @@ impl<V> Reservation<V> {
         Reservation { counter, units, needed, meter, assessment, loaded, is_charged: false }
     }
 
+    /// Refuses the request for at least `wait`, whatever the counter holds. That is no offence.
+    pub fn turn_away(&mut self, wait: Millis) {
+        self.assessment = self.assessment.paused(wait);
+    }
+
     pub fn counter(&self) -> Counter {
         self.counter
     }

@@ -37,7 +37,12 @@ pub trait CounterStore {
     fn is_first(&self, topic: &str, token: u64) -> bool;
 
     /// Leaves a value for every worker to read, in the place of the last one on this topic.
-    fn publish(&self, topic: &str, value: &[u8]);
+    fn publish(&self, topic: &str, value: &[u8]) {
+        self.revise(topic, &mut |_| value.into());
+    }
+
+    /// Replaces a topic's value with what `change` makes of it. That runs again if another worker writes first.
+    fn revise(&self, topic: &str, change: &mut dyn FnMut(&[u8]) -> Vec<u8>);
 
     /// Empty if nothing has been published on this topic.
     fn published(&self, topic: &str) -> Vec<u8>;

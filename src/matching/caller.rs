@@ -9,6 +9,7 @@ use ipnet::IpNet;
 use super::BodyFields;
 use crate::Config;
 use crate::account::{Account, key_hash};
+use crate::hash::stable_hash;
 use crate::prelude::*;
 use crate::request::key::{
     ApiKeySource, Key, Part, account_label, address_label, loggable, push_address, push_text,
@@ -32,6 +33,15 @@ pub struct KeyReading {
     pub is_verified: bool,
     /// In how many ways an origin could read the key.
     pub readings: usize,
+}
+
+/// A hash of what a request has for some parts, leaving out the account.
+#[derive(Clone, Copy)]
+pub(crate) struct Fingerprint {
+    /// It is never 0.
+    pub hash: u64,
+    /// Whether the request has them all. Otherwise its address has stood in.
+    pub is_whole: bool,
 }
 
 /// What a request has for one part of a key.
@@ -347,6 +357,25 @@ impl<'a, R: Request> Caller<'a, R> {
             }
         }
         if is_repeated || found.readings > MAX_READINGS { Err(Repeated) } else { Ok(found) }
+    }
+
+    /// Where an origin could read a part in several ways, all of them together are one value.
+    pub(crate) fn fingerprint(&self, key: &'a Key) -> Result<Fingerprint, Repeated> {
+        let (mut bytes, mut is_whole) = (Vec::new(), true);
+        for part in &key.parts {
+            match self.values(key, part)? {
+                Values::Only(value) => push_text(&value, &mut bytes),
+                Values::Several(values) => {
+                    values.iter().for_each(|value| push_text(value, &mut bytes))
+                }
+                Values::Missing if *part == Part::Account => is_whole = false,
+                Values::Missing => {
+                    is_whole &= *part == Part::Ip && self.address().is_some();
+                    push_address(self.address(), key.prefixes, &mut bytes);
+                }
+            }
+        }
+        Ok(Fingerprint { hash: stable_hash(&[&bytes]) | 1, is_whole })
     }
 
     /// Names the counted client for an access log. What could be a secret appears only as the

@@ -59,10 +59,9 @@ pub(crate) fn find_matches(
     }
     // A browser's preflight carries no key, and so spends no plan's units.
     let is_plan = |matched: &Match| {
-        config
-            .policies
-            .get(matched.policy)
-            .is_some_and(|policy| policy.needs_caller && policy.methods.is_empty())
+        config.policies.get(matched.policy).is_some_and(|policy| {
+            policy.needs_caller && policy.methods.is_empty() && !policy.is_adaptive()
+        })
     };
     if matches.iter().any(is_plan)
         && request::is_preflight(caller.request)
@@ -166,16 +165,24 @@ pub(crate) fn add_hits<'a>(
     hits: &mut Vec<Hit>,
 ) -> Result<(), Repeated> {
     let first = hits.len();
+    let further = match policy.further_key().map(|(_, key)| caller.fingerprint(key)) {
+        Some(Err(Repeated)) if policy.enforced != Share::NONE => return Err(Repeated),
+        further => further.and_then(Result::ok),
+    };
+    let value = further.filter(|found| policy.distinct.is_some() && found.is_whole);
+    let tenant = further.filter(|_| policy.fair_queue.is_some());
     for_each_subject(policy, caller, subject, |subject, is_verified| {
         hits.push(Hit {
-            policy: matched.policy,
-            parts: (!subject.is_empty()).then(|| subject_hash(subject)),
             is_unverified: !is_verified,
             cost: matched.cost,
-            want: 0,
-            holding: None,
             account_check: matched.account_check,
             optional: matched.optional,
+            value: value.map_or(0, |found| found.hash),
+            tenant: tenant.map_or(0, |found| found.hash),
+            ..Hit::without_cost(
+                matched.policy,
+                (!subject.is_empty()).then(|| subject_hash(subject)),
+            )
         });
     })?;
     // A limiter that carries hits out in several rounds gives their results back in this order.

@@ -2,7 +2,7 @@
 
 mod dialects;
 
-use crate::config::{Action, Body, HeaderStyle, JSON};
+use crate::config::{Action, HeaderStyle, JSON};
 use crate::grpc_status::{INVALID_ARGUMENT, PERMISSION_DENIED, RESOURCE_EXHAUSTED, UNAVAILABLE};
 use crate::prelude::*;
 use crate::{
@@ -53,6 +53,11 @@ impl Reply {
             Outcome::Admitted => None,
             Outcome::Limited => {
                 let refusal = decision.refusal()?;
+                if let Some(policy) =
+                    config.policies.get(refusal.policy).filter(|policy| policy.is_adaptive())
+                {
+                    return Some(Reply::shed(refusal, policy));
+                }
                 let plain = Reply::limited(refusal, decision, config, now);
                 Some(dialects::limited(plain, refusal, decision, config))
             }
@@ -108,6 +113,18 @@ impl Reply {
         Reply { status, grpc_status, details, headers: uncached(JSON), body }
     }
 
+    /// The client has used up nothing of its own, so it gets no rate-limit headers.
+    fn shed(refusal: &LimitStatus, policy: &Policy) -> Reply {
+        let mut reply = Reply::error(503, UNAVAILABLE, "levee_overloaded");
+        let retry_after = refusal.reset.whole_seconds().max(1).to_string();
+        if let Some(own) = &policy.response {
+            reply.headers = uncached(&own.content_type);
+            reply.body = own.filled_in(&retry_after, &refusal.limit.to_string(), &policy.name);
+        }
+        reply.headers.push(("retry-after", retry_after));
+        reply
+    }
+
     fn denied(decision: &Decision, config: &Config) -> Reply {
         let mut reply = Reply::error(403, PERMISSION_DENIED, "levee_denied");
         if let Some(policy) =
@@ -130,13 +147,10 @@ impl Reply {
         let (wait, retry_after) = (Millis::SECOND.times(seconds), seconds.to_string());
         let template = &config.response;
         let policy = config.policies.get(refusal.policy);
-        let Body { text, content_type } =
-            policy.and_then(|policy| policy.response.as_ref()).unwrap_or(&template.body);
-        let body = text
-            .replace("{retry_after}", &retry_after)
-            .replace("{limit}", &amount(refusal, refusal.limit, config).to_string())
-            .replace("{policy}", policy.map_or("", |policy| &policy.name));
-        let mut headers = uncached(content_type);
+        let own = policy.and_then(|policy| policy.response.as_ref()).unwrap_or(&template.body);
+        let limit = amount(refusal, refusal.limit, config).to_string();
+        let body = own.filled_in(&retry_after, &limit, policy.map_or("", |policy| &policy.name));
+        let mut headers = uncached(&own.content_type);
         let states_wait = template.max_retry_after.is_none_or(|longest| wait <= longest);
         if states_wait {
             headers.push(("retry-after", retry_after));

@@ -22,6 +22,7 @@ pub use sampler::Sampler;
 pub use stat::{POLICY_STATS, PolicyStat, Stat};
 pub use stats::Stats;
 
+use crate::algorithm::Units;
 use crate::config::{Action, Config, Policy};
 use crate::decision::{Decision, Outcome};
 use crate::matching::Caller;
@@ -29,7 +30,7 @@ use crate::prelude::*;
 use crate::request::key::address_label;
 use crate::request::{self, Stream};
 use crate::time::{Millis, TICK, Timestamp};
-use crate::wire::report::{REPORT_INTERVAL, Report};
+use crate::wire::report::{AdaptiveState, REPORT_INTERVAL, Report};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Metric {
@@ -39,6 +40,10 @@ pub enum Metric {
     TableUse,
     /// A gauge that is 1 while calls to the limiter fail.
     BreakerOpen,
+    /// A gauge of the adaptive limit of the policy at this position.
+    AdaptiveLimit(usize),
+    /// A gauge that is 1 while that policy takes its origin to be overloaded.
+    Overloaded(usize),
 }
 
 pub(crate) enum Output {
@@ -116,6 +121,20 @@ impl Telemetry {
         );
         if let Some(reporter) = &mut self.reporter {
             reporter.add_closed_connection(peer, block);
+        }
+    }
+
+    pub fn observe_adaptive_limit(&mut self, position: usize, limit: Units, is_overloaded: bool) {
+        let Some(policy) = self.config.policies.get(position) else { return };
+        let limit = policy.rule().map_or(limit, |rule| limit.min(rule.limit));
+        self.outputs.push_back(Output::Metric(Metric::AdaptiveLimit(position), limit));
+        self.outputs.push_back(Output::Metric(Metric::Overloaded(position), is_overloaded.into()));
+        if let Some(reporter) = &mut self.reporter {
+            reporter.set_adaptive_limit(AdaptiveState {
+                policy: policy.name.clone(),
+                limit,
+                is_overloaded,
+            });
         }
     }
 
@@ -210,11 +229,16 @@ impl Telemetry {
                 reporter.add_denial_by_list(decision, &client);
             }
         }
+        for status in decision.statuses.iter().filter(|status| status.wait.is_some()) {
+            let Some(policy) = config.policies.get(status.policy) else { continue };
+            self.stats.add(Stat::Shed, (policy.is_adaptive() && status.refuses()).into());
+            self.stats.add(Stat::TooManyValues, policy.distinct.is_some().into());
+        }
         let Some(named) = decision.named_policy().and_then(|policy| config.policies.get(policy))
         else {
             return;
         };
-        let client = caller.label(&named.key, decision.account);
+        let client = caller.label(named.key_of_clients(), decision.account);
         if decision.outcome != Outcome::Denied {
             stream.set_log_field("levee.client", &client);
         }
@@ -226,10 +250,10 @@ impl Telemetry {
         }
         if let Some(reporter) = &mut self.reporter {
             reporter.add_excess(decision, &config, now, |policy| {
-                if policy.key == named.key {
+                if policy.key_of_clients() == named.key_of_clients() {
                     Cow::from(&client)
                 } else {
-                    Cow::from(caller.label(&policy.key, decision.account))
+                    Cow::from(caller.label(policy.key_of_clients(), decision.account))
                 }
             });
         }

@@ -16,7 +16,9 @@ use crate::request::Request;
 use crate::request::address::Prefixes;
 use crate::request::key::{Part, address_label};
 use crate::time::{Millis, TICK, Timestamp};
-use crate::wire::report::{Breakdown, DENY_LIST, Kind, REPORT_INTERVAL, Report, Selection};
+use crate::wire::report::{
+    AdaptiveState, Breakdown, DENY_LIST, Kind, REPORT_INTERVAL, Report, Selection,
+};
 
 pub struct Reporter {
     proxy_id: u64,
@@ -26,6 +28,7 @@ pub struct Reporter {
     all: Sampled,
     refused: Sampled,
     denied_by_list: u64,
+    adaptive: Vec<AdaptiveState>,
     reported_at: Timestamp,
     /// The time of the first request that has yet to be reported.
     first_request_at: Option<Timestamp>,
@@ -51,6 +54,7 @@ impl Reporter {
             all: sampled(random),
             refused: sampled(!random),
             denied_by_list: 0,
+            adaptive: Vec::new(),
             reported_at: Timestamp::default(),
             first_request_at: None,
             not_understood_at: None,
@@ -100,7 +104,8 @@ impl Reporter {
                 Action::Tag => continue,
             };
             let Some(policy) = config.policies.get(status.policy) else { continue };
-            let account = decision.account.filter(|_| policy.key.parts == [Part::Account]);
+            let account =
+                decision.account.filter(|_| policy.key_of_clients().parts == [Part::Account]);
             let client = Client {
                 kind,
                 policy: &*policy.name,
@@ -134,6 +139,11 @@ impl Reporter {
             blocked_until: block.map(|(_, end)| end),
         };
         self.clients.add(&client, 1);
+    }
+
+    pub fn set_adaptive_limit(&mut self, state: AdaptiveState) {
+        self.adaptive.retain(|known| known.policy != state.policy);
+        self.adaptive.push(state);
     }
 
     /// Leaves the breakdown out of reports for a minute.
@@ -182,6 +192,7 @@ impl Reporter {
             samples: self.clients.take(period, now),
             table_percent,
             breakdown: (!is_older).then_some(breakdown),
+            adaptive: if is_older { Vec::new() } else { self.adaptive.clone() },
         })
     }
 

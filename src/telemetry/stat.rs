@@ -39,10 +39,13 @@ pub enum Stat {
     ClosedSocket,
     FloodedSocket,
     BrokenSocket,
+    Shed,
+    Paused,
+    TooManyValues,
 }
 
 impl Stat {
-    pub const ALL: [Stat; 33] = [
+    pub const ALL: [Stat; 36] = [
         Stat::Denied,
         Stat::RepeatedKey,
         Stat::Eviction,
@@ -76,6 +79,9 @@ impl Stat {
         Stat::ClosedSocket,
         Stat::FloodedSocket,
         Stat::BrokenSocket,
+        Stat::Shed,
+        Stat::Paused,
+        Stat::TooManyValues,
     ];
 
     pub fn name(self) -> &'static str {
@@ -89,6 +95,9 @@ impl Stat {
             Stat::ClosedSocket => "websocket.closed",
             Stat::FloodedSocket => "websocket.flooded",
             Stat::BrokenSocket => "websocket.broken",
+            Stat::Shed => "shed",
+            Stat::Paused => "pauses",
+            Stat::TooManyValues => "distinct.exceeded",
             Stat::Eviction => "live_evictions",
             Stat::UnverifiedAddress => "unverified_address",
             Stat::UntrustedForwarder => "untrusted_forwarder",
@@ -127,6 +136,9 @@ impl Stat {
             | Stat::ClosedSocket
             | Stat::FloodedSocket
             | Stat::BrokenSocket
+            | Stat::Shed
+            | Stat::Paused
+            | Stat::TooManyValues
             | Stat::Call
             | Stat::DecidedAlone
             | Stat::LookupAwaited

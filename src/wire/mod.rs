@@ -82,13 +82,20 @@ pub struct Call<Items = Vec<Item>> {
     /// The terms of the accounts that items name, each with the position of one such item.
     #[serde(deserialize_with = "list_or_empty")]
     pub terms: Vec<(usize, TermsForm)>,
+    /// As `optional_units`, for [`Hit::value`].
+    #[serde(deserialize_with = "list_or_empty")]
+    pub values: Vec<(usize, usize, u64)>,
 }
 
 /// A last field can be left out only if all later ones are, which a derived encoder cannot tell.
 impl<Items: Serialize> Serialize for Call<Items> {
     fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
-        let are_set =
-            [self.grace > Millis::ZERO, !self.optional_units.is_empty(), !self.terms.is_empty()];
+        let are_set = [
+            self.grace > Millis::ZERO,
+            !self.optional_units.is_empty(),
+            !self.terms.is_empty(),
+            !self.values.is_empty(),
+        ];
         let additions = are_set.iter().rposition(|is_set| *is_set).map_or(0, |last| last + 1);
         let mut fields = output.serialize_tuple(1 + additions)?;
         fields.serialize_element(&(
@@ -107,16 +114,19 @@ impl<Items: Serialize> Serialize for Call<Items> {
         if additions > 2 {
             fields.serialize_element(&self.terms)?;
         }
+        if additions > 3 {
+            fields.serialize_element(&self.values)?;
+        }
         fields.end()
     }
 }
 
-/// The [`Call::optional_units`] of these items.
-pub fn optional_units(items: &[Item]) -> Vec<(usize, usize, Units)> {
+/// Lists a number of each hit where that is not 0, as [`Call::optional_units`] and [`Call::values`] do.
+pub fn of_hits(items: &[Item], number: fn(&Hit) -> u64) -> Vec<(usize, usize, u64)> {
     let mut listed = Vec::new();
     for (position, item) in items.iter().enumerate() {
-        let hits = item.hits.iter().enumerate().filter(|(_, hit)| hit.optional > 0);
-        listed.extend(hits.map(|(nth, hit)| (position, nth, hit.optional)));
+        let hits = item.hits.iter().enumerate().filter(|(_, hit)| number(hit) > 0);
+        listed.extend(hits.map(|(nth, hit)| (position, nth, number(hit))));
     }
     listed
 }
@@ -127,6 +137,9 @@ impl Call {
         let mut call: Call = decode(bytes)?;
         for &(item, hit, units) in &call.optional_units {
             call.items.get_mut(item)?.hits.get_mut(hit)?.optional = units;
+        }
+        for &(item, hit, value) in &call.values {
+            call.items.get_mut(item)?.hits.get_mut(hit)?.value = value;
         }
         Some(call)
     }
@@ -258,9 +271,18 @@ pub enum Purpose {
     /// A lease of so many units has ended. Take back those that the cost says were not spent, and bill
     /// the others.
     EndLease { receipt: Receipt, leased: Units },
+    /// The origin has asked for no requests for this long.
+    Pause(#[serde(with = "form")] Millis),
+    /// A queued request's turn has come. The status's delay says how much longer pauses make it wait.
+    Turn(Receipt),
 }
 
 impl Purpose {
+    /// Whether a request waits for the result.
+    pub fn is_awaited(self) -> bool {
+        matches!(self, Purpose::Decide | Purpose::Turn(_))
+    }
+
     /// The charge that it takes units back from, if it does.
     pub fn refunded(self) -> Option<Receipt> {
         match self {
@@ -290,6 +312,12 @@ pub struct Hit {
     /// The part of `cost` that is charged and need not fit. It travels in [`Call::optional_units`].
     #[serde(skip)]
     pub optional: Units,
+    /// Under `count.distinct`, a hash of the request's value, which is never 0. It travels in [`Call::values`].
+    #[serde(skip)]
+    pub value: u64,
+    /// Under a fair queue, a hash of the parts of `fair_by` other than the account. It stays on the proxy.
+    #[serde(skip)]
+    pub tenant: u64,
 }
 
 impl Hit {
@@ -304,6 +332,8 @@ impl Hit {
             holding: None,
             account_check: AccountCheck::Usual,
             optional: 0,
+            value: 0,
+            tenant: 0,
         }
     }
 }
@@ -411,6 +441,9 @@ pub struct CounterResult {
     /// The subject's offences, if it can have any, and whether this hit was the latest.
     #[serde(with = "form")]
     pub offences: Option<(Offences, bool)>,
+    /// Under `reputation`, the client's usual use of a window. It is for the limiter's own look-ups.
+    #[serde(skip)]
+    pub usual: Option<f32>,
 }
 
 impl CounterResult {

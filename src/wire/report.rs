@@ -42,6 +42,17 @@ pub struct Report {
     /// `None` from 0.1.0.
     #[serde(skip_serializing_if = "is_default", deserialize_with = "or_default")]
     pub breakdown: Option<Breakdown>,
+    /// It is empty unless there is a breakdown.
+    #[serde(skip_serializing_if = "is_default", deserialize_with = "or_default")]
+    pub adaptive: Vec<AdaptiveState>,
+}
+
+/// Where an adaptive policy stands on one proxy.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AdaptiveState {
+    pub policy: String,
+    pub limit: u64,
+    pub is_overloaded: bool,
 }
 
 /// What a report's traffic consists of.

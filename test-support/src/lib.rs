@@ -8,6 +8,7 @@ mod model;
 mod origin;
 mod process;
 mod relay;
+pub mod storm;
 mod valkey;
 mod websocket;
 

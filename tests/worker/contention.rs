@@ -55,8 +55,8 @@ impl<F: Fn(usize) -> bool> CounterStore for Contested<F> {
         self.table.is_first(topic, token)
     }
 
-    fn publish(&self, topic: &str, value: &[u8]) {
-        self.table.publish(topic, value);
+    fn revise(&self, topic: &str, change: &mut dyn FnMut(&[u8]) -> Vec<u8>) {
+        self.table.revise(topic, change);
     }
 
     fn published(&self, topic: &str) -> Vec<u8> {

@@ -277,6 +277,7 @@ impl<S: CounterStore> Proxy<S> {
                 receipt: wait.is_none().then_some(RECEIPT),
                 lease: None,
                 offences: None,
+                usual: None,
             }
         };
         let result = |item: &Item| {

@@ -191,7 +191,11 @@ impl Target<'_> {
             Purpose::Refund(receipt) => (-cost, receipt.at.min(now)),
             Purpose::EndLease { receipt, leased } => (signed(leased) - cost, receipt.at.min(now)),
             Purpose::Reset if !self.outlasts_reset => return Entry::Reset,
-            Purpose::Reset | Purpose::Look | Purpose::Permits => return Entry::Nothing,
+            Purpose::Reset
+            | Purpose::Look
+            | Purpose::Permits
+            | Purpose::Pause(_)
+            | Purpose::Turn(_) => return Entry::Nothing,
         };
         let count = |usage| count_of_window(&self.counter.rule, usage).unwrap_or(0);
         let (before, after) = (count(self.before.usage), count(self.state.usage));

@@ -21,15 +21,18 @@ pub enum Pool {
     Anonymous,
     /// Counters that only accounts can create, but in any number, such as one for each account and header.
     Accounts,
+    /// The histories of `reputation`, which last far longer than counters and must not crowd them out.
+    Histories,
 }
 
 impl Pool {
-    pub const ALL: [Pool; 2] = [Pool::Anonymous, Pool::Accounts];
+    pub const ALL: [Pool; 3] = [Pool::Anonymous, Pool::Accounts, Pool::Histories];
 
     pub fn name(self) -> &'static str {
         match self {
             Pool::Anonymous => "anonymous",
             Pool::Accounts => "accounts",
+            Pool::Histories => "histories",
         }
     }
 }
@@ -122,6 +125,7 @@ impl Budget {
         let creators = match pool {
             Pool::Anonymous => "anonymous clients",
             Pool::Accounts => "accounts, under keys with other parts,",
+            Pool::Histories => "clients under policies with a reputation",
         };
         log::warn!(
             "{creators} are creating more counters than the budget of {} has room for, so the least used \

@@ -16,6 +16,8 @@ pub struct Counter {
     pub pool: Option<Pool>,
     /// Whether its policy only reports, so that it must not push out a counter that is enforced.
     pub is_shadow: bool,
+    /// Under `count.distinct`, the value at hand. The counter is then the set of values in its window.
+    pub value: Option<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -50,6 +52,8 @@ pub enum Change {
     Refund(Units, Timestamp),
     /// Sets how many permits a holder has. The fields are that number and the holder's id.
     Hold(Units, u64),
+    /// Moves a queue's next free turn back.
+    Postpone(Millis),
 }
 
 impl Counter {
@@ -62,6 +66,9 @@ impl Counter {
     pub fn read(&self, store: &mut Store, needed: Units, now: Timestamp) -> CounterState {
         if self.rule.holds_permits() {
             return self.of_holders(store, None, needed, now);
+        }
+        if self.value.is_some() {
+            return self.of_values(store, None, needed, now);
         }
         if self.rule.algorithm == Algorithm::SlidingLog {
             return match store.aged_log(self.key, &self.rule, self.is_durable(), now) {
@@ -95,6 +102,17 @@ impl Counter {
             Change::Hold(units, holder) => {
                 return self.of_holders(store, Some((holder, units)), 0, now);
             }
+            Change::Postpone(time) => {
+                let meter = self.meter(store, now).postponed(time);
+                self.save(store, &meter);
+                return Counter::of_meter(&meter, 0);
+            }
+            Change::Charge(..) if self.value.is_some() => {
+                return self.of_values(store, Some(1), 0, now);
+            }
+            Change::Refund(..) if self.value.is_some() => {
+                return self.of_values(store, Some(0), 0, now);
+            }
             Change::Charge(units, at) => (units, at, false),
             Change::Refund(units, at) => (units, Some(at), true),
         };
@@ -119,6 +137,9 @@ impl Counter {
     pub fn clear(&self, store: &mut Store, now: Timestamp) -> CounterState {
         if matches!(self.rule.window, Window::Period(_)) && store.get(self.key).is_some() {
             self.save(store, &Meter::read(self.rule, Usage::default(), now));
+        } else if self.value.is_some() {
+            store.with_holders(self.key, &self.rule, std::mem::take);
+            store.keep_holders(self.key, now);
         } else {
             store.clear(self.key, self.is_durable(), now);
         }
@@ -145,6 +166,40 @@ impl Counter {
                 usage: None,
             }
         })
+    }
+
+    pub fn has_value(&self, store: &mut Store, now: Timestamp) -> bool {
+        self.value.is_some_and(|value| {
+            store.with_holders(self.key, &self.rule, |values| {
+                values.age(&self.rule, now);
+                values.contains(value)
+            })
+        })
+    }
+
+    /// `change` is how many units the value is to hold. Values date from their window's start, so they all
+    /// lapse at its end.
+    fn of_values(
+        &self,
+        store: &mut Store,
+        change: Option<Units>,
+        needed: Units,
+        now: Timestamp,
+    ) -> CounterState {
+        let window = self.rule.window.around(now);
+        let remaining = store.with_holders(self.key, &self.rule, |values| {
+            values.age(&self.rule, now);
+            if let Some((value, units)) = self.value.zip(change) {
+                values.set(value, units, window.start);
+            }
+            values.remaining(&self.rule)
+        });
+        if change.is_some() && self.is_durable() {
+            store.keep_holders(self.key, now);
+        }
+        let reset = window.end - now;
+        let wait = (needed > remaining || self.rule.limit == 0).then_some(reset);
+        CounterState { remaining, reset, wait, delay: Millis::ZERO, usage: None }
     }
 
     fn meter(&self, store: &mut Store, now: Timestamp) -> Meter {

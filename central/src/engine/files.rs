@@ -86,6 +86,8 @@ impl OwnFile {
         // must agree on that. Its costs, too, are in the unit of its own file.
         let is_alike = |own: &Policy| {
             (own.holds_permits(), own.queues()) == (policy.holds_permits(), policy.queues())
+                && (own.distinct.is_some(), own.obedience.is_some())
+                    == (policy.distinct.is_some(), policy.obedience.is_some())
                 && own.denomination() == policy.denomination()
         };
         namesakes

@@ -9,25 +9,28 @@ pub mod budget;
 mod calendar;
 mod counter;
 pub mod files;
+mod history;
 pub mod leases;
 pub mod ledger;
 mod offender;
 pub mod outbox;
+mod pauses;
 pub mod rules;
 pub mod store;
 pub mod takeover;
 
-use levee::algorithm::{Offences, Overage};
+use levee::algorithm::{History, Offences, Overage, Pause};
 use levee::decision::{self, Assessment, PenaltyState, Write};
 use levee::wire::{CounterResult, Failure, Hit, Item, ItemResult, Purpose, Receipt};
 use levee::{Meter, Millis, Outcome, Timestamp, Units};
 
 use self::bookkeeping::{Deferred, LedgerRef};
 use self::counter::{Change, Counter, CounterState};
+use self::history::Historian;
 use self::leases::{Leases, RETURN_TAKES};
 use self::offender::Offender;
 use self::rules::{Placed, Rules};
-use self::store::Store;
+use self::store::{Key, Store};
 use crate::directory::Resolution;
 
 pub struct Engine {
@@ -70,6 +73,10 @@ struct Target<'a> {
     /// If the policy has a penalty: the client's offences, and whether this item has just added
     /// one.
     offender: Option<(Offender<'a>, Offences, bool)>,
+    pause: Option<(Key, Pause)>,
+    history: Option<(Historian, History)>,
+    /// Whether the counter has the hit's value already, so that it costs nothing.
+    has_value: bool,
     /// Whether a request waits for this hit. Other hits, such as refunds, are never refused.
     is_decided: bool,
     allows_leases: bool,
@@ -98,8 +105,14 @@ impl Target<'_> {
         match self.lease {
             // A lease is debited before it is spent, so its units do not count as refilled meanwhile.
             Some((_, lasts)) if rule.algorithm.is_bucket() => mark + lasts + RETURN_TAKES,
-            _ => mark,
+            _ => mark - self.turns_put_back(),
         }
+    }
+
+    /// How far pauses have moved a queue's turns so far. A receipt's time leaves that out.
+    fn turns_put_back(&self) -> Millis {
+        let pause = self.pause.filter(|_| self.counter.rule.queues());
+        pause.map_or(Millis::ZERO, |(_, pause)| pause.total)
     }
 
     /// Only an item that decides a request can meet a block or start one.
@@ -206,6 +219,9 @@ impl Engine {
         {
             self.record_offence(target, now);
         }
+        for target in targets.iter_mut().filter(|target| target.assessment.is_exceeded()) {
+            self.record_refusal(target, now);
+        }
         if outcome == Outcome::Admitted && item.purpose != Purpose::Look {
             if !self.can_write && targets.iter().any(|target| target.counter.is_durable()) {
                 return Err(Failure::NotApplied);
@@ -247,12 +263,27 @@ impl Engine {
             needed,
             action,
             penalty,
+            pause,
+            historian,
             allows_leases,
             is_proxy_rule,
             outlasts_reset,
             ledger,
         } = placed;
-        let counter = calendar.place(counter, &mut self.store, now);
+        let mut counter = calendar.place(counter, &mut self.store, now);
+        let base = counter.rule.limit;
+        let history = historian.map(|historian| (historian, historian.read(&mut self.store, now)));
+        if let Some((historian, history)) = history {
+            counter.rule.limit = historian.reputation.limit(history, base);
+        }
+        let is_proxy_rule = is_proxy_rule && counter.rule.limit == base;
+        let pause = pause.map(|key| (key, pauses::read(&mut self.store, key, now)));
+        let paused_for = pause.and_then(|(_, pause)| pause.refusal(&counter.rule));
+        if let Some((_, pause)) = pause {
+            counter.rule = pause.widen(counter.rule);
+        }
+        let has_value = counter.has_value(&mut self.store, now);
+        let needed = if has_value { 0 } else { needed };
         let has_new_end = calendar::has_new_end(&counter, &mut self.store, now);
         self.leases.note(counter.key, worker, hit.holding);
         let is_decided = purpose == Purpose::Decide;
@@ -267,6 +298,9 @@ impl Engine {
             assessment: Assessment::new(action, wait, PenaltyState::Immune),
             offender: offender
                 .map(|offender| (offender, offender.read(&mut self.store, now), false)),
+            pause,
+            history,
+            has_value,
             is_decided,
             allows_leases,
             is_proxy_rule,
@@ -282,7 +316,35 @@ impl Engine {
             let could_leases_cover = self.could_return(&target, now).is_some();
             target.assessment.penalty = target.penalty_state(could_leases_cover);
         }
+        if let Some(left) = paused_for.filter(|_| is_decided) {
+            target.assessment = target.assessment.paused(left);
+        }
         target
+    }
+
+    /// A window in which a client was over its limit teaches nothing, and a block costs it all that it has earned.
+    fn record_refusal(&mut self, target: &mut Target, now: Timestamp) {
+        let is_blocked = target.blocked_for().is_some();
+        let Some((historian, history)) = &mut target.history else { return };
+        let usual = if is_blocked { 0.0 } else { history.usual };
+        let marked = History { usual, was_refused: true, ..*history };
+        if marked != *history {
+            *history = marked;
+            historian.write(&mut self.store, marked, now);
+        }
+    }
+
+    fn record_use(&mut self, target: &mut Target, change: Change, now: Timestamp) {
+        let Some((historian, history)) = &mut target.history else { return };
+        history.used = match change {
+            Change::Charge(units, None) => history.used.saturating_add(units),
+            Change::Charge(units, Some(at)) if historian.window.around(now).contains(&at) => {
+                history.used.saturating_add(units)
+            }
+            Change::Refund(units, _) => history.used.saturating_sub(units),
+            Change::Charge(..) | Change::Hold(..) | Change::Postpone(_) => return,
+        };
+        historian.write(&mut self.store, *history, now);
     }
 
     fn record_offence(&mut self, target: &mut Target, now: Timestamp) {
@@ -313,6 +375,22 @@ impl Engine {
                     self.reset(target, now);
                     continue;
                 }
+                Purpose::Pause(length) => {
+                    if let Some((key, _)) = target.pause {
+                        pauses::start(&mut self.store, key, &counter, length, now);
+                        target.state = counter.read(&mut self.store, 0, now);
+                    }
+                    continue;
+                }
+                Purpose::Turn(receipt) => {
+                    let pause = target.pause.map(|(_, pause)| pause).unwrap_or_default();
+                    target.state.delay =
+                        pauses::wait_for_turn(pause, &counter, receipt, hit.cost, now);
+                    continue;
+                }
+                // Only a request that adds a value gets a receipt, with which it can take the value out again.
+                Purpose::Decide | Purpose::Charge(_) if target.has_value => continue,
+                Purpose::Decide if counter.value.is_some() && target.up_front == 0 => continue,
                 Purpose::Decide | Purpose::Permits if counter.rule.holds_permits() => {
                     Change::Hold(hit.cost, worker.wrapping_add(item.request.into()))
                 }
@@ -331,13 +409,14 @@ impl Engine {
                 Purpose::Refund(receipt) | Purpose::EndLease { receipt, .. }
                     if receipt.epoch == epoch =>
                 {
-                    Change::Refund(hit.cost, receipt.at)
+                    Change::Refund(hit.cost, receipt.at + target.turns_put_back())
                 }
                 // The charge was lost with its counter, so a refund would free someone else's units.
                 Purpose::Refund(_) | Purpose::EndLease { .. } => continue,
             };
             if !matches!(change, Change::Charge(0, _) | Change::Refund(0, _)) {
                 target.state = counter.apply(&mut self.store, change, now);
+                self.record_use(target, change, now);
             }
             target.receipt = Some(Receipt { at: target.mark(now), epoch });
         }
@@ -386,6 +465,7 @@ impl Engine {
             receipt: target.receipt,
             lease: target.lease,
             offences: record,
+            usual: target.history.map(|(_, history)| history.usual),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use levee::account::{Access, Account, AccountId, Identity};
-use levee::algorithm::{Overage, Penalty, fraction_of};
+use levee::algorithm::{Overage, Penalty, Reputation, fraction_of};
 use levee::config::{Action, Share};
 use levee::request::key::Part;
 use levee::wire::{CounterResult, Failure, Hit, Item, ItemResult, Purpose};
@@ -14,6 +14,7 @@ use super::budget::Pool;
 use super::calendar::Calendar;
 use super::counter::Counter;
 use super::files::OwnFile;
+use super::history::Historian;
 use super::ledger::Retention;
 use super::store::Key;
 use crate::directory::{Known, Resolution, TermsBook};
@@ -51,12 +52,27 @@ pub(crate) struct Placed<'a> {
     pub action: Action,
     /// The key of the client's offences and the penalty, if this item can meet or start a block.
     pub penalty: Option<(Key, &'a Penalty)>,
+    /// The key of the counter's pauses, if the policy obeys `Retry-After`.
+    pub pause: Option<Key>,
+    pub historian: Option<Historian>,
     pub allows_leases: bool,
     /// Whether the caller's file has the same rule, so that it can read the counter's amount.
     pub is_proxy_rule: bool,
     /// Whether a reset leaves the counter as it is.
     pub outlasts_reset: bool,
     pub ledger: Option<LedgerRef<'a>>,
+}
+
+impl Placed<'_> {
+    /// The keys that deciding the hit may read or write, beside its counter's.
+    #[cfg(feature = "server")]
+    pub fn side_keys(&self) -> [Option<Key>; 3] {
+        [
+            self.pause,
+            self.penalty.map(|(key, _)| key),
+            self.historian.map(|historian| historian.key),
+        ]
+    }
 }
 
 impl Rules {
@@ -142,12 +158,28 @@ impl Rules {
         // The proxy may not have heard of a live override yet.
         let has_live_override =
             account.is_some_and(|account| file.plans.live_overrides.contains_key(&account.id));
+        let pool = self.pool_of(policy, account);
+        // A limit that an override or the account's terms have set is meant as it is.
+        let reputation = deciding.reputation.filter(|_| limited == deciding.rule());
+        let historian = reputation.map(|reputation| {
+            let max_limit =
+                self.share_of(Rule { limit: reputation.max_limit, ..rule }, policy).limit;
+            Historian {
+                key: Key { policy: reputation.identity, subject },
+                reputation: Reputation { max_limit, ..reputation },
+                window: rule.window,
+                may_be_evicted: pool.is_some(),
+            }
+        });
         Some(Placed {
             policy,
+            pause: deciding.obedience.map(|obedience| Key { policy: obedience.identity, subject }),
+            historian,
             counter: Counter {
                 key: Key { policy: counters, subject },
                 rule,
-                pool: self.pool_of(policy, account),
+                pool,
+                value: policy.distinct.is_some().then_some(hit.value),
                 is_shadow: action == Action::Shadow,
             },
             calendar: Calendar {

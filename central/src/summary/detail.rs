@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use ipnet::IpNet;
 use levee::account::AccountId;
 use levee::wire::live::{RulesQuestion, Target};
+use levee::wire::report::AdaptiveState;
 use levee::{Denomination, Millis, Timestamp, Units};
 
 use super::breakdown::Breakdown;
@@ -24,6 +25,8 @@ pub struct Detail {
     pub(super) listening: Option<Listening>,
     /// By account and policy, like the quotas that they complete.
     pub(super) wide_quotas: Latest<(AccountId, String), WideQuota>,
+    /// By proxy and policy.
+    pub(super) adaptive: Latest<(u64, String), AdaptiveState>,
 }
 
 /// The numbers of a quota that does not fit the other half, which stores whole numbers of 32 bits.
@@ -60,7 +63,10 @@ pub struct Listening {
 impl Detail {
     /// Whether it has more than signs of life, which can wait for a heartbeat.
     pub fn has_news(&self) -> bool {
-        !self.breakdown.is_empty() || !self.unblocks.is_empty() || !self.wide_quotas.is_empty()
+        !self.breakdown.is_empty()
+            || !self.unblocks.is_empty()
+            || !self.wide_quotas.is_empty()
+            || !self.adaptive.is_empty()
     }
 
     /// A limiter that no proxy calls has nothing to share here.
@@ -75,6 +81,14 @@ impl Detail {
             (now, Poll { name, digest, is_transient: question.is_transient }),
         );
         if self.polls.len() > 2 * MAX_MEMBERS {
+            self.trim(now);
+        }
+    }
+
+    pub fn add_adaptive(&mut self, proxy: u64, state: AdaptiveState, now: Timestamp) {
+        let policy = shortened(state.policy);
+        self.adaptive.insert((proxy, policy.clone()), (now, AdaptiveState { policy, ..state }));
+        if self.adaptive.len() > 2 * MAX_MEMBERS {
             self.trim(now);
         }
     }
@@ -125,6 +139,7 @@ impl Detail {
         keep_latest(&mut self.polls, other.polls);
         keep_latest(&mut self.unblocks, other.unblocks);
         keep_latest(&mut self.wide_quotas, other.wide_quotas);
+        keep_latest(&mut self.adaptive, other.adaptive);
         if let Some(listening) = other.listening {
             self.add_listening(listening);
         }
@@ -138,6 +153,8 @@ impl Detail {
         cut(&mut self.polls, MAX_MEMBERS, |_, (at, _)| Reverse(*at));
         self.unblocks.retain(|_, (at, ())| is_recent(*at, HISTORY, now));
         cut(&mut self.unblocks, MAX_LISTED, |_, (at, ())| Reverse(*at));
+        self.adaptive.retain(|_, (at, _)| is_recent(*at, Millis::MINUTE, now));
+        cut(&mut self.adaptive, MAX_MEMBERS, |_, (at, _)| Reverse(*at));
         self.wide_quotas.retain(|_, (_, quota)| quota.ends > now);
         cut(&mut self.wide_quotas, MAX_LISTED, |_, (at, _)| Reverse(*at));
     }

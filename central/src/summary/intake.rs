@@ -71,6 +71,9 @@ impl TrafficSummary {
             }
             None => self.add_undescribed(fewest_requests, now),
         }
+        for state in report.adaptive {
+            self.detail.add_adaptive(report.proxy, state, now);
+        }
         let (name, table_percent) = (shortened(report.name), Some(report.table_percent));
         self.add_member(report.proxy, Member { name, digest: report.digest, table_percent }, now);
     }

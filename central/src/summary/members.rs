@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use levee::telemetry::Stat;
+use levee::wire::report::AdaptiveState;
 use levee::{Millis, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +31,8 @@ pub struct MemberRow {
     pub has_same_file: bool,
     /// `None` for a limiter, and for a proxy that has had no traffic lately.
     pub table_percent: Option<u32>,
+    /// Where each of a proxy's adaptive policies stands.
+    pub adaptive: Vec<AdaptiveState>,
     pub problems: Vec<String>,
 }
 
@@ -44,6 +47,16 @@ pub enum ProxyState {
 }
 
 impl MemberRow {
+    /// Such as `origin: 18 in flight, overloaded`.
+    pub fn adaptive_in_words(&self) -> impl Iterator<Item = String> {
+        self.adaptive.iter().map(|AdaptiveState { policy, limit, is_overloaded }| {
+            format!(
+                "{policy}: {limit} in flight{}",
+                if *is_overloaded { ", overloaded" } else { "" }
+            )
+        })
+    }
+
     pub(super) fn is_running(&self) -> bool {
         matches!(self.state, Some(ProxyState::Serving | ProxyState::Idle))
     }
@@ -106,7 +119,13 @@ impl TrafficSummary {
     fn row(&self, id: u64, member: &Member, silence: Millis, digest: u64) -> MemberRow {
         let has = |event: &&Stat| self.problems.contains_key(&(id, event.name().into()));
         let advice = Stat::ALL.iter().filter(has).filter_map(|event| event.advice());
+        let adaptive = self
+            .detail
+            .adaptive
+            .range((id, String::new())..)
+            .take_while(|((proxy, _), _)| *proxy == id);
         MemberRow {
+            adaptive: adaptive.map(|(_, (_, state))| state.clone()).collect(),
             name: format!("{} {:04x}", member.name, id >> 48).trim().into(),
             state: None,
             silent_seconds: silence.0 / 1_000,
@@ -123,7 +142,7 @@ impl Member {
     }
 }
 
-/// A sentence for the proxies that are gone, and one for those that run another file.
+/// A sentence for the proxies that are gone, one for those that run another file, and one for overload.
 pub fn problems(proxies: &[MemberRow]) -> Vec<String> {
     let is_any_running = proxies.iter().any(MemberRow::is_running);
     let is_missed = |proxy: &&MemberRow| {
@@ -141,7 +160,13 @@ pub fn problems(proxies: &[MemberRow]) -> Vec<String> {
         ["runs", "run"],
         "another policy file than this limiter",
     );
-    gone.into_iter().chain(other).collect()
+    let sheds = |proxy: &&MemberRow| {
+        proxy.state == Some(ProxyState::Serving)
+            && proxy.adaptive.iter().any(|state| state.is_overloaded)
+    };
+    let shedding =
+        sentence(proxies.iter().filter(sheds), ["finds", "find"], "an origin overloaded");
+    gone.into_iter().chain(other).chain(shedding).collect()
 }
 
 fn sentence<'a>(

@@ -3,6 +3,7 @@
 mod html;
 mod overage;
 mod page;
+mod reputation;
 pub(crate) mod rows;
 
 use std::net::IpAddr;
@@ -90,7 +91,7 @@ pub struct Line {
     /// What may still be used past the limit, if that has a cap.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub overage_remaining: Option<Figure>,
-    /// Why there are no figures, or that the policy is in shadow mode.
+    /// Why there are no figures, why the limit is what it is, or that the policy is in shadow mode.
     pub note: Option<String>,
 }
 
@@ -252,6 +253,14 @@ impl UsageQuery {
             known.terms(),
         ));
         let status = counter_result.map(|counter_result| counter_result.status);
+        let usual = counter_result.and_then(|counter_result| counter_result.usual);
+        let earned = status.filter(|_| usual.is_some()).map(|status| status.limit);
+        let reputation = (rule.zip(earned).zip(usual).zip(policy.reputation)).map(
+            |(((rule, earned), usual), reputation)| {
+                reputation::explain(&reputation, usual, rule.limit, earned)
+            },
+        );
+        let rule = rule.map(|rule| Rule { limit: earned.unwrap_or(rule.limit), ..rule });
         let reset = status.filter(|_| !policy.holds_permits()).map(|status| status.reset);
         let note = match status {
             _ if policy.enforced == Share::NONE
@@ -266,8 +275,11 @@ impl UsageQuery {
             }
             _ => None,
         };
-        let has_own_unit =
-            policy.counts_messages() || (policy.cost.body.is_some() && !policy.counts_money());
+        let note =
+            note.into_iter().chain(reputation).reduce(|first, second| format!("{first}, {second}"));
+        let has_own_unit = policy.counts_messages()
+            || policy.distinct.is_some()
+            || (policy.cost.body.is_some() && !policy.counts_money());
         // The counter was read a moment before `now`, so adding its reset would miss the period's end.
         let is_fixed = rule.is_some_and(|rule| rule.algorithm == Algorithm::FixedWindow);
         // An unlimited account has no counter to read, so all that is known of it is in its ledger.

@@ -111,11 +111,20 @@ pub fn unit(policy: &Policy) -> &'static str {
 }
 
 pub fn counted_thing(policy: &Policy) -> &'static str {
-    if policy.counts_messages() { "message" } else { "request" }
+    if policy.counts_messages() {
+        "message"
+    } else if policy.distinct.is_some() {
+        "distinct value"
+    } else {
+        "request"
+    }
 }
 
 /// A policy's limit in a few words.
 pub fn allowance(policy: &Policy) -> String {
+    if policy.is_adaptive() {
+        return "as many at a time as the origin can take".into();
+    }
     let (rule, figure) = (policy.rule(), |units| Figure::new(units, policy.denomination()));
     let window = rule.filter(|rule| !rule.holds_permits()).map(|rule| rule.window.to_string());
     let burst = figure(rule.map_or(0, |rule| rule.burst));

@@ -183,9 +183,11 @@ fn member_table(title: &str, rows: &[MemberRow]) -> String {
             format!("{} s ago", row.silent_seconds),
             if row.has_same_file { "same" } else { "DIFFERS" }.into(),
             row.table_percent.map(|percent| format!("{percent}%")).unwrap_or_default(),
+            row.adaptive_in_words().collect::<Vec<_>>().join("; "),
             row.problems.join("; "),
         ]
     };
-    let columns = ["Name", "State", "Last heard", "Policy file", "Table", "Problems"];
+    let columns =
+        ["Name", "State", "Last heard", "Policy file", "Table", "Adaptive limit", "Problems"];
     table(title, columns, rows.iter().map(row))
 }

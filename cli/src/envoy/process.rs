@@ -47,8 +47,9 @@ impl Admin {
         self.get("/ready").is_ok_and(|answer| answer.starts_with("HTTP/1.1 200"))
     }
 
-    /// Has Envoy take no more requests, and waits until its workers have told the limiter all that they
-    /// hold. It gives up after five seconds, as under a client that keeps a stream open.
+    /// Has Envoy take no more requests, and waits until the open ones have ended and its workers have told
+    /// the limiter all that they hold.
+    /// It gives up after five seconds, as under a client that keeps a stream open.
     pub fn drain(&self) -> std::io::Result<()> {
         // The first call closes each connection after its next response, and the second stops new ones.
         self.send("POST", "/drain_listeners?graceful")?;
@@ -60,7 +61,9 @@ impl Admin {
             if latest != calls {
                 (calls, quiet_since) = (latest, Instant::now());
             }
-            if calls == 0 || quiet_since.elapsed() > LEASE_RETURN {
+            let requests =
+                sum(&self.get("/stats?filter=^http.ingress.downstream_rq_active")?, ": ");
+            if requests == 0 && (calls == 0 || quiet_since.elapsed() > LEASE_RETURN) {
                 break;
             }
             std::thread::sleep(Duration::from_millis(50));

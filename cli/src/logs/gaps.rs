@@ -116,7 +116,11 @@ pub fn gap(policy: &Policy, config: &Config, traffic: &Traffic) -> Option<String
     let caller = (!policy.tiers.named().is_empty()).then_some(&Part::Account);
     let reads_status = policy.count.as_ref().is_some_and(|count| !count.statuses.is_empty());
     let cost = policy.cost.response_header.as_ref();
-    (policy.parts().chain(caller).find_map(of_part))
+    // Without accounts a fair queue shares by address, which every log has.
+    let is_needed = |part: &&Part| {
+        **part != Part::Account || policy.fair_queue.is_none() || policy.counts_accounts()
+    };
+    (policy.parts().filter(is_needed).chain(caller).find_map(of_part))
         .or_else(|| unless(policy.hosts.is_empty() || contents.has_host, "the host"))
         .or(path_gap)
         .or_else(|| unless(!reads_method || contents.has_method, "the method"))

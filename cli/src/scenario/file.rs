@@ -14,14 +14,19 @@ use crate::logs::Body;
 
 const MAX_STEPS: usize = 100_000;
 const MAX_REQUESTS: u32 = 100_000_000;
+const MAX_FLOWS: usize = 100;
 const MAX_THREADS: u32 = 1_024;
 const LONGEST: Millis = Millis::DAY.times(3_660);
 
-const FILE_FIELDS: &[&str] =
-    &["$schema", "name", "config", "keys", "workers", "proxies", "start", "seed", "steps"];
-const ACTIONS: [&str; 7] = ["send", "connect", "wait", "at", "limiter", "config", "keys"];
-const STEP_FIELDS: &[&str] =
-    &["name", "send", "connect", "expect", "wait", "at", "limiter", "config", "keys"];
+const FILE_FIELDS: &[&str] = &[
+    "$schema", "name", "config", "keys", "workers", "proxies", "start", "seed", "origin", "steps",
+];
+const ACTIONS: [&str; 9] =
+    ["send", "connect", "together", "wait", "at", "limiter", "origin", "config", "keys"];
+const STEP_FIELDS: &[&str] = &[
+    "name", "send", "connect", "expect", "together", "wait", "at", "limiter", "origin", "config",
+    "keys",
+];
 const SEND_FIELDS: &[&str] = &[
     "ip",
     "method",
@@ -53,6 +58,7 @@ pub struct Scenario {
     pub proxies: u32,
     pub start: Option<SystemTime>,
     pub seed: u32,
+    pub capacity: Option<usize>,
     pub steps: Vec<Step>,
 }
 
@@ -62,12 +68,22 @@ pub struct Step {
 }
 
 pub enum Action {
-    Send(Box<(Send, Expect)>),
+    /// They all start at the same instant.
+    Send(Vec<Flow>),
+    Capacity(Option<usize>),
     Wait(Duration),
     At(SystemTime),
     RunLimiter(bool),
     Config(PathBuf),
     Keys(PathBuf),
+}
+
+/// The requests of one `send` or `connect`, and what is expected of them.
+pub struct Flow {
+    /// Only within `together`.
+    pub name: Option<String>,
+    pub send: Send,
+    pub expect: Expect,
 }
 
 pub struct Send {
@@ -94,11 +110,12 @@ fn scenario(file: &Object, folder: &Path) -> Option<Scenario> {
         file.optional("workers", 1, |node| node.integer(1..=MAX_THREADS / proxies.unwrap_or(1)));
     let start = file.optional("start", None, |node| time(node).map(Some));
     let seed = file.optional("seed", 0, |node| node.integer(0..=u32::MAX));
+    let capacity = file.optional("origin", None, capacity);
     let list = file.require("steps")?;
     let steps = list.list(MAX_STEPS, |node| {
         step(&node.called("this step").object(STEP_FIELDS)?, folder, proxies.unwrap_or(MAX_THREADS))
     })?;
-    if !steps.iter().any(|step| matches!(&step.action, Action::Send(send) if !send.1.is_empty())) {
+    if !steps.iter().any(|step| matches!(&step.action, Action::Send(flows) if flows.iter().any(|flow| !flow.expect.is_empty()))) {
         return list.fault("expect nothing, so the scenario could never fail; add an \"expect\"");
     }
     Some(Scenario {
@@ -108,6 +125,7 @@ fn scenario(file: &Object, folder: &Path) -> Option<Scenario> {
         proxies: proxies?,
         start: start?,
         seed: seed?,
+        capacity: capacity?,
         steps,
     })
 }
@@ -122,15 +140,11 @@ fn step(fields: &Object, folder: &Path, proxies: u32) -> Option<Step> {
         fields.useless("expect", "only a step that sends or connects has answers");
     }
     let action = match kind {
-        "send" | "connect" => {
-            let expect = fields.optional("expect", Expect::default(), expect::read);
-            let mut send = send(
-                &node.object(if kind == "send" { SEND_FIELDS } else { CONNECT_FIELDS })?,
-                proxies,
-            )?;
-            send.request.is_connection = kind == "connect";
-            Action::Send(Box::new((send, expect?)))
+        "send" | "connect" => Action::Send(vec![flow(fields, kind, proxies)?]),
+        "together" => {
+            Action::Send(node.nonempty_list(MAX_FLOWS, |node| simultaneous_flow(node, proxies))?)
         }
+        "origin" => Action::Capacity(capacity(node)?),
         "wait" => Action::Wait(length(node)?),
         "at" => Action::At(time(node)?),
         "limiter" => Action::RunLimiter(node.choice(&[("start", true), ("stop", false)])?),
@@ -138,6 +152,36 @@ fn step(fields: &Object, folder: &Path, proxies: u32) -> Option<Step> {
         _ => Action::Keys(beside(folder, node)?),
     };
     Some(Step { name: name?, action })
+}
+
+fn flow(fields: &Object, kind: &str, proxies: u32) -> Option<Flow> {
+    let expect = fields.optional("expect", Expect::default(), expect::read);
+    let known = if kind == "send" { SEND_FIELDS } else { CONNECT_FIELDS };
+    let mut send = send(&fields.require(kind)?.object(known)?, proxies)?;
+    send.request.is_connection = kind == "connect";
+    Some(Flow { name: None, send, expect: expect? })
+}
+
+fn simultaneous_flow(node: Node, proxies: u32) -> Option<Flow> {
+    let fields = node.called("this entry").object(&["name", "send", "expect"])?;
+    let name = fields.optional("name", None, |node| node.text().map(|name| Some(name.into())));
+    let mut flow = flow(&fields, "send", proxies)?;
+    if flow.send.over.is_none() && flow.send.times > 1 {
+        return fields.node.fault(
+            "needs \"rate\", \"for\" or \"parallel\", so that its requests have times of their own",
+        );
+    }
+    flow.send.over.get_or_insert_default();
+    Some(Flow { name: name?, ..flow })
+}
+
+/// Reads `origin`. `None` is a capacity without limit.
+fn capacity(node: Node) -> Option<Option<usize>> {
+    let node = node.object(&["capacity"])?.require("capacity")?;
+    if node.as_text().is_some() {
+        return node.choice(&[("unlimited", None)]);
+    }
+    Some(Some(node.integer(1..=MAX_REQUESTS)? as usize))
 }
 
 fn send(fields: &Object, proxies: u32) -> Option<Send> {

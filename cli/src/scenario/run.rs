@@ -13,7 +13,7 @@ use levee_host_test::{Harness, Request, Response, Setup};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 
 use super::expect::Answers;
-use super::file::{Action, Scenario, Send};
+use super::file::{Action, Flow, Scenario, Send};
 use crate::input_file::{PolicyFile, load_keys};
 use crate::logs::moment;
 
@@ -31,6 +31,7 @@ pub fn run(scenario: Scenario) -> Result<Option<String>> {
         setup = setup.keys(file.load_keys(path)?.1);
     }
     let mut harness = scenario.start.into_iter().fold(setup, Setup::clock).start()?;
+    harness.set_origin_capacity(scenario.capacity);
     for (number, step) in (1..).zip(scenario.steps) {
         match step.action {
             Action::Wait(length) => harness.advance(length),
@@ -43,25 +44,24 @@ pub fn run(scenario: Scenario) -> Result<Option<String>> {
                 file = PolicyFile::load(&path)?;
                 harness.reload(&file.text)?;
             }
-            Action::Send(step_with_answers) => {
-                let (send, expect) = *step_with_answers;
+            Action::Capacity(capacity) => harness.set_origin_capacity(capacity),
+            Action::Send(mut flows) => {
                 let began = harness.now().duration_since(UNIX_EPOCH)?;
-                let request = with_key(send.request.clone(), &file.config);
-                let answers = send_all(&mut harness, &request, &send);
-                let differences = expect.differences(&answers);
-                if !differences.is_empty() {
-                    let name = step
-                        .name
-                        .map(|name| format!(" ({})", name.escape_debug()))
-                        .unwrap_or_default();
-                    let heading = format!("step {number}{name}, at {}:", moment(began));
-                    let lines = [heading].into_iter().chain(differences).chain(reasons(
-                        &answers,
-                        &request,
-                        &file.config,
-                        &mut harness,
-                    ));
-                    return Ok(Some(lines.collect::<Vec<_>>().join("\n  ")));
+                for Flow { send, .. } in &mut flows {
+                    send.request = with_key(send.request.clone(), &file.config);
+                }
+                for (flow, answers) in flows.iter().zip(send_all(&mut harness, &flows)) {
+                    let differences = flow.expect.differences(&answers);
+                    if differences.is_empty() {
+                        continue;
+                    }
+                    let names = step.name.iter().chain(&flow.name);
+                    let names: String =
+                        names.map(|name| format!(" ({})", name.escape_debug())).collect();
+                    let mut lines = vec![format!("step {number}{names}, at {}:", moment(began))];
+                    lines.extend(differences);
+                    lines.extend(reasons(&answers, &flow.send.request, &file.config, &mut harness));
+                    return Ok(Some(lines.join("\n  ")));
                 }
             }
         }
@@ -94,22 +94,28 @@ fn with_key(request: Request, config: &Config) -> Request {
     }
 }
 
-fn send_all(harness: &mut Harness, request: &Request, send: &Send) -> Answers {
-    let (mut answers, mut open, began) = (Answers::default(), VecDeque::new(), harness.now());
-    for number in 1..=send.times {
-        open.push_back((number, harness.begin(request)));
-        harness.advance_to(
-            began
-                + send.over.unwrap_or_default().mul_f64(f64::from(number) / f64::from(send.times)),
-        );
-        let is_waited_for = send.over.is_none() || number == send.times;
-        while let Some((number, ticket)) =
-            open.pop_front_if(|(_, ticket)| is_waited_for || harness.has_answer(*ticket))
+/// Sends the requests of all flows in the order of their times, and returns each flow's responses.
+fn send_all(harness: &mut Harness, flows: &[Flow]) -> Vec<Answers> {
+    let mut answers: Vec<Answers> = flows.iter().map(|_| Answers::default()).collect();
+    let (mut sent, mut open, began) = (vec![0; flows.len()], VecDeque::new(), harness.now());
+    let time_of = |send: &Send, sent: u32| {
+        began + send.over.unwrap_or_default().mul_f64(f64::from(sent) / f64::from(send.times))
+    };
+    loop {
+        let unfinished = (0..flows.len()).filter(|&index| sent[index] < flows[index].send.times);
+        let next = unfinished.map(|index| (time_of(&flows[index].send, sent[index]), index)).min();
+        let longest = || flows.iter().filter_map(|flow| flow.send.over).max().unwrap_or_default();
+        harness.advance_to(next.map_or_else(|| began + longest(), |(time, _)| time));
+        let is_waited_for = next.is_none_or(|(_, index)| flows[index].send.over.is_none());
+        while let Some((index, number, ticket)) =
+            open.pop_front_if(|(_, _, ticket)| is_waited_for || harness.has_answer(*ticket))
         {
-            answers.add(number, harness.finish(ticket));
+            Answers::add(&mut answers[index], number, harness.finish(ticket));
         }
+        let Some((_, index)) = next else { return answers };
+        sent[index] += 1;
+        open.push_back((index, sent[index], harness.begin(&flows[index].send.request)));
     }
-    answers
 }
 
 /// Explains the decisions on the step's first refused request and on its last request.
@@ -186,6 +192,9 @@ fn fate(answer: &Response) -> String {
             }
             None => format!("was refused, since {client} had used up {policy}"),
         },
+        (Some(policy), _) if answer.body.contains("overloaded") => {
+            format!("was shed, since {policy} found the origin overloaded")
+        }
         (Some(policy), _) => format!(
             "got {}, since {policy} fails closed and the limiter did not answer",
             answer.status

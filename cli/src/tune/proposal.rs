@@ -170,6 +170,8 @@ impl Tuner<'_> {
             "it is part of a plan".into()
         } else if policy.reads_body() {
             "it reads the body, which only a replay does".into()
+        } else if policy.distinct.is_some() || policy.reputation.is_some() {
+            "it depends on what a client has sent before, which only a replay follows".into()
         } else if policy.key.parts == [Part::Global] {
             "its one counter holds the attackers' requests too".into()
         } else if policy.settlement != levee::config::Settlement::AtOnce {

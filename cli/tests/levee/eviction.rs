@@ -31,16 +31,7 @@ fn request(policy: usize, id: u32, cost: u64) -> Item {
         principal: Principal { credential, address: None },
         purpose: Purpose::Decide,
         request: 0,
-        hits: vec![Hit {
-            policy,
-            parts,
-            is_unverified: false,
-            cost,
-            want: 0,
-            holding: None,
-            account_check: Default::default(),
-            optional: 0,
-        }],
+        hits: vec![Hit { cost, ..Hit::without_cost(policy, parts) }],
     }
 }
 

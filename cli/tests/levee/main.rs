@@ -1,6 +1,7 @@
 //! The `levee` binary, and what it writes, in real Envoy.
 
 mod abuse;
+mod adaptation;
 mod admin;
 mod admin_access;
 mod agreement;
@@ -34,6 +35,7 @@ mod login_recipe;
 mod money;
 mod nginx;
 mod overage;
+mod overload;
 mod parts;
 mod ports;
 mod production;

@@ -27,19 +27,8 @@ fn post(address: SocketAddr, token: &str, body: &[u8]) -> (u16, Vec<u8>) {
 /// A call from a proxy that has `plans(5, 100)`, with a request for these policies from each key.
 fn call(keys: &[&str], policies: &[usize]) -> Call {
     let file = plans(5, 100);
-    let hits: Vec<Hit> = policies
-        .iter()
-        .map(|&policy| Hit {
-            policy,
-            parts: None,
-            is_unverified: false,
-            cost: 1,
-            want: 0,
-            holding: None,
-            account_check: Default::default(),
-            optional: 0,
-        })
-        .collect();
+    let hits: Vec<Hit> =
+        policies.iter().map(|&policy| Hit { cost: 1, ..Hit::without_cost(policy, None) }).collect();
     let item = |key: &&str| Item {
         request: 0,
         principal: Principal {

@@ -34,16 +34,7 @@ pub fn request(account: &str, policies: &[&str]) -> Item {
     let config = Config::parse(POLICIES.as_bytes()).unwrap();
     let claim = |name: &&str| {
         let policy = config.policies.iter().position(|policy| policy.name == *name).unwrap();
-        Hit {
-            policy,
-            parts: None,
-            is_unverified: false,
-            cost: 1,
-            want: 0,
-            holding: None,
-            account_check: Default::default(),
-            optional: 0,
-        }
+        Hit { cost: 1, ..Hit::without_cost(policy, None) }
     };
     let account = Account { id: AccountId::of(account.as_bytes()), tier: TierId::of(b"any") };
     Item {

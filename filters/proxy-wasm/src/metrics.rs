@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use levee::client::CallId;
 use levee::recent::Recent;
 use levee::telemetry::{Metric, Stats};
-use levee::{Config, Millis};
+use levee::{Config, Millis, Policy};
 
 use crate::host::{self, MetricKind};
 
@@ -37,6 +37,8 @@ pub struct Metrics {
     table_use: Option<u32>,
     breaker: Option<u32>,
     latency: Option<u32>,
+    /// For each adaptive policy, by its position: the gauges of its limit and of overload.
+    adaptive: Vec<Option<[Option<u32>; 2]>>,
 }
 
 impl Metrics {
@@ -47,7 +49,17 @@ impl Metrics {
             // An earlier file may have left it set, and under this one no call would ever clear it.
             host::record_metric(breaker, 0);
         }
+        let gauges = |policy: &Policy| {
+            ["limit", "overloaded"].map(|what| {
+                define(MetricKind::Gauge, &format!("levee.policy.{}.{what}", policy.name))
+            })
+        };
         Metrics {
+            adaptive: config
+                .policies
+                .iter()
+                .map(|policy| policy.is_adaptive().then(|| gauges(policy)))
+                .collect(),
             counters: Stats::names(&config.policies)
                 .map(|name| define(MetricKind::Counter, &name))
                 .collect(),
@@ -62,6 +74,14 @@ impl Metrics {
             Metric::Counter(position) => {
                 if let Some(&Some(id)) = self.counters.get(position) {
                     host::increment_counter(id, value);
+                }
+            }
+            Metric::AdaptiveLimit(policy) | Metric::Overloaded(policy) => {
+                if let Some(&Some([limit, overloaded])) = self.adaptive.get(policy) {
+                    host::record_metric(
+                        if metric == Metric::Overloaded(policy) { overloaded } else { limit },
+                        value,
+                    );
                 }
             }
             Metric::TableUse => host::record_metric(self.table_use, value),

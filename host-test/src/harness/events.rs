@@ -95,7 +95,7 @@ impl Harness {
                 Effect::Reply { context } => respond_at_once(self, context),
                 Effect::Forward { context } => {
                     let duration = self.vm(thread).forward(context);
-                    match duration {
+                    match duration.map(|work| self.time_at_origin(work)) {
                         // An origin that takes no time stands for a `direct_response` route.
                         Some(Duration::ZERO) => respond_at_once(self, context),
                         Some(duration) => {
@@ -115,6 +115,11 @@ impl Harness {
                 Effect::RootDone { root } => self.vm(thread).delete_root(root),
             }
         }
+    }
+
+    fn time_at_origin(&mut self, work: Duration) -> Duration {
+        let now = self.clock.elapsed.get();
+        self.capacity.map_or(work, |capacity| self.origin.add(capacity, work, now))
     }
 
     fn run_after(&mut self, pause: Duration, thread: Thread, event: Event) {

@@ -22,6 +22,12 @@ impl Harness {
             .for_each(|proxy| self.vm(Thread { proxy, index: worker }).state().clock_lag = lag);
     }
 
+    /// Has the origin work on at most this many requests at a time, for as long as each
+    /// [`takes`](crate::Request::takes), and queue the rest. `None` is any number, as at the start.
+    pub fn set_origin_capacity(&mut self, capacity: Option<usize>) {
+        self.capacity = capacity;
+    }
+
     /// Makes each call to the limiter, and each response, take a time in this range.
     pub fn set_delay(&mut self, delay: RangeInclusive<Duration>) {
         self.network.delay = delay;

@@ -19,7 +19,7 @@ use crate::agenda::Agenda;
 use crate::host::{Clock, Program, Proxy};
 use crate::limiter::Central;
 use crate::network::Network;
-use crate::{Rejected, Request, Response, Setup};
+use crate::{OriginQueue, Rejected, Request, Response, Setup};
 
 /// Stands for a request that has begun and may not have its response yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -34,6 +34,9 @@ pub struct Harness {
     proxies: Vec<Proxy>,
     central: Central,
     network: Network,
+    /// How many requests the origin works on at a time. `None` is any number.
+    capacity: Option<usize>,
+    origin: OriginQueue,
     clock: Rc<Clock>,
     agenda: Agenda<(Thread, Event)>,
     random: Pcg64Mcg,
@@ -57,6 +60,8 @@ impl Harness {
             proxies: Vec::new(),
             central: Central::new(setup.store.clone()),
             network: Network::new(),
+            capacity: None,
+            origin: OriginQueue::default(),
             clock: Rc::new(Clock::new(setup.clock)),
             agenda: Agenda::default(),
             random: Pcg64Mcg::seed_from_u64(setup.seed),

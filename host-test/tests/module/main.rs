@@ -1,5 +1,6 @@
 //! The built `levee.wasm`, in the harness.
 
+mod adaptive;
 mod addresses;
 mod bodies;
 mod breakdown;
@@ -10,7 +11,9 @@ mod conditions;
 mod connections;
 mod counting;
 mod crossings;
+mod distinct;
 mod exact_usage;
+mod fair_queues;
 mod graphql;
 mod harness;
 mod hosts;
@@ -25,6 +28,7 @@ mod matching;
 mod outages;
 mod overage;
 mod parts;
+mod pauses;
 mod penalties;
 mod periods;
 mod permits;
@@ -32,6 +36,7 @@ mod plans;
 mod queues;
 mod refusal;
 mod reports;
+mod reputation;
 mod rls;
 mod robustness;
 mod statuses;
@@ -127,4 +132,13 @@ fn charged(fleet: &mut Harness, key: &str) -> u64 {
     let page = fleet.send(Request::get("/usage").key(key)).body;
     let page: serde_json::Value = serde_json::from_str(&page).unwrap();
     page["limits"][0]["used"].as_u64().unwrap()
+}
+
+/// The message with which the module rejects a file whose one policy has these fields.
+fn rejection(fields: &str) -> String {
+    levee_host_test::Setup::new(policy(fields))
+        .start()
+        .err()
+        .expect("the file should be rejected")
+        .0
 }

@@ -2,6 +2,7 @@
 //!
 //! `make simulate SEEDS=123` replays one seed, and `SEEDS=0..10000` runs many.
 
+mod adaptation;
 mod bounds;
 mod callers;
 mod charges;
@@ -35,6 +36,15 @@ fn simulate(seed: u64) {
 
 #[test]
 fn every_request_ends_once_and_every_bound_of_the_guarantees_holds() {
+    try_seeds(simulate);
+}
+
+#[test]
+fn queues_pauses_values_and_reputations_keep_their_bounds() {
+    try_seeds(adaptation::simulate);
+}
+
+fn try_seeds(simulate: fn(u64)) {
     let fails = |seed: &u64| std::panic::catch_unwind(|| simulate(*seed)).is_err();
     let failed: Vec<u64> = seeds().filter(fails).take(5).collect();
     assert!(

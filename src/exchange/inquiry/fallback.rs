@@ -134,7 +134,7 @@ impl Inquiry {
         let counter = CounterRef::of(self.principal, hit);
         let units = if cause == Cause::NotApplied { 0 } else { policy.up_front(hit.cost) };
         let charged = Charged { counter, units, receipt: None };
-        if is_spent && (policy.settlement == Settlement::OnResponse || self.awaits_body_round()) {
+        if is_spent && (policy.settlement == Settlement::OnResponse || self.may_yet_be_refused()) {
             // Usage cannot be taken back once it is reported, so that waits until the cost is known.
             let place =
                 if cause == Cause::Late { Place::Late(counter) } else { Place::Central(charged) };

@@ -4,6 +4,7 @@
 //! the limiter's client. `fallback` has what it does when the limiter cannot decide.
 
 mod deferred;
+mod extras;
 mod fallback;
 mod unlimited;
 
@@ -66,6 +67,7 @@ pub(crate) struct Inquiry {
     hits: Vec<Hit>,
     body_round: BodyRound,
     has_fields_in_url: bool,
+    needs_permits: bool,
 }
 
 impl Inquiry {
@@ -87,6 +89,7 @@ impl Inquiry {
             hits,
             body_round: BodyRound::NotNeeded,
             has_fields_in_url: false,
+            needs_permits: false,
         }
     }
 
@@ -162,6 +165,11 @@ impl Inquiry {
             }
         }
         self.decision
+    }
+
+    /// Whether something after the limiter can still refuse the request, so that its charges must be held.
+    fn may_yet_be_refused(&self) -> bool {
+        self.awaits_body_round() || (self.needs_permits && self.decision.is_admitted())
     }
 
     fn is_decided(&self) -> bool {
@@ -256,6 +264,16 @@ impl Inquiry {
 
     /// Decides the policies of scope `proxy` that had to know the caller.
     fn decide_at_proxy(&mut self, holds: &mut Holds, context: &mut Context<impl CounterStore>) {
+        let has_further_key = |hit: &Hit| {
+            context
+                .config
+                .policies
+                .get(hit.policy)
+                .is_some_and(|policy| policy.further_key().is_some())
+        };
+        if self.hits.iter().any(has_further_key) {
+            self.prepare_hits(holds, context);
+        }
         let hits: Vec<Hit> =
             self.hits.extract_if(.., |hit| is_for_proxy(hit, &context.config)).collect();
         if !hits.is_empty() && self.count_locally(&hits, holds, context) != Outcome::Admitted {
@@ -272,6 +290,11 @@ impl Inquiry {
         context: &mut Context<impl CounterStore>,
     ) -> Outcome {
         let (config, account) = (&*context.config, self.decision.account);
+        for hit in hits {
+            if let Some(policy) = config.policies.get(hit.policy) {
+                self.watch_pauses(hit, policy, None, holds, context);
+            }
+        }
         let terms = context.client.terms().of(account);
         let mut batch = context.local.batch(context.now);
         for hit in hits {
@@ -291,7 +314,7 @@ impl Inquiry {
             let matched = Match { policy: index, cost, optional, account_check };
             let owner = Owner::of(policy, account, &subject, is_verified);
             let rule = batch.with_period(rule, policy, owner, terms);
-            batch.add(matched, policy, rule, owner);
+            batch.add_with_value(matched, policy, rule, owner, hit.value);
         }
         batch.commit(
             &config.policies,
@@ -356,10 +379,12 @@ impl Inquiry {
             }
         }
         let availability = context.client.availability(context.now);
-        // Policies of scope `proxy` come before central ones, and need to know the caller.
+        // Policies of scope `proxy` come before central ones, and need to know the caller. So may a value.
         let looks_up_first = self.identity.is_none()
             && (self.hits.is_empty()
-                || self.hits.iter().any(|hit| is_for_proxy(hit, &context.config))
+                || self.hits.iter().any(|hit| {
+                    is_for_proxy(hit, &context.config) || lacks_value(hit, &context.config)
+                })
                 || self.hits.iter().any(|hit| hit.account_check != AccountCheck::Usual)
                 || context.client.has_had_late_call());
         match availability {
@@ -500,12 +525,21 @@ impl Inquiry {
             status.remaining = status.remaining.saturating_add(leased);
         }
         self.decision.add(status);
-        if result.receipt.is_none()
-            || !(policy.settlement.can_free_room() || self.awaits_body_round())
-        {
+        self.watch_pauses(hit, policy, result.receipt, holds, context);
+        if !(policy.settlement.can_free_room() || self.may_yet_be_refused()) {
             return;
         }
-        let (counter, account) = (CounterRef::of(self.principal, hit), self.decision.account);
+        let counter = CounterRef::of(self.principal, hit);
+        if policy.distinct.is_some() && status.wait.is_none() {
+            let place = Place::Value(
+                Charged { counter, units: hit.cost, receipt: result.receipt },
+                hit.value,
+            );
+            return holds.add(Hold::Charge(Charge { policy: hit.policy, cost: hit.cost, place }));
+        }
+        if result.receipt.is_none() {
+            return;
+        }
         if !policy.holds_permits() {
             self.note_own_rule(hit, policy, context);
             let charged =
@@ -519,15 +553,10 @@ impl Inquiry {
         holds.add(Hold::CentralPermit(CentralPermit::granted(counter, context.now), hit.cost));
         // The proxy counts its own requests in flight too, which is where `on_failure: local` starts from.
         if policy.falls_back_locally()
-            && let Some(rule) =
-                context.config.plans.rule_for(policy, account, context.client.terms().of(account))
+            && let Some(own) = self.local_counter(hit, policy, context)
+            && let Some(permit) = context.local.charge(own, hit.cost, context.now)
         {
-            let subject = self.subject(policy, hit);
-            let own =
-                context.local.counter(policy, rule, Owner::of(policy, account, &subject, true));
-            if let Some(permit) = context.local.charge(own, hit.cost, context.now) {
-                holds.add(Hold::LocalPermit(permit));
-            }
+            holds.add(Hold::LocalPermit(permit));
         }
     }
 }
@@ -542,4 +571,9 @@ fn recall_terms(identity: Identity, context: &mut Context<impl CounterStore>) {
 
 fn is_for_proxy(hit: &Hit, config: &Config) -> bool {
     config.policies.get(hit.policy).is_some_and(|policy| !policy.is_central())
+}
+
+fn lacks_value(hit: &Hit, config: &Config) -> bool {
+    hit.value == 0
+        && config.policies.get(hit.policy).is_some_and(|policy| policy.distinct.is_some())
 }

@@ -165,11 +165,11 @@ impl<D: SharedData> CounterStore for Table<D> {
         false
     }
 
-    fn publish(&self, topic: &str, value: &[u8]) {
+    fn revise(&self, topic: &str, change: &mut dyn FnMut(&[u8]) -> Vec<u8>) {
         let key = self.topic_key(topic);
         for _ in 0..SWAP_ATTEMPTS {
-            let (_, version) = self.shared.get(key.as_bytes());
-            if self.shared.swap(key.as_bytes(), value, version) {
+            let (stored, version) = self.shared.get(key.as_bytes());
+            if self.shared.swap(key.as_bytes(), &change(&stored), version) {
                 return;
             }
         }

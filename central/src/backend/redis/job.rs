@@ -29,8 +29,8 @@ pub struct Job {
     /// The item, with only the hits that are yet to be carried out.
     pub item: Item,
     pub resolution: Resolution,
-    /// For each of those hits, its counter and any record of offences.
-    keys: Vec<(Key, Option<Key>)>,
+    /// For each of those hits, its counter and the keys beside that, of which its pause's is the first.
+    keys: Vec<(Key, [Option<Key>; 3])>,
     /// The hits that earlier rounds carried out.
     done: Vec<(Hit, CounterResult)>,
     pub has_met_conflict: bool,
@@ -49,9 +49,7 @@ impl Job {
         let mut hits = std::mem::take(&mut item.hits);
         hits.retain(|hit| {
             let placed = identity.ok().and_then(|identity| batch.rules.place(hit, &item, identity));
-            placed
-                .map(|placed| keys.push((placed.counter.key, placed.penalty.map(|(key, _)| key))))
-                .is_some()
+            placed.map(|placed| keys.push((placed.counter.key, placed.side_keys()))).is_some()
         });
         if keys.is_empty() {
             let is_guess = resolution == Resolution::NotAsked;
@@ -72,7 +70,9 @@ impl Job {
     }
 
     pub fn keys(&self) -> impl Iterator<Item = Key> {
-        self.keys.iter().flat_map(|(counter, record)| [Some(*counter), *record]).flatten()
+        self.keys.iter().flat_map(|(counter, beside)| {
+            [*counter].into_iter().chain(beside.iter().flatten().copied())
+        })
     }
 
     pub fn is_wanted(&self) -> bool {
@@ -122,7 +122,9 @@ impl Job {
         for ((hit, keys), counter_result) in
             hits.into_iter().zip(std::mem::take(&mut self.keys)).zip(item_result.counters)
         {
-            match cas_result(keys.0) {
+            // Starting a pause twice does no harm, so it goes again until it is stored.
+            let pause = keys.1[0].filter(|_| matches!(self.item.purpose, Purpose::Pause(_)));
+            match cas_result(pause.unwrap_or(keys.0)) {
                 CasResult::Committed => self.done.push((hit, counter_result)),
                 CasResult::Failed(cause) => {
                     failure =

@@ -222,6 +222,7 @@ fn tag_of(pool: Pool) -> [u8; 2] {
     match pool {
         Pool::Anonymous => *b"An",
         Pool::Accounts => *b"Ac",
+        Pool::Histories => *b"Hi",
     }
 }
 

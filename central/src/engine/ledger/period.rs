@@ -137,7 +137,8 @@ impl Period {
     /// Gives an open period the end and the limit that its account has now.
     pub(super) fn follow(&mut self, rule: &PeriodRule) -> Changed {
         let changed = self.follow_end(rule);
-        if self.limit == rule.limit {
+        // Without its limit a period would lose the overage that came before the account was unlimited.
+        if self.limit == rule.limit || (rule.limit.is_none() && self.overage() > 0) {
             return changed;
         }
         self.limit = rule.limit;

@@ -225,6 +225,13 @@ impl Store {
         result
     }
 
+    /// Writes a counter's holders to the journal as they are.
+    pub(crate) fn keep_holders(&mut self, key: Key, now: Timestamp) {
+        let empty = || Record::holders(key, &Holders::default(), now);
+        let record = self.record_of(key).unwrap_or_else(empty);
+        self.record(record, true);
+    }
+
     /// Hands every durable change to the operating system. Returns whether the disk takes them.
     pub(crate) fn flush(&mut self) -> bool {
         self.journal.as_mut().is_none_or(Journal::flush)

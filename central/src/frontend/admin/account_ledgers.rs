@@ -7,7 +7,7 @@ use std::time::Instant;
 use levee::account::AccountId;
 use levee::request::key::Part;
 use levee::wire::{Hit, Item, Purpose};
-use levee::{Policy, Timestamp};
+use levee::{Policy, Rule, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::lookups::{STORE_TIMEOUT, store_failure};
@@ -116,7 +116,9 @@ impl Service {
             {
                 let placed = query.rules.place(hit, item, result.identity);
                 let Some((counter, placed)) = counter.zip(placed) else { continue };
-                let (policy, rule) = (placed.policy, placed.counter.rule);
+                // Under a reputation, only the result has the counter's own limit.
+                let (policy, rule) =
+                    (placed.policy, Rule { limit: counter.status.limit, ..placed.counter.rule });
                 let used = query.admitted(policy, rule, counter.status, now).used;
                 let blocked_for = counter.offences.and_then(|(offences, _)| offences.blocked_for);
                 // Where the account's tier is not known, each tier's item finds the same counter.

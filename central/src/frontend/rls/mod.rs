@@ -241,14 +241,10 @@ fn direct_item(name: &[u8], request: &Described) -> Result<Item, String> {
         )
     })?;
     let hit = Hit {
-        policy,
-        parts: None,
         is_unverified: true,
         cost: 1,
-        want: 0,
-        holding: None,
         account_check: AccountCheck::Done,
-        optional: 0,
+        ..Hit::without_cost(policy, None)
     };
     let principal = Principal { credential: Credential::Account(account), address: None };
     Ok(Item { principal, purpose: Purpose::Decide, request: 0, hits: vec![hit] })

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ipnet::IpNet;
 use levee::account::AccountId;
-use levee::wire::report::{Dimension, MAX_NAME_BYTES, Selection};
+use levee::wire::report::{AdaptiveState, Dimension, MAX_NAME_BYTES, Selection};
 use levee::{Denomination, Timestamp};
 
 use super::detail_format as format;
@@ -12,8 +12,14 @@ use crate::summary::breakdown::{Breakdown, List, Slot};
 use crate::summary::detail::{Detail, Listening, Poll, Unblocked, WideQuota};
 
 pub fn encode(detail: &Detail) -> Vec<u8> {
-    let Detail { breakdown: Breakdown { minutes, steps }, polls, unblocks, listening, wide_quotas } =
-        detail;
+    let Detail {
+        breakdown: Breakdown { minutes, steps },
+        polls,
+        unblocks,
+        listening,
+        wide_quotas,
+        adaptive,
+    } = detail;
     let lists = minutes.values().chain(steps.values()).flat_map(|slot| slot.lists.values());
     let names: BTreeSet<&String> = lists.flat_map(|list| list.rows.keys()).collect();
     let positions: BTreeMap<&String, usize> = names.iter().copied().zip(0..).collect();
@@ -41,7 +47,15 @@ pub fn encode(detail: &Detail) -> Vec<u8> {
         }
         Unblocked::Account(account) => (format::Unblocked::Account(account.0), at.0),
     });
+    let adaptive = adaptive.iter().map(|((proxy, _), (at, state))| format::AdaptiveLimit {
+        proxy: *proxy,
+        policy: state.policy.clone(),
+        seen_at: at.0,
+        limit: state.limit,
+        is_overloaded: state.is_overloaded,
+    });
     let stored = format::Version1 {
+        adaptive: adaptive.collect(),
         names: names.into_iter().cloned().collect(),
         minutes: minutes.iter().map(stored_slot).collect(),
         steps: steps.iter().map(stored_slot).collect(),
@@ -79,6 +93,10 @@ pub fn decode(bytes: &[u8]) -> Option<Detail> {
     };
     for format::Poll { proxy, seen_at, name, digest, is_transient } in stored.polls {
         detail.polls.insert(proxy, (Timestamp(seen_at), Poll { name, digest, is_transient }));
+    }
+    for format::AdaptiveLimit { proxy, policy, seen_at, limit, is_overloaded } in stored.adaptive {
+        let state = AdaptiveState { policy: policy.clone(), limit, is_overloaded };
+        detail.adaptive.insert((proxy, policy), (Timestamp(seen_at), state));
     }
     for (unblocked, at) in stored.unblocks {
         let unblocked = match unblocked {

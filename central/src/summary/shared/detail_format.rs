@@ -21,6 +21,16 @@ pub struct Version1 {
     pub unblocks: Vec<(Unblocked, u64)>,
     /// Since when and until when some limiter has been running.
     pub listening: Option<(u64, u64)>,
+    pub adaptive: Vec<AdaptiveLimit>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct AdaptiveLimit {
+    pub proxy: u64,
+    pub policy: String,
+    pub seen_at: u64,
+    pub limit: u64,
+    pub is_overloaded: bool,
 }
 
 #[derive(Serialize, Deserialize)]

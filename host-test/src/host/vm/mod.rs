@@ -246,7 +246,7 @@ impl Vm {
             Phase::Forwarded => stream.take_origin_response(),
             _ => stream.response.delay = now - stream.started,
         }
-        stream.phase = Phase::Responding;
+        (stream.phase, stream.response.latency) = (Phase::Responding, now - stream.started);
         let (header_count, trailer_count) = stream.field_counts();
         let tunnel = stream.tunnel.clone().filter(|_| stream.response.status == 101);
         let is_end = u32::from(

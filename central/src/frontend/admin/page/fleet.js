@@ -9,6 +9,12 @@ const TONES = { serving: "good", idle: "", silent: "warning", gone: "bad" };
 /** @param {MemberRow} member */
 const isWell = (member) => member.state !== "gone" && member.has_same_file && !member.problems.length;
 
+/** @param {MemberRow["adaptive"][number]} state */
+function adaptiveBadge({ policy, limit, is_overloaded }) {
+  const text = `${policy}: ${limit} in flight${is_overloaded ? ", overloaded" : ""}`;
+  return element("span", { class: is_overloaded ? "badge warning" : "badge" }, text);
+}
+
 /** @param {Overview} overview */
 export function fleetCard({ proxies, limiters }) {
   const title = "Proxies and limiters";
@@ -23,6 +29,7 @@ export function fleetCard({ proxies, limiters }) {
     ["Last heard", "word"],
     ["Policy file", "word"],
     ["Table used", "number"],
+    ["Adaptive limit", "word"],
     ["Problems", "text"],
   ];
   const rows = growingTable("members", members, undefined, columns, (member) => ({
@@ -34,6 +41,7 @@ export function fleetCard({ proxies, limiters }) {
       `${duration(member.silent_seconds)} ago`,
       member.has_same_file ? "same" : element("span", { class: "badge warning" }, "differs"),
       member.table_percent !== null && `${member.table_percent}%`,
+      member.adaptive.length > 0 && element("span", {}, ...member.adaptive.map(adaptiveBadge)),
       member.problems.join(" "),
     ],
   }));

@@ -46,6 +46,7 @@ type MemberRow = {
   silent_seconds: number;
   has_same_file: boolean;
   table_percent: number | null;
+  adaptive: { policy: string; limit: number; is_overloaded: boolean }[];
   problems: string[];
 };
 

@@ -249,15 +249,6 @@ fn of_account(id: AccountId, tier: TierId) -> Principal {
 }
 
 fn reset(policy: usize, principal: Principal, parts: Option<Subject>) -> Item {
-    let hit = Hit {
-        policy,
-        parts,
-        is_unverified: false,
-        cost: 0,
-        want: 0,
-        holding: None,
-        account_check: AccountCheck::Done,
-        optional: 0,
-    };
+    let hit = Hit { account_check: AccountCheck::Done, ..Hit::without_cost(policy, parts) };
     Item { principal, purpose: Purpose::Reset, request: 0, hits: vec![hit] }
 }
