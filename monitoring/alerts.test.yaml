@@ -165,3 +165,29 @@ tests:
           - exp_labels: { severity: warning, instance: a }
             exp_annotations:
               summary: a has no room for some bodies. Limit each address on that route, or lower max_body.
+  - name: lasting shedding fires and a short storm does not
+    interval: 30s
+    input_series:
+      - { series: 'levee_shed{instance="a"}', values: 0x4 500x15 500+3000x10 }
+    alert_rule_test:
+      - { alertname: LeveeOriginOverloaded, eval_time: 3m, exp_alerts: [] }
+      - { alertname: LeveeOriginOverloaded, eval_time: 5m, exp_alerts: [] }
+      - alertname: LeveeOriginOverloaded
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a }
+            exp_annotations:
+              summary: a keeps shedding requests. Give the origin more capacity, or find the cause with `levee top`.
+  - name: many values past the limit fire and a few do not
+    interval: 1m
+    input_series:
+      - { series: 'levee_distinct_exceeded{instance="a"}', values: 0+1x10 10+4x10 }
+      - { series: 'levee_distinct_exceeded{instance="b"}', values: 0x10 0+4x10 }
+    alert_rule_test:
+      - { alertname: LeveeDistinctValuesExceeded, eval_time: 10m, exp_alerts: [] }
+      - alertname: LeveeDistinctValuesExceeded
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: Clients go over a limit on distinct values, as in credential stuffing or with a leaked key. `levee top` shows who.

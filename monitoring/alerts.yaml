@@ -23,6 +23,20 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.policy }} counts far more failures than usual."
+      - alert: LeveeOriginOverloaded
+        # By shed requests, since the gauge of a policy with a key shows only one of its origins.
+        expr: rate(levee_shed[1m]) > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} keeps shedding requests. Give the origin more capacity, or find the cause with `levee top`."
+      - alert: LeveeDistinctValuesExceeded
+        # One client that tries a few values too many stays quiet.
+        expr: sum(increase(levee_distinct_exceeded[5m])) > 20
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: Clients go over a limit on distinct values, as in credential stuffing or with a leaked key. `levee top` shows who.
       - alert: LeveeLimiterDown
         # Seen from the proxies, so that it also covers the network and a wrong token.
         expr: sum(rate(levee_central_decided_alone[1m])) > 0
