@@ -396,8 +396,8 @@ impl<S: CounterStore> Worker<S> {
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
-        while let Some((id, verdict)) = self.context.fair_queues.poll_verdict() {
-            self.change(id, |exchange, context| Some(exchange.take_verdict(id, verdict, context)));
+        while let Some((id, result)) = self.context.fair_queues.poll_result() {
+            self.change(id, |exchange, context| Some(exchange.take_result(id, result, context)));
         }
         let Context { local, client, side_calls, telemetry, bodies, now, .. } = &mut self.context;
         let is_tick = core::mem::take(&mut self.has_just_ticked);
@@ -608,6 +608,7 @@ impl<S: CounterStore> Worker<S> {
     /// the live rules to the worker that has the new file.
     pub fn retire(&mut self) {
         self.feed = None;
+        self.context.client.retire();
         self.context.telemetry.retire();
     }
 

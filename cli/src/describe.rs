@@ -114,6 +114,11 @@ fn describe_consequences(policy: &Policy, config: &Config) -> impl Iterator<Item
 }
 
 fn describe_central(policy: &Policy, on_failure: OnFailure, is_strict: bool) -> String {
+    if let Some(interval) = policy.sync_every {
+        return format!(
+            "Each proxy decides at once from the last known usage, and tells the limiter every {interval}."
+        );
+    }
     let failure = match on_failure {
         OnFailure::Local => "each proxy enforces it alone",
         OnFailure::Open => "it admits all",

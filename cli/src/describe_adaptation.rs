@@ -41,10 +41,7 @@ fn describe_queue(queue: &FairQueue, config: &Config) -> Vec<String> {
         vec![format!("{wait}. A fair share of them goes to {}.", subject(&queue.fair_by, config))];
     if !queue.priority.is_empty() {
         let tiers: Vec<&str> = queue.priority.iter().map(|(_, name)| name.as_str()).collect();
-        sentences.push(format!(
-            "Serves the tier {} first, and then other callers.",
-            tiers.join(", then ")
-        ));
+        sentences.push(format!("Serves in this order: {}, other callers.", tiers.join(", ")));
     }
     if !queue.weights.is_empty() {
         let weights: Vec<String> =

@@ -1,5 +1,6 @@
 //! The simulated network between the proxies and the limiter: its delay, loss and outages.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -49,6 +50,8 @@ impl Outage {
 pub(crate) struct Network {
     /// How long a message takes in one direction.
     pub delay: RangeInclusive<Duration>,
+    /// What is added to that for some proxies, by their numbers.
+    pub distances: BTreeMap<usize, Duration>,
     /// The share of calls, and of responses, that never arrive.
     pub loss: f64,
     pub outage: Option<Outage>,
@@ -56,7 +59,12 @@ pub(crate) struct Network {
 
 impl Network {
     pub fn new() -> Network {
-        Network { delay: Duration::ZERO..=Duration::ZERO, loss: 0.0, outage: None }
+        Network {
+            delay: Duration::ZERO..=Duration::ZERO,
+            distances: BTreeMap::new(),
+            loss: 0.0,
+            outage: None,
+        }
     }
 
     /// How long one message takes, or `None` if it is lost.

@@ -8,7 +8,7 @@ use core::hash::BuildHasherDefault;
 use hashbrown::HashMap;
 use rustc_hash::FxHasher;
 
-use super::adaptive::{AdaptiveLimit, Fate, Origin, Origins};
+use super::adaptive::{AdaptiveLimit, Origin, OriginResult, Origins};
 use super::backlog::{Backlog, Waiter};
 use super::permit::{Permit, Ticket};
 use super::queue::Queue;
@@ -36,7 +36,7 @@ const LONGEST_RETRY: u64 = 5;
 type Map<K, V> = HashMap<K, V, BuildHasherDefault<FxHasher>>;
 
 /// What has become of a request's ticket.
-pub(crate) struct Verdict {
+pub(crate) struct PermitResult {
     pub status: LimitStatus,
     /// A request that only a shadow or a tag would refuse has one too, so that it is measured.
     pub permit: Option<Permit>,
@@ -55,7 +55,7 @@ pub(crate) struct FairQueues {
     origins: Origins,
     /// The streams whose permits are due for a review.
     reviews: Queue,
-    verdicts: VecDeque<(StreamId, Verdict)>,
+    results: VecDeque<(StreamId, PermitResult)>,
 }
 
 impl FairQueues {
@@ -69,18 +69,18 @@ impl FairQueues {
             hold_times: Map::default(),
             origins: Origins::default(),
             reviews: Queue::default(),
-            verdicts: VecDeque::new(),
+            results: VecDeque::new(),
         }
     }
 
-    /// Returns `None` if the request has to wait for [`poll_verdict`](FairQueues::poll_verdict).
+    /// Returns `None` if the request has to wait for [`poll_result`](FairQueues::poll_result).
     pub fn request(
         &mut self,
         stream: StreamId,
         ticket: Ticket,
         local: &mut LocalLimiter<impl CounterStore>,
         now: Timestamp,
-    ) -> Option<Verdict> {
+    ) -> Option<PermitResult> {
         let mut shares = Shares { local, counter: ticket.counter.id, worker: self.random, now };
         let adaptive = self.adaptive_limit(&ticket, shares.local, now);
         if !ticket.is_enforced()
@@ -93,9 +93,9 @@ impl FairQueues {
             || (!self.backlogs.contains_key(&ticket.counter.id)
                 && (adaptive.is_some_and(|limit| !limit.is_overloaded())
                     || shares.rival_claim().is_none()));
-        if is_first && let Some(verdict) = self.grant(ticket, limit_of(adaptive), None, &mut shares)
+        if is_first && let Some(result) = self.grant(ticket, limit_of(adaptive), None, &mut shares)
         {
-            return Some(verdict);
+            return Some(result);
         }
         if !self.make_room(&ticket, shares.local, now) {
             return Some(self.refusal(&ticket, shares.local, now));
@@ -148,16 +148,16 @@ impl FairQueues {
         permit.renew(local, now);
     }
 
-    /// `fate` is `None` unless a response has come.
+    /// `result` is `None` unless a response has come.
     pub fn release(
         &mut self,
         mut permit: Permit,
-        fate: Option<Fate>,
+        result: Option<OriginResult>,
         local: &mut LocalLimiter<impl CounterStore>,
         now: Timestamp,
     ) {
         if let Some(origin) = origin_of(&mut self.origins, permit.ticket(), local, now) {
-            permit.report(fate, origin, now);
+            permit.report(result, origin, now);
         }
         if let Some(held_for) = permit.give_back(local, now) {
             let usual = self.hold_times.entry(permit.ticket().policy).or_insert(held_for.0 as f32);
@@ -189,8 +189,8 @@ impl FairQueues {
         self.origins.next_timeout().into_iter().chain(self.reviews.next_timeout(now)).min()
     }
 
-    pub fn poll_verdict(&mut self) -> Option<(StreamId, Verdict)> {
-        self.verdicts.pop_front()
+    pub fn poll_result(&mut self) -> Option<(StreamId, PermitResult)> {
+        self.results.pop_front()
     }
 
     /// A stream whose permits are due for [`review`](FairQueues::review).
@@ -226,11 +226,11 @@ impl FairQueues {
             } else {
                 self.grant(ticket, limit_of(adaptive), Some(turn), shares)
             };
-            let Some(verdict) = granted else {
+            let Some(result) = granted else {
                 self.note_saturated(&ticket, shares.local, now);
                 return Some(claim);
             };
-            self.end_wait(stream, since, verdict, now);
+            self.end_wait(stream, since, result, now);
         }
         self.backlogs.get(&shares.counter)?.best(is_newest_first).map(|(claim, _)| claim)
     }
@@ -251,8 +251,8 @@ impl FairQueues {
             }
             let granted =
                 if is_healthy { self.grant(ticket, Units::MAX, None, shares) } else { None };
-            let verdict = granted.unwrap_or_else(|| self.refusal(&ticket, shares.local, now));
-            self.end_wait(stream, since, verdict, now);
+            let result = granted.unwrap_or_else(|| self.refusal(&ticket, shares.local, now));
+            self.end_wait(stream, since, result, now);
         }
     }
 
@@ -260,14 +260,14 @@ impl FairQueues {
         &mut self,
         stream: StreamId,
         since: Timestamp,
-        mut verdict: Verdict,
+        mut result: PermitResult,
         now: Timestamp,
     ) {
         self.remove(stream);
-        if verdict.permit.is_some() {
-            verdict.status.delay = now - since;
+        if result.permit.is_some() {
+            result.status.delay = now - since;
         }
-        self.verdicts.push_back((stream, verdict));
+        self.results.push_back((stream, result));
     }
 
     /// For a request that may not wait. With no queue to put them first, callers with a better claim than
@@ -277,7 +277,7 @@ impl FairQueues {
         ticket: Ticket,
         adaptive: Option<AdaptiveLimit>,
         shares: &mut Shares<impl CounterStore>,
-    ) -> Verdict {
+    ) -> PermitResult {
         let now = shares.now;
         let mut granted;
         if let Some(overloaded) = adaptive.filter(AdaptiveLimit::is_overloaded) {
@@ -314,7 +314,7 @@ impl FairQueues {
         limit: Units,
         turn: Option<Turn>,
         shares: &mut Shares<impl CounterStore>,
-    ) -> Option<Verdict> {
+    ) -> Option<PermitResult> {
         let (counter, now) = (ticket.counter_within(limit), shares.now);
         if ticket.obeys_pauses && shares.local.pause_of(counter.id, now).left > Millis::ZERO {
             return None;
@@ -328,7 +328,7 @@ impl FairQueues {
             advance
         });
         let assessment = Assessment::new(counter.action, None, PenaltyState::Immune);
-        Some(Verdict {
+        Some(PermitResult {
             status: assessment.status(ticket.policy, &counter.rule, remaining, Millis::SECOND),
             permit: Some(Permit::new(ticket, Some(charge), advance, now)),
         })
@@ -339,7 +339,7 @@ impl FairQueues {
         ticket: &Ticket,
         local: &LocalLimiter<impl CounterStore>,
         now: Timestamp,
-    ) -> Verdict {
+    ) -> PermitResult {
         let counter = ticket.counter_within(limit_of(self.adaptive_limit(ticket, local, now)));
         let mut wait = Millis::SECOND;
         if ticket.is_adaptive {
@@ -352,7 +352,7 @@ impl FairQueues {
             wait = wait.max(local.pause_of(counter.id, now).left);
         }
         let assessment = Assessment::new(counter.action, Some(wait), PenaltyState::Immune);
-        Verdict {
+        PermitResult {
             status: assessment.status(ticket.policy, &counter.rule, 0, wait),
             permit: (!ticket.is_enforced()).then(|| Permit::new(*ticket, None, None, now)),
         }
@@ -374,8 +374,8 @@ impl FairQueues {
             .and_then(Backlog::worst)
             .filter(|worst| worst.ticket.priority > ticket.priority);
         let Some(Waiter { stream, ticket, since, .. }) = lower else { return false };
-        let verdict = self.refusal(&ticket, local, now);
-        self.end_wait(stream, since, verdict, now);
+        let result = self.refusal(&ticket, local, now);
+        self.end_wait(stream, since, result, now);
         true
     }
 

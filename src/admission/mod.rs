@@ -7,7 +7,7 @@ mod permit;
 mod queue;
 mod shares;
 
-pub(crate) use adaptive::Fate;
-pub(crate) use fair_queues::{FairQueues, Verdict};
+pub(crate) use adaptive::OriginResult;
+pub(crate) use fair_queues::{FairQueues, PermitResult};
 pub(crate) use permit::{Permit, Ticket};
 pub(crate) use queue::Queue;

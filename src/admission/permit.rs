@@ -1,6 +1,6 @@
 //! A request's wish for permits from a fair queue, and the permits once it has them.
 
-use super::adaptive::{Fate, Origin};
+use super::adaptive::{Origin, OriginResult};
 use super::shares::Advance;
 use crate::algorithm::Units;
 use crate::config::Action;
@@ -137,12 +137,16 @@ impl Permit {
     }
 
     /// Tells the origin's measure how the request has ended. `None` is for a client that has left.
-    pub(super) fn report(&self, fate: Option<Fate>, origin: &mut Origin, now: Timestamp) {
+    pub(super) fn report(&self, result: Option<OriginResult>, origin: &mut Origin, now: Timestamp) {
         let Trip::AtOrigin(since) = self.trip else { return };
         // A client that leaves at once says nothing of the origin, and must not be able to lower its limit.
         let has_timed_out =
             now - since >= PATIENCE.min(origin.limit().baseline().times(2).max(UPLOAD_GRACE));
-        origin.end_request(fate.or(has_timed_out.then_some(Fate::TimedOut)), now - since, now);
+        origin.end_request(
+            result.or(has_timed_out.then_some(OriginResult::TimedOut)),
+            now - since,
+            now,
+        );
     }
 
     /// Returns how long it was held, if it still was.

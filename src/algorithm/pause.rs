@@ -39,10 +39,12 @@ impl Pause {
         Pause { left, total: Millis(stored.amount >> LENGTH_BITS) }
     }
 
-    /// Packs it for the store. Also returns when it may be forgotten, which is after any turn that it has moved.
+    /// Packs it for the store. Also returns when it may be forgotten. A queue keeps it for long, because
+    /// a turn that is booked before that time does not move by the next pause's whole length.
     pub fn write(self, rule: &Rule, now: Timestamp) -> (Usage, Timestamp) {
         let usage = Usage { at: now, amount: self.total.0 << LENGTH_BITS | self.left.0 };
-        (usage, now + self.left + rule.longest_wait() + LONGEST_HELD)
+        let kept_for = if rule.queues() { rule.longest_wait() + Millis::DAY } else { Millis::ZERO };
+        (usage, now + self.left + kept_for)
     }
 
     /// The same pause if it is to last `length` from now. `None` if it does already.

@@ -5,7 +5,9 @@ use alloc::rc::Rc;
 
 use super::late::{Half, LateCharges};
 use super::outbox::{Entry, Outbox};
+use super::syncs::Syncs;
 use super::unreported::{Unreported, UnreportedUsage};
+use crate::account::Subject;
 use crate::algorithm::{Rule, Units};
 use crate::config::{Action, Config, Policy, Settlement};
 use crate::prelude::*;
@@ -73,10 +75,13 @@ pub struct Backlog {
     config: Rc<Config>,
     outbox: Outbox,
     unreported: UnreportedUsage,
+    syncs: Syncs,
     own_rules: OwnRules,
     late: LateCharges,
     /// Whether something should go without waiting for a tick.
     is_urgent: bool,
+    /// Whether the policy file has been replaced, so that nothing is gathered any more.
+    is_retired: bool,
     retried_at: Timestamp,
     dropped_charges: u64,
 }
@@ -87,9 +92,11 @@ impl Backlog {
             config,
             outbox: Outbox::default(),
             unreported: UnreportedUsage::default(),
+            syncs: Syncs::default(),
             own_rules: Recent::new(OWN_RULES),
             late: LateCharges::default(),
             is_urgent: false,
+            is_retired: false,
             retried_at: Timestamp::default(),
             dropped_charges: 0,
         }
@@ -133,15 +140,18 @@ impl Backlog {
         // RLS has no way to say when units were spent, and `open` promises to charge nothing.
         let is_owed =
             !self.config.central.speaks_rls && (receipt.is_some() || policy.falls_back_locally());
-        if spent.units > charged.units
+        // A copy that only refuses has to be synced too, or it would never learn that there is room again.
+        let needs_sync = policy.syncs() && receipt.is_none();
+        if (spent.units > charged.units || needs_sync)
             && is_owed
             && let Some(rule) = rule_of(&self.config, &self.own_rules, &counter)
         {
             // A cost that the response has just revealed should count before the client's next request.
-            self.is_urgent |= policy.settlement == Settlement::OnResponse;
+            self.is_urgent |= policy.settlement == Settlement::OnResponse && !policy.syncs();
             let usage =
                 Unreported { counter, units: spent.units - charged.units, spent_at: spent.at };
-            self.dropped_charges += u64::from(!self.unreported.add(usage, rule, now));
+            let is_kept = self.unreported.add(usage, rule, policy.sync_every, now);
+            self.dropped_charges += u64::from(!is_kept && usage.units > 0);
         }
     }
 
@@ -197,11 +207,19 @@ impl Backlog {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.outbox.is_empty() && self.unreported.is_empty()
+        self.outbox.is_empty() && self.unreported.is_empty() && self.syncs.is_empty()
     }
 
     pub(super) fn has_due(&self) -> bool {
-        self.outbox.has_due() || self.unreported.has_due()
+        self.outbox.has_due() || self.unreported.has_due() || self.syncs.has_due()
+    }
+
+    pub(super) fn next_timeout(&self, now: Timestamp) -> Option<Millis> {
+        self.unreported.next_timeout(now)
+    }
+
+    pub(super) fn retire(&mut self) {
+        self.is_retired = true;
     }
 
     pub(super) fn is_urgent(&self) -> bool {
@@ -209,12 +227,28 @@ impl Backlog {
     }
 
     /// The items for the start of a call, which leave half of it to requests. Each comes with the date
-    /// that [`retry_later`](Backlog::retry_later) needs: when usage was spent, or when any other item expires.
+    /// that [`take_result`](Backlog::take_result) needs: when usage was spent, or when any other item expires.
     pub(super) fn take_items(&mut self, now: Timestamp) -> (Vec<Item>, Vec<Timestamp>) {
         let entries = core::iter::from_fn(|| self.outbox.pop(now)).take(MAX_ITEMS / 4);
         let (mut items, mut dates): (Vec<Item>, Vec<Timestamp>) =
             entries.map(|entry| (entry.item, entry.expires_at)).unzip();
-        dates.extend(self.unreported.collect(&mut items, MAX_ITEMS / 2, now));
+        let resent = core::iter::from_fn(|| self.syncs.pop_due(now));
+        items.extend(resent.take(MAX_ITEMS / 2 - items.len()));
+        dates.resize(items.len(), now);
+        for (counter, sums) in self.unreported.take_due((MAX_ITEMS / 2 - items.len()) / 2, now) {
+            let (subject, before) = (synced_subject(&self.config, &counter), items.len());
+            for usage in sums {
+                items.push(match subject {
+                    Some(subject) => self.syncs.open(subject, usage, now),
+                    None => counter.item(Purpose::Charge(now - usage.spent_at), usage.units),
+                });
+                dates.push(usage.spent_at);
+            }
+            if subject.is_some() && items.len() == before {
+                items.push(counter.item(Purpose::Renew, 0));
+                dates.push(now);
+            }
+        }
         self.is_urgent = self.has_due();
         (items, dates)
     }
@@ -223,6 +257,8 @@ impl Backlog {
         if !self.retried_at.is_within(RETRY_INTERVAL, now) {
             self.make_retries_due(now);
         }
+        let rule_of = |counter: &CounterRef| rule_of(&self.config, &self.own_rules, counter);
+        self.unreported.end_intervals(self.is_retired, rule_of, now);
         stats.add(Stat::ChargeDropped, core::mem::take(&mut self.dropped_charges));
         stats.add(Stat::RefundDropped, self.outbox.take_dropped_refunds());
     }
@@ -233,18 +269,39 @@ impl Backlog {
         self.is_urgent = self.has_due();
     }
 
-    /// Keeps an item that failed, if sending it again is both safe and of use.
-    pub(super) fn retry_later(
+    /// Takes the result of an item that [`take_items`](Backlog::take_items) gave with this date.
+    pub(super) fn take_result(
         &mut self,
         item: Item,
-        failure: Failure,
+        failure: Option<Failure>,
         date: Timestamp,
         now: Timestamp,
     ) {
+        if let (Purpose::Sync(_, sequence), Some(hit)) = (item.purpose, item.hits.first()) {
+            let subject = synced_subject(&self.config, &CounterRef::of(item.principal, hit));
+            if let Some(usage) =
+                subject.and_then(|own| self.syncs.close((own, sequence.number), failure))
+            {
+                self.retry_usage(usage, now);
+            }
+        } else if let Some(failure) = failure {
+            self.retry_later(item, failure, date, now);
+        }
+    }
+
+    fn retry_usage(&mut self, usage: Unreported, now: Timestamp) {
+        if let Some(rule) = rule_of(&self.config, &self.own_rules, &usage.counter) {
+            self.unreported.retry_later(usage, rule, now);
+        }
+    }
+
+    /// Keeps an item that failed, if sending it again is both safe and of use.
+    fn retry_later(&mut self, item: Item, failure: Failure, date: Timestamp, now: Timestamp) {
         let is_kept = match item.purpose {
             Purpose::Charge(_) | Purpose::Refund(_) | Purpose::EndLease { .. } => {
                 failure == Failure::NotApplied
             }
+            Purpose::Pause(_) => true,
             // A renewal comes again by itself, and a late one could outlive its request.
             _ => item.frees_permits(),
         };
@@ -256,13 +313,7 @@ impl Backlog {
         {
             for hit in &item.hits {
                 let counter = CounterRef::of(item.principal, hit);
-                if let Some(rule) = rule_of(&self.config, &self.own_rules, &counter) {
-                    self.unreported.retry_later(
-                        Unreported { counter, units: hit.cost, spent_at: date },
-                        rule,
-                        now,
-                    );
-                }
+                self.retry_usage(Unreported { counter, units: hit.cost, spent_at: date }, now);
             }
         } else {
             self.outbox.retry_later(Entry { item, expires_at: date });
@@ -303,6 +354,7 @@ impl Backlog {
     fn make_retries_due(&mut self, now: Timestamp) {
         self.retried_at = now;
         self.outbox.make_retries_due(now);
+        self.syncs.make_retries_due();
         self.unreported
             .make_retries_due(|counter| rule_of(&self.config, &self.own_rules, counter), now);
     }
@@ -314,6 +366,15 @@ fn rule_of(config: &Config, own_rules: &OwnRules, counter: &CounterRef) -> Optio
     }
     let policy = config.policies.get(counter.policy)?;
     config.plans.rule_for(policy, counter.principal.credential.account(), None).or(policy.shape())
+}
+
+/// The subject of a counter whose policy has `sync_every`. Under a key that has not been looked up the
+/// subject is unknown, and such usage goes without a number.
+fn synced_subject(config: &Config, counter: &CounterRef) -> Option<Subject> {
+    let CounterRef { principal, policy, parts } = *counter;
+    let policy = config.policies.get(policy).filter(|policy| policy.syncs())?;
+    let account = principal.credential.account();
+    principal.credential.key().is_none().then(|| policy.subject(parts, account, principal.address))
 }
 
 /// What a late response says that one hit was charged. `None` if its policy does not count the request.

@@ -17,7 +17,7 @@ use crate::local::{Counter, CounterStore, LocalLimiter, Owner, RefusalCache, is_
 use crate::prelude::*;
 use crate::telemetry::PolicyStat;
 use crate::terms::Terms;
-use crate::time::{Millis, Timestamp};
+use crate::time::{Millis, TICK, Timestamp};
 use crate::wire::{CounterRef, CounterResult, Credential, Hit, Item, Note, Principal, Purpose};
 
 /// A fixed window's local copy is not written while it lags by less than one part in so many of what remains.
@@ -81,14 +81,17 @@ impl Cache {
             Credential::Key(key) => {
                 let identity = self.identities.get(&key, now)?;
                 if self.identities.start_refresh_if_due(&key, now) {
-                    let principal = Principal { credential, address: None };
-                    backlog.post(
-                        Item { principal, purpose: Purpose::Renew, request: 0, hits: Vec::new() },
-                        now,
-                    );
+                    backlog.post(lookup(key), now);
                 }
                 Some(identity)
             }
+        }
+    }
+
+    /// Has the limiter asked about a key whose requests go by what it last was.
+    pub fn refresh_identity(&mut self, key: KeyHash, backlog: &mut Backlog, now: Timestamp) {
+        if self.identities.start_recall(&key, now) {
+            backlog.post(lookup(key), now);
         }
     }
 
@@ -204,7 +207,7 @@ impl Cache {
             let is_billed = form.ends_leases() && policy.is_billed() && account.is_some();
             self.leases.learn(key, (reference, is_billed), counter, hit.want > 0, sent_at, now);
             // A guess's refusal has had its wait cut short, so it is not the address's own.
-            if !result.is_guess {
+            if !result.is_guess && !policy.syncs() {
                 self.learn_refusal(key, policy, hit, counter, sent_at, now);
             }
             let is_refund = item.purpose.refunded().is_some();
@@ -228,7 +231,12 @@ impl Cache {
                     rule = Rule { window: Window::Period(period), ..rule };
                 }
                 // A copy that was written in the millisecond in which a refund left is older than the refund.
-                let newer_from = if is_refund { sent_at + Millis(1) } else { sent_at };
+                let newer_from = match policy.sync_every {
+                    _ if is_refund => sent_at + Millis(1),
+                    // Other workers may have charged the copy this long ago, and not have been heard yet.
+                    Some(interval) => sent_at - interval - (now - sent_at) - TICK,
+                    None => sent_at,
+                };
                 let local_counter = around.local.counter(policy, rule, owner);
                 mirror(around.local, local_counter, counter, sent_at, newer_from, now);
                 if hit.value != 0 && counter.receipt.is_some() {
@@ -260,8 +268,13 @@ impl Cache {
     }
 }
 
-/// Copies the limiter's count into the proxy's store, which is where `on_failure: local` starts from.
-/// A copy that was written from `newer_from` on may come from a later response, so it is never lowered.
+fn lookup(key: KeyHash) -> Item {
+    let principal = Principal { credential: Credential::Key(key), address: None };
+    Item { principal, purpose: Purpose::Renew, request: 0, hits: Vec::new() }
+}
+
+/// Copies the limiter's count into the proxy's store, which is where `on_failure: local` and `sync_every` start from.
+/// A copy that was written from `newer_from` on may know more than this response, so it is never lowered.
 fn mirror(
     local: &mut LocalLimiter<impl CounterStore>,
     counter: Counter,

@@ -13,6 +13,8 @@ const MAX_AWAITED_CALLS: usize = 4;
 /// the worker decides alone until some have ended.
 const MAX_OPEN_CALLS: usize = 128;
 const MAX_OPEN_ITEMS: usize = 32 * MAX_ITEMS;
+/// With a round trip of 300 ms, this many calls sync 13,000 counters a second.
+const MAX_SYNC_CALLS: usize = 16;
 /// An RLS call carries one request. This is Envoy's default cap on a cluster's open requests.
 const MAX_RLS_CALLS: usize = 1_024;
 /// With a call out, requests wait to share the next, unless this many do or that call is this old.
@@ -45,6 +47,9 @@ pub struct Call {
 pub enum CallKind {
     /// It may change counters, so it goes only to a limiter that is known to respond.
     Charges,
+    /// The same under a file with `sync_every`, when no request waits for it. It is never late, because
+    /// the limiter may be far away.
+    Syncs,
     /// It asks whose some keys are, or with no items just whether the limiter responds.
     Probe,
 }
@@ -75,7 +80,7 @@ enum Wait {
     /// Its requests wait for `central.timeout`.
     Usual(Patience),
     Extended(Patience),
-    /// Its requests wait until the host ends it. An RLS call has nothing to settle later.
+    /// Any requests wait until the host ends it. An RLS call has nothing to settle later.
     UntilEnded,
     /// Its requests have stopped waiting.
     Late,
@@ -121,7 +126,7 @@ impl Calls {
     }
 
     pub fn has_charges(&self) -> bool {
-        self.of_kind(CallKind::Charges).next().is_some()
+        self.entries.iter().any(|entry| entry.call.kind != CallKind::Probe)
     }
 
     /// Whether so many calls of this kind are unanswered that requests should not wait for another.
@@ -147,6 +152,9 @@ impl Calls {
         if self.speaks_rls {
             return self.entries.len() < MAX_RLS_CALLS;
         }
+        if kind == CallKind::Syncs {
+            return self.of_kind(kind).count() < MAX_SYNC_CALLS;
+        }
         let is_pressing = self.awaited(kind).last().is_none_or(|newest| {
             is_tick || items >= WORTH_A_CALL || !newest.call.sent_at.is_within(GATHERING_TIME, now)
         });
@@ -162,7 +170,7 @@ impl Calls {
     pub fn open(&mut self, call: OpenCall, now: Timestamp) -> CallId {
         self.last_number = self.last_number.wrapping_add(1);
         let id = CallId::Main(self.last_number);
-        let wait = if self.speaks_rls {
+        let wait = if self.speaks_rls || call.kind == CallKind::Syncs {
             Wait::UntilEnded
         } else {
             Wait::Usual(Patience::new(self.timeout, now))

@@ -21,11 +21,17 @@ pub struct Identities {
     valid: Recent<Hashed<32>, Entry>,
     /// Invalid keys are kept apart, so that invented ones cannot push valid ones out.
     invalid: Recent<Hashed<32>, Timestamp>,
+    /// When keys that are used without a fresh identity were last asked about.
+    recalled: Recent<Hashed<32>, Timestamp>,
 }
 
 impl Identities {
     pub fn new() -> Identities {
-        Identities { valid: Recent::new(CAPACITY), invalid: Recent::new(CAPACITY) }
+        Identities {
+            valid: Recent::new(CAPACITY),
+            invalid: Recent::new(CAPACITY),
+            recalled: Recent::new(CAPACITY),
+        }
     }
 
     /// The key's identity, if it is fresh.
@@ -42,6 +48,16 @@ impl Identities {
         let Some(entry) = self.valid.get_mut(&Hashed(*key)) else { return false };
         let is_due = now - entry.asked_at >= REFRESH_AFTER && !entry.is_being_refreshed;
         entry.is_being_refreshed |= is_due;
+        is_due
+    }
+
+    /// For a key that has no fresh identity. Returns true once a second.
+    pub fn start_recall(&mut self, key: &KeyHash, now: Timestamp) -> bool {
+        let is_due =
+            !self.recalled.get(&Hashed(*key)).is_some_and(|at| at.is_within(FRESH_FOR, now));
+        if is_due {
+            self.recalled.insert(Hashed(*key), now);
+        }
         is_due
     }
 

@@ -17,6 +17,7 @@ mod outbox;
 mod patience;
 mod protocol;
 mod side_calls;
+mod syncs;
 mod unreported;
 
 use alloc::collections::VecDeque;
@@ -115,6 +116,8 @@ pub(crate) struct CentralClient {
     /// When a call was last late, until the store is seen to be quick again.
     last_late_call_at: Option<Timestamp>,
     last_request_at: Timestamp,
+    /// Whether any policy has `sync_every`.
+    syncs: bool,
 }
 
 impl CentralClient {
@@ -131,6 +134,7 @@ impl CentralClient {
             lookups: Lookups::default(),
             updates: VecDeque::new(),
             last_late_call_at: None,
+            syncs: config.syncs(),
             last_request_at: Timestamp::default(),
         }
     }
@@ -162,6 +166,10 @@ impl CentralClient {
         &mut self.backlog
     }
 
+    pub fn syncs(&self) -> bool {
+        self.syncs
+    }
+
     pub fn is_healthy(&self) -> bool {
         self.breaker.is_healthy()
     }
@@ -181,6 +189,11 @@ impl CentralClient {
         } else {
             Availability::Ready
         }
+    }
+
+    /// Call this for each request that is decided from a copy, so that a failed limiter is looked for.
+    pub fn note_request(&mut self, now: Timestamp) {
+        self.last_request_at = now;
     }
 
     /// How many requests wait for a call to take them.
@@ -212,6 +225,11 @@ impl CentralClient {
         self.lookups.add(stream, key, address, is_running, now)
     }
 
+    /// Has usage sent at the next tick, whatever its interval.
+    pub fn retire(&mut self) {
+        self.backlog.retire();
+    }
+
     pub fn poll_update(&mut self) -> Option<(StreamId, Update)> {
         self.updates.pop_front()
     }
@@ -233,7 +251,8 @@ impl CentralClient {
         } else {
             Millis::MINUTE
         };
-        [Some(upkeep), self.calls.next_timeout(now), self.lookups.next_timeout(now)]
+        let sync = self.backlog.next_timeout(now);
+        [Some(upkeep), sync, self.calls.next_timeout(now), self.lookups.next_timeout(now)]
             .into_iter()
             .flatten()
             .min()
@@ -308,9 +327,11 @@ impl CentralClient {
         let has_work = !self.waiting.is_empty()
             || self.backlog.is_urgent()
             || (is_tick && self.backlog.has_due());
+        let kind =
+            if self.syncs && self.waiting.is_empty() { CallKind::Syncs } else { CallKind::Charges };
         if !(has_work
             && self.breaker.is_healthy()
-            && self.calls.is_worth_opening(CallKind::Charges, self.waiting.len(), is_tick, now))
+            && self.calls.is_worth_opening(kind, self.waiting.len(), is_tick, now))
         {
             return None;
         }
@@ -324,7 +345,7 @@ impl CentralClient {
             items.push(item);
         }
         items.iter_mut().for_each(|item| self.cache.ask_for_leases(item, now));
-        Some(OpenCall::new(CallKind::Charges, items, dates, now))
+        Some(OpenCall::new(kind, items, dates, now))
     }
 
     fn next_probe(&mut self, is_tick: bool, now: Timestamp) -> Option<OpenCall> {
@@ -468,10 +489,8 @@ impl CentralClient {
             } else if !item.purpose.is_awaited() {
                 let date = dates.next();
                 let is_repeated_already = is_late && item.frees_permits();
-                if let (Err(failure), Some(date)) = (reply.result, date)
-                    && !is_repeated_already
-                {
-                    self.backlog.retry_later(item, failure, date, around.now);
+                if let Some(date) = date.filter(|_| !is_repeated_already) {
+                    self.backlog.take_result(item, reply.result.err(), date, around.now);
                 }
             } else if is_late {
                 self.backlog.settle_late_response(&item, &reply.result, around.now);

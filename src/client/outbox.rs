@@ -22,6 +22,7 @@ impl Entry {
         let lasts = match (item.purpose, policy.and_then(|policy| policy.shape())) {
             (Purpose::Refund(_) | Purpose::EndLease { .. }, Some(rule)) => rule.memory(),
             (Purpose::Permits, Some(rule)) => rule.window.length(),
+            (Purpose::Pause(length), _) => length,
             _ => RENEWAL_LASTS,
         };
         Entry { item, expires_at: now + lasts }
@@ -66,7 +67,12 @@ impl Outbox {
 
     /// The oldest entry that is due and has not expired.
     pub fn pop(&mut self, now: Timestamp) -> Option<Entry> {
-        core::iter::from_fn(|| self.due.pop_front()).find(|entry| entry.expires_at > now)
+        let mut entry =
+            core::iter::from_fn(|| self.due.pop_front()).find(|entry| entry.expires_at > now)?;
+        if let Purpose::Pause(left) = &mut entry.item.purpose {
+            *left = entry.expires_at - now;
+        }
+        Some(entry)
     }
 
     /// How many refunds have found no room since this was last asked.

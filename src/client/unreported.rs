@@ -1,4 +1,6 @@
 //! Units that were spent without the limiter's knowing, until it can be told.
+//!
+//! They come from an outage, from a cost that a response has revealed, or from `sync_every`.
 
 use core::net::IpAddr;
 
@@ -6,7 +8,7 @@ use hashbrown::HashMap;
 
 use crate::prelude::*;
 use crate::request::address::Prefixes;
-use crate::wire::{CounterRef, Credential, Item, Purpose};
+use crate::wire::{CounterRef, Credential};
 use crate::{Meter, Millis, Rule, Timestamp, Units, Usage};
 
 /// The counters with unreported usage that one worker keeps. Unauthenticated clients get a quarter of
@@ -42,8 +44,16 @@ impl WindowUsage {
 /// For each counter, the latest window and the one before. No window's algorithm looks further back.
 type ByCounter = HashMap<CounterRef, [WindowUsage; 2]>;
 
+/// The usage under one value of `sync_every`, which becomes due all together.
+struct Gathering {
+    interval: Millis,
+    since: Timestamp,
+    counters: ByCounter,
+}
+
 #[derive(Default)]
 pub struct UnreportedUsage {
+    gatherings: Vec<Gathering>,
     due: ByCounter,
     /// Usage that the limiter could not take. It waits apart, so that it holds up no other.
     retrying: ByCounter,
@@ -61,15 +71,22 @@ pub struct Unreported {
 
 impl UnreportedUsage {
     pub fn is_empty(&self) -> bool {
-        self.due.is_empty() && self.retrying.is_empty()
+        self.len() == 0
     }
 
     pub fn has_due(&self) -> bool {
         !self.due.is_empty()
     }
 
-    /// Returns false if there is no room for another counter.
-    pub fn add(&mut self, mut usage: Unreported, rule: Rule, now: Timestamp) -> bool {
+    /// With an `interval`, the usage is gathered for up to that long. Returns false if there is no room
+    /// for another counter.
+    pub fn add(
+        &mut self,
+        mut usage: Unreported,
+        rule: Rule,
+        interval: Option<Millis>,
+        now: Timestamp,
+    ) -> bool {
         let network =
             keyed_network(&usage.counter).filter(|_| !self.due.contains_key(&usage.counter));
         if network.is_some_and(|network| self.keyed.get(&network) >= Some(&MAX_KEYED_COUNTERS)) {
@@ -80,14 +97,36 @@ impl UnreportedUsage {
         } else {
             MAX_COUNTERS / 4
         };
-        if self.due.len() + self.retrying.len() >= room && !self.due.contains_key(&usage.counter) {
-            return false;
+        if self.len() >= room {
+            // A counter that is due already needs no more room, as long as its usage joins it there.
+            let gatherings = self.gatherings.iter_mut().map(|gathering| &mut gathering.counters);
+            let own =
+                gatherings.chain([&mut self.due]).find(|own| own.contains_key(&usage.counter));
+            return own.map(|counters| record(counters, usage, rule, now)).is_some();
         }
         if let Some(network) = network {
             *self.keyed.entry(network).or_default() += 1;
         }
-        record(&mut self.due, usage, rule, now);
+        record(self.counters_for(interval.filter(|_| network.is_none()), now), usage, rule, now);
         true
+    }
+
+    /// How long until some of the usage that is being gathered becomes due.
+    pub fn next_timeout(&self, now: Timestamp) -> Option<Millis> {
+        self.gatherings.iter().map(|gathering| gathering.interval - (now - gathering.since)).min()
+    }
+
+    /// Makes the usage due whose interval has ended, or all of it if the worker `is_ending`.
+    pub fn end_intervals(
+        &mut self,
+        is_ending: bool,
+        rule_of: impl Fn(&CounterRef) -> Option<Rule>,
+        now: Timestamp,
+    ) {
+        let has_ended = |own: &mut Gathering| is_ending || !own.since.is_within(own.interval, now);
+        for gathering in self.gatherings.extract_if(.., has_ended) {
+            merge(&mut self.due, gathering.counters, &rule_of, now);
+        }
     }
 
     /// Keeps usage that the limiter could not take. It has had its room already.
@@ -101,36 +140,65 @@ impl UnreportedUsage {
         rule_of: impl Fn(&CounterRef) -> Option<Rule>,
         now: Timestamp,
     ) {
-        for (counter, windows) in core::mem::take(&mut self.retrying) {
-            let Some(rule) = rule_of(&counter) else { continue };
-            for WindowUsage { since, units, .. } in live(windows, now) {
-                record(&mut self.due, Unreported { counter, units, spent_at: since }, rule, now);
-            }
-        }
         self.due.retain(|_, windows| live(*windows, now).next().is_some());
+        merge(&mut self.due, core::mem::take(&mut self.retrying), rule_of, now);
         self.keyed.clear();
         for network in self.due.keys().filter_map(keyed_network) {
             *self.keyed.entry(network).or_default() += 1;
         }
     }
 
-    /// Moves usage into `items` until that holds about `most`. Returns the date of each.
-    pub fn collect(
+    /// Takes out up to `most` counters that are due, each with its sums. There are up to two, and none if
+    /// its requests were all refused.
+    pub fn take_due(
         &mut self,
-        items: &mut Vec<Item>,
         most: usize,
         now: Timestamp,
-    ) -> Vec<Timestamp> {
-        let mut dates = Vec::new();
-        let counters = most.saturating_sub(items.len()) / 2;
-        for (counter, windows) in self.due.extract_if(|_, _| true).take(counters) {
-            for entry in live(windows, now) {
-                items.push(counter.item(Purpose::Charge(now - entry.since), entry.units));
-                dates.push(entry.since);
-            }
-        }
-        dates
+    ) -> impl Iterator<Item = (CounterRef, impl Iterator<Item = Unreported>)> {
+        self.due
+            .extract_if(|_, _| true)
+            .take(most)
+            .map(move |(counter, windows)| (counter, sums(counter, windows, now)))
     }
+
+    fn len(&self) -> usize {
+        let gathered: usize = self.gatherings.iter().map(|own| own.counters.len()).sum();
+        gathered + self.due.len() + self.retrying.len()
+    }
+
+    fn counters_for(&mut self, interval: Option<Millis>, now: Timestamp) -> &mut ByCounter {
+        let Some(interval) = interval else { return &mut self.due };
+        if !self.gatherings.iter().any(|own| own.interval == interval) {
+            self.gatherings.push(Gathering { interval, since: now, counters: ByCounter::new() });
+        }
+        let own = self.gatherings.iter_mut().find(|own| own.interval == interval);
+        own.map_or(&mut self.due, |gathering| &mut gathering.counters)
+    }
+}
+
+fn merge(
+    counters: &mut ByCounter,
+    more: ByCounter,
+    rule_of: impl Fn(&CounterRef) -> Option<Rule>,
+    now: Timestamp,
+) {
+    if counters.is_empty() {
+        *counters = more;
+        return;
+    }
+    for (counter, windows) in more {
+        let Some(rule) = rule_of(&counter) else { continue };
+        counters.entry(counter).or_default();
+        sums(counter, windows, now).for_each(|usage| record(counters, usage, rule, now));
+    }
+}
+
+fn sums(
+    counter: CounterRef,
+    windows: [WindowUsage; 2],
+    now: Timestamp,
+) -> impl Iterator<Item = Unreported> {
+    live(windows, now).map(move |own| Unreported { counter, units: own.units, spent_at: own.since })
 }
 
 /// The network that a counter's caller is in, if the counter names a key.
@@ -150,6 +218,9 @@ fn record(
     now: Timestamp,
 ) {
     let windows = counters.entry(counter).or_default();
+    if units == 0 {
+        return;
+    }
     let window = rule.window.around(spent_at);
     let can_take_it = |entry: &&mut WindowUsage| {
         entry.expires_at > now && (rule.algorithm.is_bucket() || window.contains(&entry.since))

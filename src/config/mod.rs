@@ -30,6 +30,7 @@ mod queues;
 mod reputation;
 mod rls;
 mod rule;
+mod sync;
 mod template;
 mod unit;
 
@@ -152,6 +153,11 @@ impl Config {
             Part::Header(name) if CREDENTIALS.contains(&name.as_str()) => true,
             _ => self.api_key.iter().any(holds_key),
         }
+    }
+
+    /// Whether any policy has `sync_every`.
+    pub fn syncs(&self) -> bool {
+        self.policies.iter().any(Policy::syncs)
     }
 
     /// Takes any name for a time zone.

@@ -36,6 +36,8 @@ pub struct Policy {
     /// Whether it has a tier, or has `account` in its key or its conditions.
     pub needs_caller: bool,
     pub scope: Scope,
+    /// With this, a proxy decides from its copy of a central counter, and tells the limiter this often.
+    pub sync_every: Option<Millis>,
     pub unit: Unit,
     pub limit: Limit,
     /// The IANA name of the zone whose midnights start its windows. `None` is UTC.
@@ -247,6 +249,7 @@ impl Policy {
             key,
             tiers: Tiers::Untiered,
             scope: Scope::Proxy,
+            sync_every: None,
             unit: Unit::Request,
             limit,
             time_zone: None,
@@ -411,6 +414,10 @@ impl Policy {
         self.scope != Scope::Proxy
     }
 
+    pub fn syncs(&self) -> bool {
+        self.sync_every.is_some()
+    }
+
     pub fn stage(&self) -> Stage {
         if self.is_central() {
             Stage::Central
@@ -497,6 +504,7 @@ impl Policy {
             && self.settlement == Settlement::AtOnce
             && self.distinct.is_none()
             && self.obedience.is_none()
+            && !self.syncs()
             && self.shape().is_some_and(|rule| rule.algorithm != Algorithm::SlidingLog)
     }
 

@@ -5,7 +5,7 @@ use super::matching::{self, MAX_ENTRIES};
 use super::name::{self, Names};
 use super::{
     abuse, body, body_cost, calendar, condition, count, distinct, duration, fair_queue, instant,
-    key, plan_fields, reputation, rule, template, unit,
+    key, plan_fields, reputation, rule, sync, template, unit,
 };
 use crate::algorithm::{Obedience, Pause, Penalty};
 use crate::config::{Action, Body, Condition, Limit, MAX_WILDCARDS, Scope, Settlement, Share};
@@ -53,6 +53,7 @@ pub const POLICY_FIELDS: &[&str] = &[
     "scope",
     "on_failure",
     "strict",
+    "sync_every",
     "mode",
     "enforce_percent",
     "advertise",
@@ -174,6 +175,7 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
         fair_queue,
         obedience: None,
         reputation: None,
+        sync_every: None,
         settlement: Settlement::of(shape, &cost, count.as_ref()),
         penalty: blocks
             .map(|blocks| Penalty { blocks, identity: name::identity(&name, &key, "penalty", "") }),
@@ -211,6 +213,7 @@ fn policy(fields: &Object, names: &mut Names) -> Option<Policy> {
     policy.obedience =
         longest_pause?.map(|longest| Obedience { longest, identity: policy.identity_for("pause") });
     policy.reputation = reputation::read(fields, &policy)?;
+    policy.sync_every = sync::read(fields, &policy)?;
     Some(policy)
 }
 

@@ -38,6 +38,7 @@ pub fn reject_unhonoured_fields(file: &Object, config: &Config) {
                     "which only counts hits; it works with \"scope\": \"proxy\"",
                 );
             }
+            reject(&fields, "sync_every", "which cannot say when units were spent");
             for node in ["algorithm", "burst"].into_iter().filter_map(|field| fields.get(field)) {
                 node.note("holds only while the server is away, as with the protocol \"rls\" it counts in its own way");
             }

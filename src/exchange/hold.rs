@@ -7,7 +7,7 @@ use alloc::rc::Rc;
 use super::Context;
 use super::final_cost::Findings;
 use super::pause_watch::{PauseWatch, asked_pause};
-use crate::admission::{Fate, Permit, Ticket};
+use crate::admission::{OriginResult, Permit, Ticket};
 use crate::algorithm::Units;
 use crate::client::{CentralPermit, Charged, Grant, Spent};
 use crate::config::{Config, Policy, Settlement};
@@ -148,7 +148,7 @@ impl Holds {
                 Hold::Permit(permit) => {
                     context.fair_queues.release(
                         *permit,
-                        Some(Fate::of(status)),
+                        Some(OriginResult::of(status)),
                         &mut context.local,
                         now,
                     );
@@ -345,6 +345,8 @@ impl Charge {
             (Ending::Refused, _) if policy.count.is_some() || policy.queues() => 0,
             (Ending::Refused, _) if policy.cost.llm().is_some() => 0,
             (Ending::Refused, Place::Central(charged)) => charged.units,
+            // The limiter is not going to be told of it, so the copy must not count it either.
+            (Ending::Refused, Place::Local(_)) if policy.syncs() => 0,
             (Ending::Refused, Place::Value(charged, _)) => charged.receipt.is_some().into(),
             _ => policy.up_front(self.cost),
         }

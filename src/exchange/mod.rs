@@ -267,6 +267,12 @@ impl Exchange {
             Phase::AwaitingEnd(_) | Phase::Streaming => {
                 return Some(Exchange { phase, holds });
             }
+            // Where its headers could not be held with its body, the origin has answered from them alone.
+            Phase::AwaitingPermit(decision) if !is_timeout_or_failure(response) => {
+                context.fair_queues.remove(id);
+                holds.settle_on_release(id, context);
+                (decision.statuses, context.now, None)
+            }
             // Another filter has responded to a request that waits, as after a timeout.
             phase => return Exchange { phase, holds }.end(id, context),
         };
@@ -459,6 +465,10 @@ impl Exchange {
             exchange.take_usage_page(None)
         }
     }
+}
+
+fn is_timeout_or_failure(response: &impl Response) -> bool {
+    matches!(response.status(), Some(408 | 500..))
 }
 
 /// Tells the origin which policies with the action `tag` the request is over, and which admit it as overage.

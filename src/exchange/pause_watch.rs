@@ -11,6 +11,7 @@ use crate::wire::{CounterRef, Item, Purpose, Receipt};
 
 #[derive(Clone, Copy)]
 pub(crate) struct PauseWatch {
+    pub policy: usize,
     /// The proxy keeps the pauses of a central policy too, so that it can obey them without the limiter.
     pub local: Counter,
     pub central: Option<CounterRef>,

@@ -5,7 +5,7 @@
 
 use super::hold::{Ending, Hold, Holds};
 use super::{Context, Exchange, Phase};
-use crate::admission::Verdict;
+use crate::admission::PermitResult;
 use crate::client::{Availability, Update};
 use crate::config::Action;
 use crate::decision::{Decision, Outcome};
@@ -65,16 +65,16 @@ impl Exchange {
     }
 
     /// Takes the end of a request's wait for a permit.
-    pub fn take_verdict(
+    pub fn take_result(
         self,
         stream: StreamId,
-        verdict: Verdict,
+        result: PermitResult,
         context: &mut Context<impl CounterStore>,
     ) -> Exchange {
         let Exchange { phase: Phase::AwaitingPermit(mut decision), mut holds } = self else {
             return self;
         };
-        apply(verdict, stream, &mut decision, &mut holds, context);
+        apply(result, stream, &mut decision, &mut holds, context);
         Exchange::seek_permits(stream, decision, holds, context)
     }
 
@@ -125,9 +125,12 @@ impl Exchange {
             && let Some(ticket) = holds.take_ticket()
         {
             match context.fair_queues.request(stream, ticket, &mut context.local, context.now) {
-                Some(verdict) => apply(verdict, stream, &mut decision, &mut holds, context),
+                Some(result) => apply(result, stream, &mut decision, &mut holds, context),
                 None => return Exchange { phase: Phase::AwaitingPermit(decision), holds },
             }
+        }
+        if decision.is_admitted() {
+            refuse_if_paused(stream, &mut decision, &mut holds, context);
         }
         if !decision.is_admitted() {
             core::mem::take(&mut holds).close(stream, Ending::Refused, context);
@@ -137,15 +140,34 @@ impl Exchange {
     }
 }
 
-fn apply(
-    verdict: Verdict,
+/// A pause may have begun under one policy while the request waited for its body or for another policy.
+fn refuse_if_paused(
     stream: StreamId,
     decision: &mut Decision,
     holds: &mut Holds,
     context: &mut Context<impl CounterStore>,
 ) {
-    decision.add(verdict.status);
-    match verdict.permit {
+    for watch in holds.pause_watches() {
+        let left = context.local.pause_of(watch.local.id, context.now).left;
+        let own = decision.statuses.iter().find(|status| status.policy == watch.policy);
+        if let Some(status) = own.filter(|_| left > Millis::ZERO) {
+            decision.add(status.turned_away(left));
+        }
+    }
+    if !decision.is_admitted() {
+        holds.withdraw(stream, context);
+    }
+}
+
+fn apply(
+    result: PermitResult,
+    stream: StreamId,
+    decision: &mut Decision,
+    holds: &mut Holds,
+    context: &mut Context<impl CounterStore>,
+) {
+    decision.add(result.status);
+    match result.permit {
         Some(permit) => holds.add(Hold::Permit(Box::new(permit))),
         None => holds.withdraw(stream, context),
     }

@@ -1,4 +1,4 @@
-//! Clears counters and blocks at an operator's request. Permits stay, because their requests are still in flight.
+//! Clears counters, pauses and blocks at an operator's request. Permits stay, because their requests are still in flight.
 
 use core::net::IpAddr;
 
@@ -73,6 +73,9 @@ impl<S: CounterStore> LocalLimiter<S> {
         let offences = policy.penalty.as_ref().map(|penalty| penalty.identity);
         for identity in counter.into_iter().chain(offences) {
             self.clear_entry(partition, identity, subject, now);
+        }
+        if policy.obedience.is_some() {
+            self.end_pause(self.store().id_of(partition, policy.identity, subject), now);
         }
     }
 

@@ -74,7 +74,7 @@ pub(crate) struct LocalCharge {
 
 /// What a reservation in a batch is for.
 #[derive(Clone, Copy)]
-struct Origin {
+struct Reason {
     policy: usize,
     /// What the request costs if it counts.
     cost: Units,
@@ -90,7 +90,7 @@ pub(crate) struct LocalLimiter<S: CounterStore> {
     refusals: RefusalCache<CounterId, Usage>,
     // The two lists of the current batch. They are kept between requests, to spare allocations.
     reservations: Vec<Reservation<S::Version>>,
-    origins: Vec<Origin>,
+    reasons: Vec<Reason>,
 }
 
 /// The counters of one request, which are decided together.
@@ -105,7 +105,7 @@ impl<S: CounterStore> LocalLimiter<S> {
             counters: Counters::new(store),
             refusals: RefusalCache::new(),
             reservations: Vec::new(),
-            origins: Vec::new(),
+            reasons: Vec::new(),
         }
     }
 
@@ -124,7 +124,7 @@ impl<S: CounterStore> LocalLimiter<S> {
 
     pub fn batch(&mut self, now: Timestamp) -> Batch<'_, S> {
         self.reservations.clear();
-        self.origins.clear();
+        self.reasons.clear();
         Batch { limiter: self, now }
     }
 
@@ -163,12 +163,10 @@ impl<S: CounterStore> LocalLimiter<S> {
 
     /// Changes a charge into one of `actual` units.
     pub fn correct(&mut self, charge: LocalCharge, actual: Units, now: Timestamp) {
-        if let Some(value) = charge.value {
-            if actual == 0 && charge.units > 0 {
-                self.remove_value(value, now);
-            } else if actual == 0 || !self.add_value(&charge.counter, value, now) {
-                return;
-            }
+        if let Some(value) = charge.value
+            && !self.settle_value(&charge, value, actual, now)
+        {
+            return;
         }
         self.counters.update(&charge.counter, now, |_, meter| {
             Some(match actual.checked_sub(charge.units) {
@@ -353,7 +351,7 @@ impl<S: CounterStore> Batch<'_, S> {
         let place =
             limiter.reservations.partition_point(|other| other.counter().action <= counter.action);
         limiter.reservations.insert(place, reservation);
-        limiter.origins.insert(place, Origin { policy: index, cost, offences, value });
+        limiter.reasons.insert(place, Reason { policy: index, cost, offences, value });
     }
 
     /// Decides the request and adds each counter's status to `decision`. `keep` gets each charge
@@ -367,33 +365,33 @@ impl<S: CounterStore> Batch<'_, S> {
     ) -> Outcome {
         let Batch { limiter, now } = self;
         let mut reservations = core::mem::take(&mut limiter.reservations);
-        let origins = core::mem::take(&mut limiter.origins);
+        let reasons = core::mem::take(&mut limiter.reasons);
         let outcome = reservation::commit(&mut limiter.counters, &mut reservations, now);
-        for (reservation, origin) in reservations.iter_mut().zip(&origins) {
-            let Some(policy) = policies.get(origin.policy) else { continue };
+        for (reservation, reason) in reservations.iter_mut().zip(&reasons) {
+            let Some(policy) = policies.get(reason.policy) else { continue };
             let mut assessment = reservation.assessment();
             if assessment.is_exceeded() {
-                assessment = follow_up_refusal(limiter, reservation, *origin, policy, stats, now);
+                assessment = follow_up_refusal(limiter, reservation, *reason, policy, stats, now);
             }
             let meter = reservation.meter();
             let mut status =
-                assessment.status(origin.policy, meter.rule(), meter.remaining(), meter.reset());
+                assessment.status(reason.policy, meter.rule(), meter.remaining(), meter.reset());
             status.overage = reservation.overage();
             if assessment.write == Write::Charge {
                 status.delay = meter.delay(reservation.units());
                 let mut charge = LocalCharge::of(reservation);
                 // Another worker may have been charged for the same new value at the same moment.
-                if let Some(id) = origin.value.filter(|_| charge.units > 0)
+                if let Some(id) = reason.value.filter(|_| charge.units > 0)
                     && !limiter.add_value(&charge.counter, id, now)
                 {
                     limiter.correct(charge, 0, now);
                     charge.units = 0;
                 }
-                keep(origin.policy, origin.cost, LocalCharge { value: origin.value, ..charge });
+                keep(reason.policy, reason.cost, LocalCharge { value: reason.value, ..charge });
             }
             decision.add(status);
         }
-        (limiter.reservations, limiter.origins) = (reservations, origins);
+        (limiter.reservations, limiter.reasons) = (reservations, reasons);
         outcome
     }
 }
@@ -417,20 +415,20 @@ impl LocalCharge {
 fn follow_up_refusal<S: CounterStore>(
     limiter: &mut LocalLimiter<S>,
     reservation: &mut Reservation<S::Version>,
-    origin: Origin,
+    reason: Reason,
     policy: &Policy,
     stats: &mut Stats,
     now: Timestamp,
 ) -> Assessment {
     let mut assessment = reservation.assessment();
     if let (Write::Offence, Some(id), Some(penalty)) =
-        (assessment.write, origin.offences, &policy.penalty)
+        (assessment.write, reason.offences, &policy.penalty)
     {
         // Another worker may have just started the block.
         let is_new = limiter.update_offences(id, penalty, now, |_, offences| {
             offences.blocked_for.is_none().then(|| penalty.offend(offences))
         });
-        stats.add_for_policy(origin.policy, PolicyStat::Blocks, is_new.into());
+        stats.add_for_policy(reason.policy, PolicyStat::Blocks, is_new.into());
         if let Some(left) = limiter.blocked_for(id, penalty, now) {
             assessment.penalty = PenaltyState::Blocked(left);
         }

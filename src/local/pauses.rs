@@ -9,6 +9,10 @@ impl<S: CounterStore> LocalLimiter<S> {
         Pause::read(self.entry(self.beside(counter, b"pause", 0), now), now)
     }
 
+    pub(super) fn end_pause(&mut self, counter: CounterId, now: Timestamp) {
+        self.clear_id(self.beside(counter, b"pause", 0), now);
+    }
+
     /// Has the counter admit nothing for `length` from now, unless it is paused for longer already.
     pub fn pause(&mut self, counter: Counter, length: Millis, now: Timestamp) {
         let added = core::cell::Cell::new(Millis::ZERO);

@@ -64,6 +64,10 @@ pub enum Partition {
     Accounts,
     /// Holds no counters, but the account that each valid key last had.
     Identities,
+    /// The values that counters of `count.distinct` have been charged for. One counter can have a
+    /// thousand, so they would soon push out the counters themselves.
+    AnonymousValues,
+    AccountValues,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -1,47 +1,76 @@
 //! Remembers which values a counter of `count.distinct` has been charged for, each in an entry of its own.
-//!
-//! Only a value that was charged gets an entry, so a counter has no more of them than its limit.
 
-use super::{Counter, CounterId, CounterStore, LocalLimiter, Rank, StoredCounter};
-use crate::algorithm::Usage;
+use super::{Counter, CounterId, CounterStore, LocalCharge, LocalLimiter};
+use super::{Partition, Rank, StoredCounter};
+use crate::algorithm::{Units, Usage};
 use crate::time::Timestamp;
+
+/// The amount of a value's entry while the request that added it may still take it back.
+const ADDED: u64 = 1;
+/// The amount once another request with that value has counted, so that it stays.
+const CONFIRMED: u64 = 2;
 
 impl<S: CounterStore> LocalLimiter<S> {
     pub(super) fn value_id(&self, counter: &Counter, value: u64) -> CounterId {
-        self.beside(counter.id, b"value", value)
+        let partition = match counter.id.partition {
+            Partition::Accounts => Partition::AccountValues,
+            _ => Partition::AnonymousValues,
+        };
+        CounterId { partition, ..self.beside(counter.id, b"value", value) }
     }
 
     pub(super) fn has_value(&self, counter: &Counter, id: CounterId, now: Timestamp) -> bool {
-        is_current(self.entry(id, now), counter, now)
+        amount_now(self.entry(id, now), counter, now) > 0
     }
 
-    /// Returns false if the value was there already. It ranks with a full counter, because a client
-    /// whose value is evicted pays for it twice.
+    /// Returns false if the value was there already.
     pub(super) fn add_value(&mut self, counter: &Counter, id: CounterId, now: Timestamp) -> bool {
-        let (window, rank) = (counter.rule.window, Rank::of_share(1, 1).under(counter.action));
-        let added = StoredCounter {
-            usage: Usage { at: now, amount: 1 },
-            expiry: window.around(now).end,
-            rank,
-        };
-        self.update_entry(id, now, |stored| (!is_current(stored, counter, now)).then_some(added))
+        self.replace_value(counter, id, (0, ADDED), now)
     }
 
-    pub(super) fn remove_value(&mut self, id: CounterId, now: Timestamp) {
-        self.clear_id(id, now);
+    /// Takes what a request with a value has turned out to cost. Returns whether its counter has to follow.
+    pub(super) fn settle_value(
+        &mut self,
+        charge: &LocalCharge,
+        id: CounterId,
+        actual: Units,
+        now: Timestamp,
+    ) -> bool {
+        let counter = &charge.counter;
+        if actual > 0 {
+            let is_new = self.add_value(counter, id, now);
+            self.replace_value(counter, id, (ADDED, CONFIRMED), now);
+            return is_new;
+        }
+        let is_own = charge.units > 0 && now < counter.rule.window.around(charge.mark).end;
+        is_own && self.replace_value(counter, id, (ADDED, 0), now)
     }
 
     /// Copies what the limiter has done with a value, so that it stays admitted in an outage.
     pub fn mirror_value(&mut self, counter: Counter, value: u64, is_added: bool, now: Timestamp) {
-        let id = self.value_id(&counter, value);
-        if is_added {
-            self.add_value(&counter, id, now);
-        } else {
-            self.remove_value(id, now);
-        }
+        let change = if is_added { (0, ADDED) } else { (ADDED, 0) };
+        self.replace_value(&counter, self.value_id(&counter, value), change, now);
+    }
+
+    /// Returns whether the entry had the first amount, and so has the second.
+    fn replace_value(
+        &mut self,
+        counter: &Counter,
+        id: CounterId,
+        (from, to): (u64, u64),
+        now: Timestamp,
+    ) -> bool {
+        let new = StoredCounter {
+            usage: Usage { at: now, amount: to },
+            expiry: if to == 0 { now } else { counter.rule.window.around(now).end },
+            rank: Rank::of_share(1, 1).under(counter.action),
+        };
+        self.update_entry(id, now, |stored| {
+            (amount_now(stored, counter, now) == from).then_some(new)
+        })
     }
 }
 
-fn is_current(stored: Usage, counter: &Counter, now: Timestamp) -> bool {
-    stored.amount > 0 && now < counter.rule.window.around(stored.at).end
+fn amount_now(stored: Usage, counter: &Counter, now: Timestamp) -> u64 {
+    if now < counter.rule.window.around(stored.at).end { stored.amount } else { 0 }
 }

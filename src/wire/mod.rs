@@ -59,6 +59,8 @@ pub const MAX_ITEMS: usize = 1_024;
 pub const MAX_CALL_BYTES: usize = 2 * crate::config::MAX_FILE_BYTES;
 /// How long the limiter gives the key directory for one lookup.
 pub const LOOKUP_TIMEOUT: Millis = Millis(2_000);
+/// How long after its first sending a [`Purpose::Sync`] may be sent again. The limiter keeps its number that long.
+pub const RESENT_FOR: Millis = Millis::HOUR;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Call<Items = Vec<Item>> {
@@ -256,7 +258,7 @@ impl CounterRef {
 pub enum Purpose {
     /// Admit a request, and charge every hit or none.
     Decide,
-    /// Only grant a lease.
+    /// Charge nothing, and grant a lease if one is wanted.
     Renew,
     /// Record what was spent this long ago, whether it fits or not.
     Charge(#[serde(with = "form")] Millis),
@@ -275,12 +277,30 @@ pub enum Purpose {
     Pause(#[serde(with = "form")] Millis),
     /// A queued request's turn has come. The status's delay says how much longer pauses make it wait.
     Turn(Receipt),
+    /// As `Charge`, but counted only once however often it arrives.
+    Sync(#[serde(with = "form")] Millis, Sequence),
+}
+
+/// With [`Call::worker`], tells one [`Purpose::Sync`] from all others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sequence {
+    pub number: u64,
+    /// The worker will not send a lower number for this counter again, so the limiter can forget those.
+    pub oldest_open: u64,
 }
 
 impl Purpose {
     /// Whether a request waits for the result.
     pub fn is_awaited(self) -> bool {
         matches!(self, Purpose::Decide | Purpose::Turn(_))
+    }
+
+    /// For usage that is reported afterwards, how long ago it was spent.
+    pub fn age_of_usage(self) -> Option<Millis> {
+        match self {
+            Purpose::Charge(age) | Purpose::Sync(age, _) => Some(age),
+            _ => None,
+        }
     }
 
     /// The charge that it takes units back from, if it does.

@@ -65,7 +65,7 @@ impl Engine {
             } else {
                 Entry::Nothing
             };
-            if let (Entry::Spent(spending, _), Purpose::Charge(_)) = (&mut entry, item.purpose)
+            if let (Entry::Spent(spending, _), Some(_)) = (&mut entry, item.purpose.age_of_usage())
                 && ledger.is_unlimited
             {
                 *spending = Spending::without_limit(spending.units);
@@ -186,7 +186,7 @@ impl Target<'_> {
                 let leased = self.lease.filter(|_| !ends_leases).map_or(0, |(units, _)| units);
                 (signed(own.saturating_add(leased)), now)
             }
-            Purpose::Charge(age) => (cost, now - age),
+            Purpose::Charge(age) | Purpose::Sync(age, _) => (cost, now - age),
             // A bucket's receipt has the time at which the units refill.
             Purpose::Refund(receipt) => (-cost, receipt.at.min(now)),
             Purpose::EndLease { receipt, leased } => (signed(leased) - cost, receipt.at.min(now)),

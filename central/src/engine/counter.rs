@@ -107,11 +107,8 @@ impl Counter {
                 self.save(store, &meter);
                 return Counter::of_meter(&meter, 0);
             }
-            Change::Charge(..) if self.value.is_some() => {
-                return self.of_values(store, Some(1), 0, now);
-            }
-            Change::Refund(..) if self.value.is_some() => {
-                return self.of_values(store, Some(0), 0, now);
+            Change::Charge(..) | Change::Refund(..) if self.value.is_some() => {
+                return self.of_values(store, Some(change), 0, now);
             }
             Change::Charge(units, at) => (units, at, false),
             Change::Refund(units, at) => (units, Some(at), true),
@@ -172,25 +169,32 @@ impl Counter {
         self.value.is_some_and(|value| {
             store.with_holders(self.key, &self.rule, |values| {
                 values.age(&self.rule, now);
-                values.contains(value)
+                values.contains(value) || values.contains(confirmed(value))
             })
         })
     }
 
-    /// `change` is how many units the value is to hold. Values date from their window's start, so they all
-    /// lapse at its end.
+    /// Values date from their window's start, so they all lapse at its end.
     fn of_values(
         &self,
         store: &mut Store,
-        change: Option<Units>,
+        change: Option<Change>,
         needed: Units,
         now: Timestamp,
     ) -> CounterState {
         let window = self.rule.window.around(now);
         let remaining = store.with_holders(self.key, &self.rule, |values| {
             values.age(&self.rule, now);
-            if let Some((value, units)) = self.value.zip(change) {
-                values.set(value, units, window.start);
+            match self.value.zip(change) {
+                Some((value, Change::Charge(_, None))) => values.set(value, 1, window.start),
+                Some((value, Change::Charge(_, Some(_)))) => {
+                    values.set(value, 0, window.start);
+                    values.set(confirmed(value), 1, window.start);
+                }
+                Some((value, Change::Refund(_, at))) if window.contains(&at) => {
+                    values.set(value, 0, window.start);
+                }
+                _ => {}
             }
             values.remaining(&self.rule)
         });
@@ -245,4 +249,10 @@ impl Counter {
             usage: None,
         }
     }
+}
+
+/// The number under which a value is kept once a response has counted it, where the refund of another
+/// request with that value cannot reach it. A value's own number is always odd.
+fn confirmed(value: u64) -> u64 {
+    value ^ 1
 }

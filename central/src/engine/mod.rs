@@ -21,7 +21,7 @@ pub mod takeover;
 
 use levee::algorithm::{History, Offences, Overage, Pause};
 use levee::decision::{self, Assessment, PenaltyState, Write};
-use levee::wire::{CounterResult, Failure, Hit, Item, ItemResult, Purpose, Receipt};
+use levee::wire::{CounterResult, Failure, Hit, Item, ItemResult, Purpose, RESENT_FOR, Receipt};
 use levee::{Meter, Millis, Outcome, Timestamp, Units};
 
 use self::bookkeeping::{Deferred, LedgerRef};
@@ -32,6 +32,9 @@ use self::offender::Offender;
 use self::rules::{Placed, Rules};
 use self::store::{Key, Store};
 use crate::directory::Resolution;
+
+/// More than the longest `central.timeout`, and the time for which a call runs on after it.
+const LONGEST_CALL: Millis = Millis(20_000);
 
 pub struct Engine {
     store: Store,
@@ -281,6 +284,9 @@ impl Engine {
         let paused_for = pause.and_then(|(_, pause)| pause.refusal(&counter.rule));
         if let Some((_, pause)) = pause {
             counter.rule = pause.widen(counter.rule);
+            if purpose == Purpose::Decide {
+                pauses::hold_queue(&mut self.store, pause, &counter, now);
+            }
         }
         let has_value = counter.has_value(&mut self.store, now);
         let needed = if has_value { 0 } else { needed };
@@ -344,6 +350,8 @@ impl Engine {
             Change::Refund(units, _) => history.used.saturating_sub(units),
             Change::Charge(..) | Change::Hold(..) | Change::Postpone(_) => return,
         };
+        // A cost that comes with the response can be far past the limit, and must earn no more than the limit.
+        history.used = history.used.min(target.counter.rule.capacity());
         historian.write(&mut self.store, *history, now);
     }
 
@@ -389,7 +397,7 @@ impl Engine {
                     continue;
                 }
                 // Only a request that adds a value gets a receipt, with which it can take the value out again.
-                Purpose::Decide | Purpose::Charge(_) if target.has_value => continue,
+                Purpose::Decide if target.has_value => continue,
                 Purpose::Decide if counter.value.is_some() && target.up_front == 0 => continue,
                 Purpose::Decide | Purpose::Permits if counter.rule.holds_permits() => {
                     Change::Hold(hit.cost, worker.wrapping_add(item.request.into()))
@@ -406,6 +414,15 @@ impl Engine {
                     Change::Charge(cost.saturating_add(leased), None)
                 }
                 Purpose::Charge(age) => Change::Charge(hit.cost, Some(now - age)),
+                Purpose::Sync(age, sequence) => {
+                    let expiry = now + counter.rule.memory().min(RESENT_FOR) + LONGEST_CALL;
+                    let is_durable = counter.is_durable();
+                    if !self.store.take_sequence(counter.key, worker, sequence, expiry, is_durable)
+                    {
+                        target.hit.cost = 0;
+                    }
+                    Change::Charge(target.hit.cost, Some(now - age))
+                }
                 Purpose::Refund(receipt) | Purpose::EndLease { receipt, .. }
                     if receipt.epoch == epoch =>
                 {
@@ -422,11 +439,14 @@ impl Engine {
         }
     }
 
-    /// Clears a counter and its offences. Concurrency permits stay, because their requests are
+    /// Clears a counter, its pause and its offences. Concurrency permits stay, because their requests are
     /// still in flight.
     fn reset(&mut self, target: &mut Target, now: Timestamp) {
         if !target.outlasts_reset {
             target.state = target.counter.clear(&mut self.store, now);
+        }
+        if let Some((key, _)) = target.pause {
+            self.store.clear(key, true, now);
         }
         if let Some((offender, record, _)) = &mut target.offender
             && *record != Offences::default()

@@ -25,6 +25,17 @@ pub fn start(store: &mut Store, key: Key, counter: &Counter, length: Millis, now
     }
 }
 
+/// Moves a queue's next free turn to the pause's end, if it is earlier. The pause and the counter are
+/// stored apart, so a crash or a lost swap can leave the counter without the pause.
+pub fn hold_queue(store: &mut Store, pause: Pause, counter: &Counter, now: Timestamp) {
+    if counter.rule.queues() && pause.left > Millis::ZERO {
+        let missing = pause.left - counter.read(store, 0, now).reset;
+        if missing > Millis::ZERO {
+            counter.apply(store, Change::Postpone(missing), now);
+        }
+    }
+}
+
 /// How much longer a queued request has to wait. Its receipt has the time at which its turn ends, less all
 /// the pauses until it was booked, so adding all the pauses until now gives the time at which it ends now.
 pub fn wait_for_turn(

@@ -63,15 +63,24 @@ pub(crate) struct Placed<'a> {
     pub ledger: Option<LedgerRef<'a>>,
 }
 
+/// All that deciding one hit may read or write.
+#[cfg(feature = "server")]
+pub(crate) struct Keys {
+    pub counter: Key,
+    pub pause: Option<Key>,
+    pub offences: Option<Key>,
+    pub history: Option<Key>,
+}
+
+#[cfg(feature = "server")]
 impl Placed<'_> {
-    /// The keys that deciding the hit may read or write, beside its counter's.
-    #[cfg(feature = "server")]
-    pub fn side_keys(&self) -> [Option<Key>; 3] {
-        [
-            self.pause,
-            self.penalty.map(|(key, _)| key),
-            self.historian.map(|historian| historian.key),
-        ]
+    pub fn keys(&self) -> Keys {
+        Keys {
+            counter: self.counter.key,
+            pause: self.pause,
+            offences: self.penalty.map(|(key, _)| key),
+            history: self.historian.map(|historian| historian.key),
+        }
     }
 }
 
@@ -107,7 +116,7 @@ impl Rules {
         // Usage that is reported afterwards can wait for its key to be looked up, and must not be
         // charged to the wrong caller.
         let is_usage_of_unknown_caller =
-            resolution == Resolution::NotAsked && matches!(item.purpose, Purpose::Charge(_));
+            resolution == Resolution::NotAsked && item.purpose.age_of_usage().is_some();
         let account = resolution
             .account()
             .filter(|_| !is_usage_of_unknown_caller)
@@ -128,7 +137,7 @@ impl Rules {
         let (deciding_file, deciding) = self.own.counterpart(file, policy, account);
         // Nothing is decided for an unlimited account, but what it has used is reported afterwards.
         let is_billed = account.is_some() && deciding.is_billed();
-        let is_report = is_billed && matches!(item.purpose, Purpose::Charge(_));
+        let is_report = is_billed && item.purpose.age_of_usage().is_some();
         let is_refund = is_billed && item.purpose.refunded().is_some();
         let limited = deciding_file.plans.rule_for(deciding, account, terms);
         let (rule, counters) = match limited {

@@ -49,6 +49,7 @@ const SHOWN: &[&str] = &[
     "route",
     "scope",
     "strict",
+    "sync_every",
     "table",
     "tier",
     "ttl",

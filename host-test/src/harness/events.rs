@@ -154,17 +154,20 @@ impl Harness {
         }
     }
 
-    fn transit(&mut self, call: &Call) -> Option<Duration> {
-        self.network.transit(if [REPORT_PATH, RULES_PATH].contains(&&*call.path) {
+    fn transit(&mut self, thread: Thread, call: &Call) -> Option<Duration> {
+        let distance = self.network.distances.get(&thread.proxy).copied().unwrap_or_default();
+        let transit = self.network.transit(if [REPORT_PATH, RULES_PATH].contains(&&*call.path) {
             &mut self.random_for_reports
         } else {
             &mut self.random
-        })
+        });
+        Some(transit? + distance)
     }
 
     fn send_call(&mut self, thread: Thread, call: Call) {
-        let transit =
-            self.transit(&call).filter(|_| self.network.outage != Some(Outage::Partitioned));
+        let transit = self
+            .transit(thread, &call)
+            .filter(|_| self.network.outage != Some(Outage::Partitioned));
         let transit =
             transit.map(|transit| transit + self.central.store_takes(&call, &mut self.random));
         let time_left = transit.and_then(|transit| call.timeout.checked_sub(transit));
@@ -182,7 +185,7 @@ impl Harness {
             .then(|| self.central.respond(call, &self.clock, &mut self.random))
             .flatten();
         let Some(time_left) = time_left else { return };
-        let transit = self.transit(call).filter(|transit| *transit <= time_left);
+        let transit = self.transit(thread, call).filter(|transit| *transit <= time_left);
         match (transit, response, outage) {
             (None, ..) | (_, Some(_), Some(Outage::AnswersLost)) => {
                 self.end_call(time_left, thread, call, timed_out())

@@ -33,6 +33,11 @@ impl Harness {
         self.network.delay = delay;
     }
 
+    /// Puts a proxy in another region, from where a call and its response take this much longer together.
+    pub fn set_round_trip(&mut self, proxy: usize, round_trip: Duration) {
+        self.network.distances.insert(proxy, round_trip / 2);
+    }
+
     /// Serves the keys from an endpoint, where each lookup takes a time in this range. One that takes
     /// over two seconds fails.
     pub fn set_lookup_delay(&mut self, delay: RangeInclusive<Duration>) {

@@ -76,6 +76,36 @@ fn with_a_status_only_the_values_that_get_it_count() {
 }
 
 #[test]
+fn a_slow_request_that_does_not_count_takes_back_no_value_that_another_has_counted() {
+    let fields =
+        r#""limit": 2, "window": "1h", "count": {"distinct": "query:user", "status": 401}"#;
+    for mut proxy in in_both_scopes("", fields) {
+        for name in ["a", "b"] {
+            let slow = proxy.begin(user(name).origin_status(400).takes(seconds(1)));
+            proxy.advance(millis(100));
+            assert!(proxy.send(user(name).origin_status(401)).forwarded);
+            proxy.finish(slow);
+        }
+        assert_eq!(users(&mut proxy, "ca"), "x.");
+    }
+}
+
+#[test]
+fn a_spray_of_values_evicts_no_counter() {
+    let policies = format!(
+        r#"{{"table": {{"slots": 1024}}, "policies": [{{"route": "/other", "limit": 3, "window": "1h"}},
+            {{"route": "/", {}}}]}}"#,
+        NAMES.replace(": 3,", ": 1000,")
+    );
+    let mut proxy = Harness::new(policies);
+    assert_eq!(proxy.admitted(2, &Request::get("/other")), 2);
+    for number in 0..5_000 {
+        proxy.send(user(&number.to_string()).from(&format!("198.51.100.{}", number % 10)));
+    }
+    assert_eq!(proxy.admitted(2, &Request::get("/other")), 1);
+}
+
+#[test]
 fn a_penalty_shuts_out_the_values_that_were_admitted() {
     for mut proxy in in_both_scopes("", &format!(r#"{NAMES}, "penalty": "10m""#)) {
         assert_eq!(users(&mut proxy, "abcada"), "....xx");

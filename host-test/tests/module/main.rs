@@ -40,6 +40,7 @@ mod reputation;
 mod rls;
 mod robustness;
 mod statuses;
+mod syncs;
 mod table;
 mod terms;
 mod upgrades;

@@ -132,3 +132,49 @@ fn a_fair_queue_gives_out_no_permit_during_a_pause() {
     proxy.send(asking(503, "3"));
     assert_eq!(proxy.send(Request::get("/")).delay, seconds(3));
 }
+
+#[test]
+fn a_pause_that_begins_in_an_outage_reaches_the_fleet_afterwards() {
+    let mut fleet =
+        fleet(policy(&format!(r#"{ROOMY}, "scope": "central", "obey_retry_after": true"#)));
+    fleet.set_outage(Some(Outage::Refused));
+    fleet.send(asking(429, "600").on_proxy(0));
+    fleet.advance(seconds(10));
+    fleet.set_outage(None);
+    fleet.advance(seconds(10));
+    assert_eq!(fleet.send(Request::get("/").on_proxy(1)).number("retry-after"), Some(580));
+}
+
+#[test]
+fn a_central_queue_is_held_although_the_limiter_has_lost_its_counter() {
+    let store = tempfile::tempdir().unwrap();
+    let setup = Setup::new(policy(&format!(r#"{QUEUE}, "scope": "central""#))).proxies(2);
+    let mut fleet = setup.store(store.path()).start().unwrap();
+    fleet.send(asking(429, "30").on_proxy(0));
+    fleet.advance(seconds(1));
+    fleet.kill_limiter();
+    fleet.start_limiter();
+    assert_eq!(fleet.send(Request::get("/").on_proxy(1)).delay.as_secs(), 29);
+}
+
+#[test]
+fn requests_that_wait_under_another_policy_are_not_forwarded_in_a_pause() {
+    let mut proxy = Harness::new(format!(
+        r#"{{"policies": [{{{ROOMY}, "obey_retry_after": true}},
+            {{"algorithm": "concurrency", "key": "global", "limit": 1, "max_wait": "5s"}}]}}"#
+    ));
+    proxy.begin(asking(429, "30").takes(millis(100)));
+    let waiting = at_once(&mut proxy, 5, &Request::get("/"));
+    assert!(waiting.iter().all(|response| response.number("retry-after") == Some(30)));
+}
+
+#[test]
+fn a_reset_ends_a_pause() {
+    let fields = r#""tier": "*", "limit": 100, "window": "1s", "obey_retry_after": true"#;
+    let mut fleet = fleet(policy(fields));
+    fleet.send(asking(429, "600").key("pro"));
+    assert_eq!(fleet.admitted(4, &with_key("pro")), 0);
+    fleet.reset("acme");
+    fleet.advance(seconds(10));
+    assert_eq!(fleet.admitted(4, &with_key("pro")), 4);
+}

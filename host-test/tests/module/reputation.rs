@@ -112,3 +112,14 @@ fn fields_that_cannot_work_are_errors() {
         assert!(said.contains(message), "{said}");
     }
 }
+
+#[test]
+fn a_cost_far_past_the_limit_earns_no_more_than_the_limit_would() {
+    let mut proxy = Harness::new(policy(
+        r#""scope": "central", "limit": 10, "window": "1m", "cost": {"response_header": "x-cost"},
+           "reputation": {"max_limit": 1000, "memory": "10m"}"#,
+    ));
+    proxy.send(Request::get("/").origin_header("x-cost", "100000"));
+    proxy.advance(seconds(120));
+    assert_eq!(proxy.admitted(100, &Request::get("/")), 10);
+}

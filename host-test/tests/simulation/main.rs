@@ -9,6 +9,7 @@ mod charges;
 mod endings;
 mod limits;
 mod record;
+mod regions;
 mod weather;
 mod world;
 
@@ -42,6 +43,11 @@ fn every_request_ends_once_and_every_bound_of_the_guarantees_holds() {
 #[test]
 fn queues_pauses_values_and_reputations_keep_their_bounds() {
     try_seeds(adaptation::simulate);
+}
+
+#[test]
+fn synced_limits_keep_their_bound_and_bill_each_request_once() {
+    try_seeds(regions::simulate);
 }
 
 fn try_seeds(simulate: fn(u64)) {

@@ -8,8 +8,8 @@ use core::hash::BuildHasherDefault;
 
 use hashbrown::HashMap;
 pub(crate) use limit::AdaptiveLimit;
-pub(crate) use round::Fate;
 use round::Observations;
+pub(crate) use round::OriginResult;
 use rustc_hash::FxHasher;
 
 use crate::config::Action;
@@ -119,11 +119,11 @@ impl Origin {
     }
 
     /// With `None` the request says nothing about the origin.
-    pub fn end_request(&mut self, fate: Option<Fate>, took: Millis, now: Timestamp) {
+    pub fn end_request(&mut self, result: Option<OriginResult>, took: Millis, now: Timestamp) {
         self.count_time(now);
         self.in_flight = self.in_flight.saturating_sub(1);
-        if let Some(fate) = fate {
-            self.observed.add_response(fate, took);
+        if let Some(result) = result {
+            self.observed.add_response(result, took);
         }
     }
 

@@ -13,7 +13,7 @@ const FAILURE_MARGIN: f32 = 0.1;
 
 /// How an origin has dealt with one request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum OriginResult {
     Served,
     /// The proxy or the client has given up on it.
     TimedOut,
@@ -21,14 +21,14 @@ pub enum Fate {
     Rejected,
 }
 
-impl Fate {
+impl OriginResult {
     /// Envoy answers 504 when the origin takes too long, and 502 or 503 when it cannot reach it. A 429
     /// is about one caller's allowance, and any other error is work that the origin has done.
-    pub fn of(status: Option<u16>) -> Fate {
+    pub fn of(status: Option<u16>) -> OriginResult {
         match status {
-            Some(504) => Fate::TimedOut,
-            Some(502 | 503 | 529) => Fate::Rejected,
-            _ => Fate::Served,
+            Some(504) => OriginResult::TimedOut,
+            Some(502 | 503 | 529) => OriginResult::Rejected,
+            _ => OriginResult::Served,
         }
     }
 }
@@ -73,16 +73,16 @@ impl Observations {
         self.busy = self.busy.saturating_add(time.times(requests.into()).0);
     }
 
-    pub fn add_response(&mut self, fate: Fate, took: Millis) {
-        if fate == Fate::Served {
+    pub fn add_response(&mut self, result: OriginResult, took: Millis) {
+        if result == OriginResult::Served {
             let duration = took.0 as f32 + HANDOVER;
             (self.durations, self.squares) =
                 (self.durations + duration, self.squares + duration * duration);
         }
-        let count = match fate {
-            Fate::Served => &mut self.served,
-            Fate::TimedOut => &mut self.timed_out,
-            Fate::Rejected => &mut self.rejected,
+        let count = match result {
+            OriginResult::Served => &mut self.served,
+            OriginResult::TimedOut => &mut self.timed_out,
+            OriginResult::Rejected => &mut self.rejected,
         };
         *count = count.saturating_add(1);
     }

@@ -46,6 +46,13 @@ impl Inquiry {
         self.decision.is_admitted() && matches!(self.body_round, BodyRound::Ahead(_))
     }
 
+    pub(super) fn deferred(&self) -> &[Match] {
+        match &self.body_round {
+            BodyRound::Ahead(matches) => matches,
+            BodyRound::NotNeeded | BodyRound::Begun => &[],
+        }
+    }
+
     /// Drops the deferred policies that are not for this caller, and returns whether any is left.
     pub fn narrow_deferred(&mut self, config: &Config, terms: &KnownTerms) -> bool {
         let BodyRound::Ahead(matches) = &mut self.body_round else { return false };

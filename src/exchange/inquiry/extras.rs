@@ -55,6 +55,7 @@ impl Inquiry {
         let Some(obedience) = policy.obedience else { return };
         let Some(local) = self.local_counter(hit, policy, context) else { return };
         holds.add(Hold::PauseWatch(Box::new(PauseWatch {
+            policy: hit.policy,
             local,
             central: policy.is_central().then(|| CounterRef::of(self.principal, hit)),
             place: receipt.filter(|_| policy.queues()).map(|receipt| (receipt, hit.cost)),

@@ -1,4 +1,6 @@
-//! Decides a request that the limiter did not, by each policy's `on_failure`.
+//! Decides a request from the proxy's copies of central counters, and has the limiter told afterwards.
+//!
+//! That is the rule under `sync_every`. Other policies come here by their `on_failure`.
 
 use alloc::rc::Rc;
 
@@ -36,6 +38,44 @@ impl Inquiry {
         let owed = if is_for_every_tier { asked } else { core::mem::take(&mut self.hits) };
         for hit in &owed {
             self.report_later(hit, cause, holds, context);
+        }
+        Progress::Decided
+    }
+
+    /// Who the key last was to any worker, if that caller's central policies all have `sync_every`. The
+    /// limiter is then asked about the key while the request goes on.
+    pub(super) fn recall_caller(
+        &self,
+        context: &mut Context<impl CounterStore>,
+    ) -> Option<Identity> {
+        let (key, config) = (self.principal.credential.key()?, &*context.config);
+        let Identity { account, access } = self.last_valid_identity(context)?;
+        let (tier, deferred) = (config.plans.tier_of(account), self.deferred().iter());
+        let positions =
+            self.hits.iter().map(|hit| hit.policy).chain(deferred.map(|own| own.policy));
+        let mut central = (positions.filter_map(|position| config.policies.get(position)))
+            .filter(|policy| policy.is_central() && policy.tiers.cover(tier));
+        if !(central.next()?.syncs() && central.all(Policy::syncs)) {
+            return None;
+        }
+        let identity = Identity { account, access: access.max(config.access_of(account)) };
+        recall_terms(identity, context);
+        let (cache, backlog) = context.client.cache_and_backlog();
+        cache.refresh_identity(key, backlog, context.now);
+        Some(identity)
+    }
+
+    /// For a known caller whose remaining policies all have `sync_every`.
+    pub(super) fn decide_from_copies(
+        &mut self,
+        holds: &mut Holds,
+        context: &mut Context<impl CounterStore>,
+    ) -> Progress {
+        context.client.note_request(context.now);
+        let hits = core::mem::take(&mut self.hits);
+        self.count_locally(&hits, holds, context);
+        for hit in &hits {
+            self.report_later(hit, Cause::NotApplied, holds, context);
         }
         Progress::Decided
     }

@@ -1,7 +1,7 @@
 //! Decides the policies that need to know the caller, or need the limiter.
 //!
 //! An inquiry goes as far as the worker's own memory takes it, and then waits for an [`Update`] from
-//! the limiter's client. `fallback` has what it does when the limiter cannot decide.
+//! the limiter's client. `fallback` has what it does when the limiter cannot decide, or need not.
 
 mod deferred;
 mod extras;
@@ -106,6 +106,9 @@ impl Inquiry {
         if self.has_begun_body_round() && self.is_decided() {
             return Progress::Decided;
         }
+        if self.identity.is_none() && context.client.syncs() {
+            self.identity = self.recall_caller(context);
+        }
         if let Some(identity) = self.identity {
             self.principal = self.principal.resolved(identity);
             self.take_identity(identity, holds, context);
@@ -113,6 +116,9 @@ impl Inquiry {
             self.decide_from_cache(holds, context);
             if self.is_decided() {
                 return Progress::Decided;
+            }
+            if self.hits.iter().all(|hit| is_synced(hit, &context.config)) {
+                return self.decide_from_copies(holds, context);
             }
         }
         self.ask_limiter(holds, context)
@@ -571,6 +577,10 @@ fn recall_terms(identity: Identity, context: &mut Context<impl CounterStore>) {
 
 fn is_for_proxy(hit: &Hit, config: &Config) -> bool {
     config.policies.get(hit.policy).is_some_and(|policy| !policy.is_central())
+}
+
+fn is_synced(hit: &Hit, config: &Config) -> bool {
+    config.policies.get(hit.policy).is_some_and(Policy::syncs)
 }
 
 fn lacks_value(hit: &Hit, config: &Config) -> bool {

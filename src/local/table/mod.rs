@@ -83,6 +83,8 @@ impl<D: SharedData> Table<D> {
             Partition::Anonymous => b'a',
             Partition::Accounts => b'A',
             Partition::Identities => b'0',
+            Partition::AnonymousValues => b' ',
+            Partition::AccountValues => b'Q',
         };
         let bucket = id.place % buckets.max(1);
         let mut key = self.blank_key;

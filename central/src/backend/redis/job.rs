@@ -9,6 +9,7 @@ use tokio::time::{Duration, Instant};
 
 use super::batch::{Batch, Interest};
 use crate::directory::Resolution;
+use crate::engine::rules::Keys;
 use crate::engine::store::Key;
 
 /// How long an item that no call waits for keeps trying.
@@ -29,8 +30,8 @@ pub struct Job {
     /// The item, with only the hits that are yet to be carried out.
     pub item: Item,
     pub resolution: Resolution,
-    /// For each of those hits, its counter and the keys beside that, of which its pause's is the first.
-    keys: Vec<(Key, [Option<Key>; 3])>,
+    /// One for each of those hits.
+    keys: Vec<Keys>,
     /// The hits that earlier rounds carried out.
     done: Vec<(Hit, CounterResult)>,
     pub has_met_conflict: bool,
@@ -49,7 +50,7 @@ impl Job {
         let mut hits = std::mem::take(&mut item.hits);
         hits.retain(|hit| {
             let placed = identity.ok().and_then(|identity| batch.rules.place(hit, &item, identity));
-            placed.map(|placed| keys.push((placed.counter.key, placed.side_keys()))).is_some()
+            placed.map(|placed| keys.push(placed.keys())).is_some()
         });
         if keys.is_empty() {
             let is_guess = resolution == Resolution::NotAsked;
@@ -70,9 +71,8 @@ impl Job {
     }
 
     pub fn keys(&self) -> impl Iterator<Item = Key> {
-        self.keys.iter().flat_map(|(counter, beside)| {
-            [*counter].into_iter().chain(beside.iter().flatten().copied())
-        })
+        let all = |keys: &Keys| [Some(keys.counter), keys.pause, keys.offences, keys.history];
+        self.keys.iter().flat_map(all).flatten()
     }
 
     pub fn is_wanted(&self) -> bool {
@@ -123,8 +123,8 @@ impl Job {
             hits.into_iter().zip(std::mem::take(&mut self.keys)).zip(item_result.counters)
         {
             // Starting a pause twice does no harm, so it goes again until it is stored.
-            let pause = keys.1[0].filter(|_| matches!(self.item.purpose, Purpose::Pause(_)));
-            match cas_result(pause.unwrap_or(keys.0)) {
+            let pause = keys.pause.filter(|_| matches!(self.item.purpose, Purpose::Pause(_)));
+            match cas_result(pause.unwrap_or(keys.counter)) {
                 CasResult::Committed => self.done.push((hit, counter_result)),
                 CasResult::Failed(cause) => {
                     failure =

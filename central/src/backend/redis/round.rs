@@ -77,7 +77,7 @@ impl Round {
             .extend(unmarked.map(|(key, value)| (*key, value.ranking().is_some())));
         for ((key, name), value) in keys.iter().zip(&values) {
             match value.decode() {
-                Some(stored) => load(&mut engine, *key, stored),
+                Some(stored) => load(&mut engine, *key, stored, now),
                 None => {
                     shared.note_failure(&format!(
                         "the key {name} holds something that this release cannot read"
@@ -197,8 +197,10 @@ impl<'a> Change<'a> {
 fn load(
     engine: &mut Engine,
     key: Key,
-    StoredCounter { epoch, record, leases, ranking }: StoredCounter,
+    StoredCounter { epoch, record, leases, ranking, senders }: StoredCounter,
+    now: Timestamp,
 ) {
+    engine.store().adopt_senders(key, senders, now);
     engine.store().adopt(key, epoch, record);
     engine.store().rank(key, ranking, false);
     engine.leases().adopt(key, leases);
@@ -210,6 +212,7 @@ fn unload(engine: &mut Engine, key: Key) -> StoredCounter {
         record: engine.store().record_of(key),
         leases: engine.leases().take(key),
         ranking: engine.store().ranking_of(key),
+        senders: engine.store().take_senders(key),
     }
 }
 
@@ -233,6 +236,7 @@ mod tests {
                 expiry: Timestamp(1_000),
             }),
             leases: Vec::new(),
+            senders: Vec::new(),
             ranking: pool.map(|pool| Ranking { pool, rank: Rank::SPENT }),
         }
     }

@@ -2,6 +2,7 @@
 //!
 //! This is a stored format. A key is `PREFIX:1:` and the hex of the policy's identity and the subject.
 //! A value is the byte 1, a stamp of eight bytes that is new for each write, and a [`StoredCounter`] in postcard's encoding.
+//! A counter that has senders, which only `sync_every` gives it, has the byte 2 and that list at its end.
 //!
 //! The stamp of a counter that may be evicted starts with its [`Ranking`]: two bytes for the pool and two
 //! for the rank. The rest is random. Releases that know no rankings take it for any other stamp, so they
@@ -19,9 +20,10 @@ use serde::{Deserialize, Serialize};
 use super::topology::{Reply, Topology};
 use crate::engine::budget::{Pool, Rank, Ranking};
 use crate::engine::leases::LeaseHolder;
-use crate::engine::store::{Key, Record};
+use crate::engine::store::{Key, Record, Sender};
 
 const FORMAT: u8 = 1;
+const FORMAT_WITH_SENDERS: u8 = 2;
 const HEAD_BYTES: usize = 9;
 /// No pool's tag starts with a zero, so this cannot pass for a ranking.
 const POSTED: [u8; 4] = *b"\0led";
@@ -43,6 +45,9 @@ pub struct StoredCounter {
     /// Stored in the value's stamp, and not in its payload.
     #[serde(skip)]
     pub ranking: Option<Ranking>,
+    /// Stored after the other fields, if there are any.
+    #[serde(skip)]
+    pub senders: Vec<Sender>,
 }
 
 /// A key's value. It is empty if there is none.
@@ -60,13 +65,14 @@ impl StoredCounter {
         self.leases
             .iter()
             .map(LeaseHolder::expiry)
+            .chain(self.senders.iter().map(Sender::expiry))
             .chain(self.record.as_ref().map(Record::expiry))
             .max()
             .unwrap_or_default()
     }
 
     pub fn encode(&self) -> Bytes {
-        let mut bytes = Bytes::stamped(self);
+        let mut bytes = self.stamped();
         match self.ranking {
             Some(Ranking { pool, rank }) => {
                 bytes.0[1..5].copy_from_slice([tag_of(pool), rank.0.to_le_bytes()].as_flattened());
@@ -78,8 +84,17 @@ impl StoredCounter {
 
     /// For a counter from another store, which may have had no ledger for it.
     pub fn encode_unposted(&self) -> Bytes {
-        let mut bytes = Bytes::stamped(self);
+        let mut bytes = self.stamped();
         bytes.0[1..3].fill(0);
+        bytes
+    }
+
+    fn stamped(&self) -> Bytes {
+        if self.senders.is_empty() {
+            return Bytes::stamped(self);
+        }
+        let mut bytes = Bytes::stamped(&(self, &self.senders));
+        bytes.0[0] = FORMAT_WITH_SENDERS;
         bytes
     }
 }
@@ -121,8 +136,7 @@ impl Bytes {
     }
 
     pub fn content<T: DeserializeOwned>(&self) -> Option<T> {
-        let (content, rest) = postcard::take_from_bytes(self.payload()?).ok()?;
-        rest.is_empty().then_some(content)
+        levee::wire::decode(self.payload()?)
     }
 
     /// `None` for a value that Levee did not write, which is then left as it is.
@@ -133,9 +147,14 @@ impl Bytes {
                 record: None,
                 leases: Vec::new(),
                 ranking: None,
+                senders: Vec::new(),
             });
         }
-        Some(StoredCounter { ranking: self.ranking(), ..self.content()? })
+        let (counter, senders) = match self.0[0] {
+            FORMAT_WITH_SENDERS => levee::wire::decode(self.0.get(HEAD_BYTES..)?)?,
+            _ => (self.content()?, Vec::new()),
+        };
+        Some(StoredCounter { ranking: self.ranking(), senders, ..counter })
     }
 
     pub fn ranking(&self) -> Option<Ranking> {
@@ -261,6 +280,7 @@ mod tests {
                 Record::LogChange { .. }
                 | Record::Ranking { .. }
                 | Record::Evicted { .. }
+                | Record::Sender { .. }
                 | Record::Ledger { .. }
                 | Record::LedgerFigures { .. }
                 | Record::Set { .. } => {

@@ -7,6 +7,7 @@ mod eviction;
 mod journal;
 mod ledgers;
 mod record;
+mod senders;
 pub mod sets;
 pub(crate) mod stored_time;
 mod transfer;
@@ -23,6 +24,7 @@ use journal::Journal;
 use levee::account::Subject;
 use levee::{Holders, Rule, SlidingLog, Timestamp, Usage};
 pub(crate) use record::Record;
+pub(crate) use senders::Sender;
 use serde::{Deserialize, Serialize};
 use sets::RecordSet;
 pub use upkeep::{keep_up, rewrite};
@@ -56,6 +58,7 @@ struct Shard {
     /// Each with its expiry.
     logs: HashMap<Key, (SlidingLog, Timestamp)>,
     holders: HashMap<Key, (Holders, Timestamp)>,
+    senders: HashMap<Key, Vec<Sender>>,
     rankings: Rankings,
     ledgers: HashMap<Key, Ledger>,
 }
@@ -284,7 +287,9 @@ impl Store {
                 shard.meters.remove(&key);
                 shard.logs.remove(&key);
                 shard.holders.remove(&key);
+                shard.senders.remove(&key);
             }
+            Record::Sender { key, sender } => self.set_sender(key, sender),
             Record::Ledger { key, ledger } => {
                 self.shard(key).ledgers.insert(key, *ledger);
             }

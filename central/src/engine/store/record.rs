@@ -9,7 +9,7 @@ use levee::{Holders, SlidingLog, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::sets::SetEdit;
-use super::{Key, Stored, stored_time};
+use super::{Key, Sender, Stored, stored_time};
 use crate::engine::budget::Ranking;
 use crate::engine::ledger::{Figures, Ledger};
 
@@ -58,6 +58,8 @@ pub enum Record {
     Ledger { key: Key, ledger: Box<Ledger> },
     /// Replaces the figures of a ledger's latest period. Only the journal has it, from version 2.
     LedgerFigures { key: Key, figures: Figures },
+    /// Replaces what a counter has had from one worker. Only the journal has it, from version 2.
+    Sender { key: Key, sender: Sender },
 }
 
 impl Record {

@@ -99,6 +99,7 @@ impl Record {
             Record::Holders { key, entries, expiry } => (*key, *expiry, entries.len() as u64),
             Record::Ranking { key, .. }
             | Record::Evicted { key }
+            | Record::Sender { key, .. }
             | Record::Ledger { key, .. }
             | Record::LedgerFigures { key, .. } => (*key, Timestamp(0), 0),
             Record::Set { .. } => (Key::default(), Timestamp(0), 0),

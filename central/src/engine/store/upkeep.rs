@@ -91,6 +91,10 @@ impl Shard {
         self.meters.retain(|_, stored| stored.expiry > now);
         self.logs.retain(|_, (_, expiry)| *expiry > now);
         self.holders.retain(|_, (_, expiry)| *expiry > now);
+        self.senders.retain(|_, senders| {
+            senders.retain(|sender| sender.expiry() > now);
+            !senders.is_empty()
+        });
         self.ledgers.retain(|_, ledger| ledger.expiry() > now);
         // Gives memory back only once three quarters are gone, so that a steady size never rehashes.
         if self.meters.len() < self.meters.capacity() / 4 {
@@ -105,7 +109,11 @@ impl Shard {
         let mut bytes = Vec::new();
         let ledgers = (self.ledgers.iter())
             .map(|(key, ledger)| Record::Ledger { key: *key, ledger: Box::new(ledger.clone()) });
+        let senders = self.senders.iter().flat_map(|(key, senders)| {
+            senders.iter().map(|sender| Record::Sender { key: *key, sender: sender.clone() })
+        });
         self.records()
+            .chain(senders)
             .chain(ledgers)
             .chain(self.rankings.records())
             .for_each(|record| record.append_to(&mut bytes));

@@ -114,6 +114,7 @@ pub fn obstacle(policy: &Policy) -> Option<&'static str> {
             Some("its scope is proxy, which only Levee's own filter counts")
         }
         _ if policy.reads_body() => Some("the protocol does not show the request's body"),
+        _ if policy.distinct.is_some() => Some("the protocol only counts hits, not values"),
         Some("algorithm") => Some("the protocol can neither hold a request nor tell of its end"),
         Some(_) => Some("the protocol does not show the origin's answer"),
         None if policy.action == Action::Tag => Some("the protocol cannot remove a forged tag"),
