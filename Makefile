@@ -11,6 +11,9 @@ WASM_CRATES = --package levee-filter --package levee-empty-filter
 NATIVE = --release --locked --workspace
 # The integration tests that start no server.
 QUICK_TESTS = $(basename $(notdir $(wildcard tests/*.rs central/tests/*.rs))) worker module simulation
+# The tests in real Envoy that run a second time, on the native module.
+ON_BOTH_MODULES = abuse:: adaptation:: agreement:: bodies:: bursts:: certificates:: fleet:: grpc:: \
+	live_rules:: llm:: regions:: rls:: websockets::
 
 build:
 	@scripts/install-wasm32 >/dev/null
@@ -18,6 +21,7 @@ build:
 	@mkdir -p dist
 	install target/release/levee dist/levee
 	dist/levee export module --output dist/levee.wasm
+	dist/levee export native --output dist/liblevee.so
 
 dist: build
 	scripts/dist
@@ -57,6 +61,7 @@ test: lint dist
 	@scripts/install-prometheus >/dev/null
 	@scripts/install-nginx >/dev/null
 	cargo test $(NATIVE)
+	LEVEE_TEST_NATIVE=1 cargo test $(NATIVE) --test levee -- $(ON_BOTH_MODULES)
 	$(WITH_NODE) npm test --prefix filters/workers
 	scripts/try-installs archive oci
 
@@ -65,7 +70,7 @@ test-installs: dist
 	scripts/try-installs git crates harness
 
 test-oldest-envoy:
-	ENVOY=$$(scripts/install-envoy oldest) cargo test $(NATIVE) --test levee
+	ENVOY=$$(scripts/install-envoy oldest) cargo test $(NATIVE) --test levee -- --skip native::
 
 bench: build
 	@scripts/install-envoy >/dev/null

@@ -14,6 +14,7 @@
 extern crate alloc;
 
 pub mod account;
+pub mod adapter;
 mod admission;
 pub mod algorithm;
 mod amount;

@@ -5,7 +5,7 @@
 //! by [`Worker::poll_timeout`].
 
 use alloc::collections::VecDeque;
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 use core::hash::BuildHasherDefault;
 
 use hashbrown::{HashMap, HashSet};
@@ -115,12 +115,12 @@ pub struct Worker<S: CounterStore> {
 impl<S: CounterStore> Worker<S> {
     /// `file` is the text of `config`.
     pub fn new(config: Config, file: &[u8], store: S, setup: Setup) -> Worker<S> {
-        let config = Rc::new(config);
+        let config = Arc::new(config);
         let feed = (setup.reports_as.clone().filter(|_| setup.fetches_rules))
-            .map(|name| Feed::new(Rc::clone(&config), store.proxy_id(), name, setup.is_transient));
+            .map(|name| Feed::new(Arc::clone(&config), store.proxy_id(), name, setup.is_transient));
         let reporter =
             setup.reports_as.map(|name| Reporter::new(store.proxy_id(), name, setup.random));
-        let mut telemetry = Telemetry::new(Rc::clone(&config), reporter);
+        let mut telemetry = Telemetry::new(Arc::clone(&config), reporter);
         if !config.notes.is_empty() && store.is_first("notes", config.digest) {
             config.notes.iter().for_each(|note| telemetry.log(note.to_string()));
         }
@@ -138,7 +138,7 @@ impl<S: CounterStore> Worker<S> {
             times_origin,
             feed,
             intake: Intake::new(&config),
-            sockets: Sockets::new(Rc::clone(&config), setup.random),
+            sockets: Sockets::new(Arc::clone(&config), setup.random),
             address_audit: AddressAudit::new(&config),
             exchanges: HashMap::default(),
             actions: VecDeque::new(),
@@ -186,7 +186,7 @@ impl<S: CounterStore> Worker<S> {
     /// Call this when the host has loaded a file in place of this worker's, with that file's worker. The
     /// sockets that are open here then close if the new file denies their callers.
     pub fn precede(&mut self, successor: &Worker<S>) {
-        self.sockets.set_successor(Rc::clone(&successor.context.config));
+        self.sockets.set_successor(Arc::clone(&successor.context.config));
     }
 
     pub fn interest(&self, id: StreamId) -> Interest {
@@ -442,7 +442,7 @@ impl<S: CounterStore> Worker<S> {
 
     fn start_request(&mut self, id: StreamId, stream: &impl Stream) -> Exchange {
         self.note_traffic();
-        let config = Rc::clone(&self.context.config);
+        let config = Arc::clone(&self.context.config);
         let caller = Caller::new(stream, &config);
         if caller.is_for_usage_page() {
             return self.intake.start_usage_page(id, &caller, &config, &mut self.context);

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::envoy::config::Environment;
 use crate::envoy::discovery::{Discovery, replace};
+use crate::envoy::module::{Build, Module};
 use crate::input_file::{Invalid, PolicyFile};
 
 const RECORD: &str = "levee-export.json";
@@ -28,6 +29,8 @@ pub struct Arguments {
 #[derive(Serialize, Deserialize)]
 pub struct Exported {
     module: PathBuf,
+    #[serde(default)]
+    build: Build,
     limiter: Option<LimiterRoute>,
 }
 
@@ -51,11 +54,11 @@ impl Exported {
     pub fn create(
         folder: &Path,
         policy: &PolicyFile,
-        module: &Path,
+        module: &Module,
         has_limiter: bool,
     ) -> Result<()> {
         let limiter = has_limiter.then(|| LimiterRoute::of(&policy.config));
-        let exported = Exported { module: module.into(), limiter };
+        let exported = Exported { module: module.path.clone(), build: module.build, limiter };
         fs::create_dir_all(folder)
             .with_context(|| format!("cannot create {}", folder.display()))?;
         replace(&folder.join(RECORD), &serde_json::to_string(&exported)?)?;
@@ -81,7 +84,8 @@ impl Exported {
         );
         let environment =
             if self.limiter.is_some() { Environment::Token } else { Environment::None };
-        Discovery::in_folder(folder)?.publish_policy(policy, &self.module, environment)
+        let module = Module { build: self.build, path: self.module.clone() };
+        Discovery::in_folder(folder)?.publish_policy(policy, &module, environment)
     }
 }
 

@@ -1,4 +1,4 @@
-//! `levee export`: writes the module, a proxy's config, a table of limits, usage, a JSON Schema or
+//! `levee export`: writes a module, a proxy's config, a table of limits, usage, a JSON Schema or
 //! shell completions.
 
 use std::io::IsTerminal;
@@ -14,6 +14,7 @@ use crate::endpoint::{Endpoint, Upstream, listen_address};
 use crate::envoy::access_log::AccessLog;
 use crate::envoy::config::{self, Bootstrap, Environment, Filter, LimiterCluster, Speaks};
 use crate::envoy::discovery::{self, Discovery};
+use crate::envoy::module::{self, Build, Module};
 use crate::envoy::{self, ratelimit};
 use crate::input_file::PolicyFile;
 use crate::kubernetes;
@@ -32,9 +33,12 @@ pub struct Arguments {
 enum What {
     /// levee.wasm, the filter
     Module,
+    /// liblevee.so, the same filter as a native module for Envoy 1.40 and later
+    Native,
     /// A whole Envoy config, with the policy file inline
     Envoy(Box<EnvoyArguments>),
     /// Manifests that put Levee on an Istio ingress gateway
+    #[command(mut_arg("native", |arg| arg.hide(true)))]
     Istio(Box<kubernetes::Arguments>),
     /// Manifests that put Levee on a Gateway of Envoy Gateway
     #[command(mut_arg("selector", |arg| arg.hide(true)))]
@@ -87,7 +91,7 @@ struct EnvoyArguments {
     #[arg(long, value_name = "HOST:PORT")]
     limiter: Vec<Endpoint>,
     /// Use Envoy's own ratelimit filter in place of the module, with `levee serve --rls` at this address
-    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["limiter", "module"])]
+    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["limiter", "module", "native"])]
     rls: Vec<Endpoint>,
     /// Reach the --rls address without TLS, because a service mesh encrypts the calls
     #[arg(long, requires = "rls")]
@@ -95,12 +99,16 @@ struct EnvoyArguments {
     /// Reach the limiter over TLS, and trust this PEM certificate authority
     #[arg(long, value_name = "FILE")]
     limiter_ca: Option<PathBuf>,
-    /// Where Envoy will find the module that `levee export module` writes. A relative path is left for Envoy to resolve, unless --reload-dir, --tls-cert, --upstream-ca or --access-log ties the config to this machine
-    #[arg(long, value_name = "FILE", default_value = "levee.wasm")]
-    module: PathBuf,
+    /// Where Envoy will find the module that `levee export module` or `levee export native` writes. A relative path is left for Envoy to resolve, unless --reload-dir, --tls-cert, --upstream-ca or --access-log ties the config to this machine [default: levee.wasm, or liblevee.so]
+    #[arg(long, value_name = "FILE")]
+    module: Option<PathBuf>,
 }
 
 impl EnvoyArguments {
+    fn module_path(&self) -> PathBuf {
+        self.module.clone().unwrap_or_else(|| self.proxy.build().file_name().into())
+    }
+
     /// A config that names this machine's files has only absolute paths, so that Envoy can start in
     /// any folder. Any other config may be meant for a container, and keeps its paths as given.
     fn path_for_envoy(&self, path: &Path) -> Result<PathBuf> {
@@ -112,23 +120,25 @@ impl EnvoyArguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let module;
     let inputs: Vec<&PathBuf> = match &arguments.what {
         What::Envoy(envoy) => {
-            let files = [&envoy.config, &envoy.module].into_iter().chain(&envoy.limiter_ca);
+            module = envoy.module_path();
+            let files = [&envoy.config, &module].into_iter().chain(&envoy.limiter_ca);
             files.chain(envoy.proxy.inputs()).collect()
         }
         What::Istio(cluster) | What::EnvoyGateway(cluster) => vec![&cluster.config],
         What::Limits { config } => vec![config],
-        What::Module | What::Usage(_) | What::Completions { .. } | What::Schema { .. } => {
-            Vec::new()
-        }
+        What::Module
+        | What::Native
+        | What::Usage(_)
+        | What::Completions { .. }
+        | What::Schema { .. } => Vec::new(),
     };
     ensure_spared(arguments.output.as_ref(), inputs)?;
     let bytes: Vec<u8> = match &arguments.what {
-        What::Module if arguments.output.is_none() && std::io::stdout().is_terminal() => {
-            bail!("the module is not text; add --output levee.wasm")
-        }
-        What::Module => levee_host_test::MODULE.into(),
+        What::Module => return write_module(Build::Wasm, arguments.output.as_deref()),
+        What::Native => return write_module(Build::Native, arguments.output.as_deref()),
         What::Envoy(envoy) => envoy_config(envoy, arguments.output.as_deref())?.into(),
         What::Istio(cluster) => kubernetes::istio(cluster)?.into(),
         What::EnvoyGateway(cluster) => kubernetes::envoy_gateway(cluster)?.into(),
@@ -156,11 +166,24 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     write_to(arguments.output.as_deref(), &bytes).map(|()| ExitCode::SUCCESS)
 }
 
+fn write_module(build: Build, output: Option<&Path>) -> Result<ExitCode> {
+    match output {
+        None if std::io::stdout().is_terminal() => {
+            bail!("the module is not text; add --output {}", build.file_name())
+        }
+        // Writing into a library that an Envoy has loaded would crash that Envoy.
+        Some(path) if path.is_file() => discovery::replace(&path.canonicalize()?, build.bytes())?,
+        _ => write_to(output, build.bytes())?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
 /// Returns Envoy's config, and writes the discovery files that it names.
 fn envoy_config(arguments: &EnvoyArguments, output: Option<&Path>) -> Result<String> {
     let file = PolicyFile::load(&arguments.config)?;
     let (config, rls) = (&file.config, Some(&arguments.rls).filter(|servers| !servers.is_empty()));
-    let module = arguments.path_for_envoy(&arguments.module)?;
+    let build = arguments.proxy.build();
+    let module = Module { build, path: arguments.path_for_envoy(&arguments.module_path())? };
     let limiter_ca = arguments.limiter_ca.as_deref().map(|path| arguments.path_for_envoy(path));
     let limiter_ca = limiter_ca.transpose()?;
     let inline = |filter: Filter| {
@@ -216,10 +239,11 @@ fn envoy_config(arguments: &EnvoyArguments, output: Option<&Path>) -> Result<Str
         (ratelimit::filter(config), None)
     } else if let Some(folder) = &arguments.reload_dir {
         Exported::create(folder, &file, &module, has_limiter)?;
-        let in_file = |filter: Filter| filter.in_file(&discovery.filter_file(filter));
+        let in_file = |filter: Filter| filter.in_file(&discovery.filter_file(filter), build);
         (in_file(Filter::Http), Some(in_file(Filter::Connections)))
     } else {
-        (inline(Filter::Http), config.uses_connection_filter().then(|| inline(Filter::Connections)))
+        let has_connections = Filter::Connections.is_used(config, build);
+        (inline(Filter::Http), has_connections.then(|| inline(Filter::Connections)))
     };
     if let Some(pair) = key_pair {
         let path = discovery.certificate_file();
@@ -234,6 +258,13 @@ fn envoy_config(arguments: &EnvoyArguments, output: Option<&Path>) -> Result<Str
     {
         log::warn!("cannot create {}, which Envoy needs for its log: {error}", folder.display());
     }
+    // A file that is applied later may need what this one does not.
+    let may_change = arguments.reload_dir.is_some();
+    let earlier_filter = match rls {
+        Some(_) => ratelimit::forgery_remover(config),
+        None => module.facts_filter().filter(|_| may_change || module::needs_facts(config)),
+    };
+    let closes_connections = may_change || config.uses_connection_filter();
     let bootstrap = Bootstrap {
         listen: arguments.listen.into(),
         admin: config::tcp_address(&arguments.envoy_admin.into()),
@@ -241,8 +272,10 @@ fn envoy_config(arguments: &EnvoyArguments, output: Option<&Path>) -> Result<Str
         certificate_file: key_pair.map(|_| discovery.certificate_file()),
         access_log: access_log.map(|file| AccessLog { file, client_ip: &config.client_ip }),
         filter,
-        earlier_filter: rls.and_then(|_| ratelimit::forgery_remover(config)),
+        earlier_filter,
         connection_filter,
+        listener_filters: module.listener_filters().filter(|_| closes_connections),
+        build,
         limiter,
     };
     Ok(bootstrap.to_yaml())

@@ -45,6 +45,10 @@ pub use setup::{Rejected, Setup};
 /// `levee.wasm`, as built from this source.
 pub const MODULE: &[u8] = include_bytes!(env!("LEVEE_MODULE"));
 
+/// `liblevee.so`, as built from this source. The harness does not run it.
+#[cfg(feature = "native")]
+pub static NATIVE_MODULE: &[u8] = include_bytes!(env!("LEVEE_NATIVE_MODULE"));
+
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/harness.md")]
 struct Manual;

@@ -1,7 +1,7 @@
 //! What the limiter has yet to be told about requests that have been decided: usage that it did not
 //! see, refunds, and permits that were kept or freed. No request waits for any of it.
 
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 
 use super::late::{Half, LateCharges};
 use super::outbox::{Entry, Outbox};
@@ -72,7 +72,7 @@ impl CentralPermit {
 type OwnRules = Recent<CounterRef, Rule>;
 
 pub struct Backlog {
-    config: Rc<Config>,
+    config: Arc<Config>,
     outbox: Outbox,
     unreported: UnreportedUsage,
     syncs: Syncs,
@@ -87,7 +87,7 @@ pub struct Backlog {
 }
 
 impl Backlog {
-    pub(super) fn new(config: Rc<Config>) -> Backlog {
+    pub(super) fn new(config: Arc<Config>) -> Backlog {
         Backlog {
             config,
             outbox: Outbox::default(),
@@ -102,7 +102,7 @@ impl Backlog {
         }
     }
 
-    pub(super) fn set_config(&mut self, config: Rc<Config>) {
+    pub(super) fn set_config(&mut self, config: Arc<Config>) {
         self.config = config;
     }
 
@@ -334,7 +334,7 @@ impl Backlog {
         result: &Result<ItemResult, Failure>,
         now: Timestamp,
     ) {
-        let config = Rc::clone(&self.config);
+        let config = Arc::clone(&self.config);
         let counters: Vec<Option<&CounterResult>> = match result {
             Ok(result) => result.counters_of(&item.hits).map(|(_, counter)| counter).collect(),
             Err(_) => vec![None; item.hits.len()],

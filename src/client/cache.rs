@@ -1,7 +1,7 @@
 //! What a worker keeps of the limiter's responses, so that most requests need no call and an outage
 //! does not start from nothing.
 
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 
 use super::identities::Identities;
 use super::leases::{Grant, Leases, Renewal};
@@ -35,7 +35,7 @@ struct Refusal {
 }
 
 pub struct Cache {
-    config: Rc<Config>,
+    config: Arc<Config>,
     identities: Identities,
     terms: KnownTerms,
     leases: Leases,
@@ -43,7 +43,7 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub(super) fn new(config: Rc<Config>) -> Cache {
+    pub(super) fn new(config: Arc<Config>) -> Cache {
         Cache {
             config,
             identities: Identities::new(),
@@ -53,7 +53,7 @@ impl Cache {
         }
     }
 
-    pub(super) fn set_config(&mut self, config: Rc<Config>) {
+    pub(super) fn set_config(&mut self, config: Arc<Config>) {
         self.config = config;
     }
 
@@ -61,7 +61,7 @@ impl Cache {
         &self.terms
     }
 
-    pub(super) fn set_terms(&mut self, account: AccountId, terms: Option<Rc<Terms>>) {
+    pub(super) fn set_terms(&mut self, account: AccountId, terms: Option<Arc<Terms>>) {
         self.terms.set(account, terms);
     }
 
@@ -195,7 +195,7 @@ impl Cache {
             self.identities.insert(key, identity, sent_at);
             around.local.store().remember_identity(&key, identity, around.now);
         }
-        let (Ok(result), config) = (&reply.result, Rc::clone(&self.config)) else { return };
+        let (Ok(result), config) = (&reply.result, Arc::clone(&self.config)) else { return };
         let (account, now) = (result.identity.account, around.now);
         for (hit, counter) in result.counters_of(&item.hits) {
             let (Some(counter), Some(policy)) = (counter, config.policies.get(hit.policy)) else {

@@ -1,6 +1,6 @@
 //! A worker's memory of the terms of the accounts that it has served lately.
 
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 
 use crate::account::{Account, AccountId};
 use crate::hash::Hashed;
@@ -13,7 +13,7 @@ use crate::wire::{Item, TermsForm};
 const CAPACITY: usize = 7_168;
 
 /// Accounts without terms take no room.
-pub struct KnownTerms(Recent<Hashed<16>, Rc<Terms>>);
+pub struct KnownTerms(Recent<Hashed<16>, Arc<Terms>>);
 
 impl KnownTerms {
     pub(super) fn new() -> KnownTerms {
@@ -24,7 +24,7 @@ impl KnownTerms {
         self.0.get(&Hashed(account?.id.0)).map(|terms| &**terms)
     }
 
-    pub fn set(&mut self, account: AccountId, terms: Option<Rc<Terms>>) {
+    pub fn set(&mut self, account: AccountId, terms: Option<Arc<Terms>>) {
         match terms {
             Some(terms) => self.0.insert(Hashed(account.0), terms),
             None => self.0.remove(&Hashed(account.0)),

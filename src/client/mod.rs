@@ -21,7 +21,7 @@ mod syncs;
 mod unreported;
 
 use alloc::collections::VecDeque;
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 use core::net::IpAddr;
 
 pub(crate) use backlog::{Backlog, CentralPermit, Charged, Spent};
@@ -103,7 +103,7 @@ pub(crate) struct Surroundings<'a, S: CounterStore> {
 }
 
 pub(crate) struct CentralClient {
-    config: Rc<Config>,
+    config: Arc<Config>,
     protocol: Protocol,
     breaker: CircuitBreaker,
     calls: Calls,
@@ -122,14 +122,14 @@ pub(crate) struct CentralClient {
 
 impl CentralClient {
     /// `file` is the text of `config`, and `worker` a random number that tells this worker from all others.
-    pub fn new(config: &Rc<Config>, file: &[u8], worker: u64) -> CentralClient {
+    pub fn new(config: &Arc<Config>, file: &[u8], worker: u64) -> CentralClient {
         CentralClient {
-            config: Rc::clone(config),
-            protocol: Protocol::new(Rc::clone(config), file, worker),
+            config: Arc::clone(config),
+            protocol: Protocol::new(Arc::clone(config), file, worker),
             breaker: CircuitBreaker::default(),
             calls: Calls::new(&config.central),
-            cache: Cache::new(Rc::clone(config)),
-            backlog: Backlog::new(Rc::clone(config)),
+            cache: Cache::new(Arc::clone(config)),
+            backlog: Backlog::new(Arc::clone(config)),
             waiting: VecDeque::new(),
             lookups: Lookups::default(),
             updates: VecDeque::new(),
@@ -140,9 +140,9 @@ impl CentralClient {
     }
 
     /// Takes the same policy file with other live rules.
-    pub fn set_config(&mut self, config: &Rc<Config>) {
-        self.cache.set_config(Rc::clone(config));
-        self.backlog.set_config(Rc::clone(config));
+    pub fn set_config(&mut self, config: &Arc<Config>) {
+        self.cache.set_config(Arc::clone(config));
+        self.backlog.set_config(Arc::clone(config));
     }
 
     pub fn cache_and_backlog(&mut self) -> (&mut Cache, &mut Backlog) {
@@ -159,7 +159,7 @@ impl CentralClient {
 
     /// Takes an account's terms from a token, or from what other workers have heard.
     pub fn set_terms(&mut self, account: AccountId, terms: Option<Terms>) {
-        self.cache.set_terms(account, terms.map(Rc::new));
+        self.cache.set_terms(account, terms.map(Arc::new));
     }
 
     pub fn backlog(&mut self) -> &mut Backlog {

@@ -1,7 +1,7 @@
 //! Turns items into the body of a call, and its reply back into a result for each item.
 
 use alloc::borrow::Cow;
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 
 use super::{CallError, KnownTerms};
 use crate::account::Identity;
@@ -23,7 +23,7 @@ pub struct ItemReply {
     pub result: Result<ItemResult, Failure>,
     pub note: Option<Note>,
     /// Those of the account that the item's key belongs to.
-    pub terms: Option<Rc<Terms>>,
+    pub terms: Option<Arc<Terms>>,
 }
 
 impl ItemReply {
@@ -56,7 +56,7 @@ impl Form {
 }
 
 pub struct Protocol {
-    config: Rc<Config>,
+    config: Arc<Config>,
     /// The policy file's text, which is uploaded when the limiter does not know its digest.
     file: String,
     sends_file: bool,
@@ -68,7 +68,7 @@ pub struct Protocol {
 }
 
 impl Protocol {
-    pub fn new(config: Rc<Config>, file: &[u8], worker: u64) -> Protocol {
+    pub fn new(config: Arc<Config>, file: &[u8], worker: u64) -> Protocol {
         let file = if config.needs_limiter() {
             String::from_utf8_lossy(file).into()
         } else {
@@ -187,7 +187,7 @@ impl Protocol {
                     let mut reply = ItemReply { result, note: None, terms: None };
                     while let Some((_, note)) = notes.next_if(|(item, _)| *item == index) {
                         match note {
-                            Note::Terms(terms) => reply.terms = Some(Rc::new((&terms).into())),
+                            Note::Terms(terms) => reply.terms = Some(Arc::new((&terms).into())),
                             note => reply.note = Some(note),
                         }
                     }

@@ -1,6 +1,6 @@
 //! The parts of a worker that its exchanges share.
 
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 use core::hash::BuildHasherDefault;
 
 use hashbrown::{HashMap, HashSet};
@@ -18,7 +18,7 @@ use crate::time::Timestamp;
 
 /// Each part keeps its own state private. This only lets an exchange borrow them together.
 pub(crate) struct Context<S: CounterStore> {
-    pub config: Rc<Config>,
+    pub config: Arc<Config>,
     pub local: LocalLimiter<S>,
     pub client: CentralClient,
     pub side_calls: SideCalls,

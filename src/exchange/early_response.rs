@@ -3,7 +3,7 @@
 //! Where a host cannot hold a request's headers while it shows the body, the origin gets them first,
 //! and may answer from them alone. A client can bring that about by announcing a body and not sending it.
 
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 
 use super::final_cost::Findings;
 use super::{Context, Exchange, Phase, Step};
@@ -40,7 +40,7 @@ impl Exchange {
         else {
             return self.release(id, response, context);
         };
-        let config = Rc::clone(&context.config);
+        let config = Arc::clone(&context.config);
         let has_origin_failed = response.status().is_some_and(|status| status >= 500);
         if inquiry.has_fields_in_url() && !has_origin_failed {
             let refusal = Decision {

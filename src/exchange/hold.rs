@@ -2,7 +2,7 @@
 //!
 //! Settling a hold consumes it, so none can be settled twice.
 
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 
 use super::Context;
 use super::final_cost::Findings;
@@ -222,7 +222,7 @@ impl Holds {
         context: &mut Context<impl CounterStore>,
         actual: impl Fn(&Charge, &Policy) -> Option<Units>,
     ) {
-        let config = Rc::clone(&context.config);
+        let config = Arc::clone(&context.config);
         let cost_of = |hold: &Hold| {
             let Hold::Charge(charge) = hold else { return None };
             // The policy of a live rule may have ended since.
@@ -251,7 +251,7 @@ impl Holds {
         statuses: &mut [LimitStatus],
         context: &mut Context<impl CounterStore>,
     ) {
-        let config = Rc::clone(&context.config);
+        let config = Arc::clone(&context.config);
         let final_cost = |hold: &Hold| {
             let Hold::Charge(charge) = hold else { return None };
             let policy = config.policies.get(charge.policy)?;

@@ -16,7 +16,7 @@ mod reservations;
 mod socket;
 mod waiting;
 
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 
 pub(crate) use context::Context;
 use final_cost::Findings;
@@ -211,7 +211,7 @@ impl Exchange {
         let Some(body) = context.bodies.take_finished(id) else {
             return Exchange { phase: Phase::ReadingBody(inquiry), holds: self.holds };
         };
-        let config = Rc::clone(&context.config);
+        let config = Arc::clone(&context.config);
         intake.decide_by_body(*inquiry, self.holds, &body, Caller::new(stream, &config), context)
     }
 
@@ -276,7 +276,7 @@ impl Exchange {
             // Another filter has responded to a request that waits, as after a timeout.
             phase => return Exchange { phase, holds }.end(id, context),
         };
-        let config = Rc::clone(&context.config);
+        let config = Arc::clone(&context.config);
         let findings = Findings::in_headers(response, &holds, &config);
         holds.take_status(response, context);
         if holds.has_charges() {
@@ -324,7 +324,7 @@ impl Exchange {
         context: &mut Context<impl CounterStore>,
     ) -> Option<Exchange> {
         let Phase::AwaitingEnd(status) = self.phase else { return Some(self) };
-        let config = Rc::clone(&context.config);
+        let config = Arc::clone(&context.config);
         let findings = Findings::in_trailers(response, status, &config);
         self.settle_finally(id, findings, context);
         Exchange::streaming(self.holds)
@@ -389,7 +389,7 @@ impl Exchange {
         findings: Findings,
         context: &mut Context<impl CounterStore>,
     ) {
-        let (call, config) = (context.end_llm_call(id), Rc::clone(&context.config));
+        let (call, config) = (context.end_llm_call(id), Arc::clone(&context.config));
         if call.as_ref().is_some_and(LlmCall::is_estimated) && self.holds.has_charges() {
             context.count(Stat::EstimatedUsage);
         }

@@ -6,7 +6,7 @@
 //! A transient proxy runs only on its requests' time, and makes calls at their expense. So it looks for
 //! rules only after a request, and needs no tick while it is idle.
 
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -42,7 +42,7 @@ impl Received {
 
 pub(crate) struct Feed {
     /// The policy file, without live rules.
-    file: Rc<Config>,
+    file: Arc<Config>,
     proxy_id: u64,
     proxy_name: String,
     is_transient: bool,
@@ -59,7 +59,7 @@ pub(crate) struct Feed {
 }
 
 impl Feed {
-    pub fn new(file: Rc<Config>, proxy_id: u64, proxy_name: String, is_transient: bool) -> Feed {
+    pub fn new(file: Arc<Config>, proxy_id: u64, proxy_name: String, is_transient: bool) -> Feed {
         Feed {
             file,
             proxy_id,
@@ -125,7 +125,7 @@ impl Feed {
     }
 
     /// The policy file with the rules that hold now, if those have changed since the last call.
-    pub fn refresh(&mut self, store: &impl CounterStore, now: Timestamp) -> Option<Rc<Config>> {
+    pub fn refresh(&mut self, store: &impl CounterStore, now: Timestamp) -> Option<Arc<Config>> {
         let stamp = store.published(STAMP);
         if stamp != self.stamp {
             self.stamp = stamp;
@@ -145,9 +145,9 @@ impl Feed {
         config.policies.extend(self.positions.policies().cloned());
         self.next_end = ends.chain(self.positions.next_drop()).min();
         if self.next_end.is_none() {
-            return Some(Rc::clone(&self.file));
+            return Some(Arc::clone(&self.file));
         }
-        Some(Rc::new(config))
+        Some(Arc::new(config))
     }
 
     /// The next unblock, the newest first. Some worker may have carried it out already.

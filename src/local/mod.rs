@@ -23,7 +23,7 @@ pub use counters::SWAP_ATTEMPTS;
 pub(crate) use refusal_cache::{RefusalCache, is_lasting};
 use reservation::Reservation;
 pub use store::{CasResult, CounterId, CounterStore, Partition, Rank, StoredCounter};
-pub use table::{SharedData, Table, Unshared};
+pub use table::{BUCKET_BYTES, Bucket, Buckets, MAX_BUCKETS, SharedData, Table, Unshared};
 
 use crate::account::Account;
 use crate::algorithm::{Meter, Offences, Pause, Penalty, Rule, Units, Usage};

@@ -70,6 +70,10 @@ pub enum Partition {
     AccountValues,
 }
 
+impl Partition {
+    pub const COUNT: usize = Partition::AccountValues as usize + 1;
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct CounterId {
     pub partition: Partition,

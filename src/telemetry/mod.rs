@@ -12,7 +12,7 @@ mod top_k;
 
 use alloc::borrow::Cow;
 use alloc::collections::VecDeque;
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 use core::net::IpAddr;
 
 pub use breakdown::Profile;
@@ -52,7 +52,7 @@ pub(crate) enum Output {
 }
 
 pub(crate) struct Telemetry {
-    config: Rc<Config>,
+    config: Arc<Config>,
     stats: Stats,
     /// `None` unless the worker reports to a limiter.
     reporter: Option<Reporter>,
@@ -68,7 +68,7 @@ pub(crate) struct Telemetry {
 }
 
 impl Telemetry {
-    pub fn new(config: Rc<Config>, reporter: Option<Reporter>) -> Telemetry {
+    pub fn new(config: Arc<Config>, reporter: Option<Reporter>) -> Telemetry {
         let mut stats = Stats::new(&config.policies);
         if reporter.is_some() {
             stats.keep_totals();
@@ -87,8 +87,8 @@ impl Telemetry {
     }
 
     /// Takes the same policy file with other live rules.
-    pub fn set_config(&mut self, config: &Rc<Config>) {
-        self.config = Rc::clone(config);
+    pub fn set_config(&mut self, config: &Arc<Config>) {
+        self.config = Arc::clone(config);
     }
 
     pub fn stats(&mut self) -> &mut Stats {
@@ -216,7 +216,7 @@ impl Telemetry {
 
     /// Tells the access log, the refusal log and the next report about a request that is over a limit or denied.
     pub fn observe_excess(&mut self, decision: &Decision, stream: &impl Stream, now: Timestamp) {
-        let config = Rc::clone(&self.config);
+        let config = Arc::clone(&self.config);
         let caller = Caller::new(stream, &config);
         if decision.outcome == Outcome::Denied {
             let client = match decision.account {

@@ -1,6 +1,5 @@
 //! The core beside `governor`, `pingora-limits` and `limitador`, natively and on one thread.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 use std::hint::black_box;
 use std::net::{IpAddr, Ipv4Addr};
@@ -9,76 +8,14 @@ use std::time::Duration;
 
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
 use governor::{Quota, RateLimiter};
-use levee::local::{Table, Unshared};
+use levee::adapter::Peer;
 use levee::worker::{Event, Setup};
-use levee::{
-    Algorithm, Config, Meter, Millis, Request, Response, Rule, Stream, StreamId, Timestamp, Usage,
-    Window, Worker,
-};
+use levee::{Algorithm, Config, Meter, Millis, Rule, StreamId, Timestamp, Usage, Window, Worker};
+use levee_native::Memory;
 use limitador::limit::Limit;
 
 const START: Timestamp = Timestamp(1_800_000_000_000);
 const QUOTA: Quota = Quota::per_second(NonZeroU32::new(1_000_000_000).unwrap());
-
-struct Peer(String);
-
-impl Request for Peer {
-    fn source_address(&self) -> Option<&[u8]> {
-        Some(self.0.as_bytes())
-    }
-
-    fn headers(&self, _: &str) -> impl DoubleEndedIterator<Item = &[u8]> + Clone {
-        std::iter::empty()
-    }
-
-    fn claim(&self, _: &str) -> Option<Cow<'_, [u8]>> {
-        None
-    }
-
-    fn certificate(&self) -> Option<&[u8]> {
-        None
-    }
-}
-
-impl Response for Peer {
-    fn status(&self) -> Option<u16> {
-        None
-    }
-
-    fn response_header(&self, _: &str) -> Option<Vec<u8>> {
-        None
-    }
-
-    fn trailer(&self, _: &str) -> Option<Vec<u8>> {
-        None
-    }
-
-    fn take_trailer(&self, _: &str) -> Option<Vec<u8>> {
-        None
-    }
-
-    fn take_header(&self, _: &str) -> Option<Vec<u8>> {
-        None
-    }
-
-    fn set_header(&self, _: &str, _: &str) {}
-}
-
-impl Stream for Peer {
-    fn is_end(&self) -> bool {
-        true
-    }
-
-    fn chunk(&self) -> Vec<u8> {
-        Vec::new()
-    }
-
-    fn replace_chunk(&self, _: &[u8]) {}
-
-    fn set_request_header(&self, _: &str, _: &str) {}
-    fn remove_request_header(&self, _: &str) {}
-    fn set_log_field(&self, _: &str, _: &str) {}
-}
 
 fn one_counter(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("one counter");
@@ -111,11 +48,12 @@ fn by_address(criterion: &mut Criterion) {
         let addresses: Vec<IpAddr> =
             (0..clients).map(|n| Ipv4Addr::from_bits(0x2000_0000 + n).into()).collect();
         let peers: Vec<Peer> =
-            addresses.iter().map(|address| Peer(format!("{address}:4000"))).collect();
+            addresses.iter().map(|address| Peer(format!("{address}:4000").into())).collect();
         let config =
             Config::parse(br#"{"policies": [{"limit": 1000000000, "window": "1s", "burst": 0}]}"#)
                 .unwrap();
-        let table = Table::open(Unshared::default(), b"", config.slots, [7; 16], START).unwrap();
+        let table =
+            Memory::named(&clients.to_le_bytes()).table(config.slots, [7; 16], START).unwrap();
         let (mut worker, mut peers) = (
             Worker::new(
                 config,

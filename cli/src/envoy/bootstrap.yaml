@@ -11,6 +11,7 @@ stats_config:
     - tag_name: policy
       regex: '^wasmcustom\.levee\.policy\.((.+)\.)[a-z_]+$'
 
+$RUNTIME
 # Envoy asks for some cap on open connections. Lower it to suit the machine's memory.
 overload_manager:
   resource_monitors:
@@ -23,6 +24,7 @@ static_resources:
   listeners:
     - name: ingress
       address: $LISTEN
+      $ACCEPT_FILTERS
       filter_chains:
         - filters:
             $CONNECTION_FILTER

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::access_log::AccessLog;
 use super::certificate;
+use super::module::{Build, Module};
 use super::origin::Origin;
 use crate::endpoint::Endpoint;
 
@@ -23,6 +24,9 @@ pub struct Bootstrap<'a> {
     /// A whole entry of `http_filters` that goes before Levee's.
     pub earlier_filter: Option<String>,
     pub connection_filter: Option<String>,
+    /// From [`Module::listener_filters`].
+    pub listener_filters: Option<String>,
+    pub build: Build,
 }
 
 /// The two places in Envoy where the module can be loaded.
@@ -60,7 +64,8 @@ impl Speaks {
     }
 }
 
-/// The environment variables that Envoy passes to the module, besides `LEVEE_HOLDS_HEADERS`.
+/// The environment variables that Envoy passes to the wasm module, besides `LEVEE_HOLDS_HEADERS`. The
+/// native one reads Envoy's own.
 #[derive(Clone, Copy)]
 pub enum Environment {
     None,
@@ -72,6 +77,13 @@ pub enum Environment {
 const TOKEN: &str = "\
 # The secret for the limiter. Envoy must have it in its own environment.
 host_env_keys: [LEVEE_TOKEN]";
+
+const NATIVE_RUNTIME: &str = "\
+# Without this, the native module's metrics would have another prefix in /stats/prometheus.
+layered_runtime:
+  layers:
+    - name: levee
+      static_layer: { envoy.reloadable_features.dynamic_modules_strip_custom_stat_prefix: true }";
 
 const RLS_OPTIONS: &str = "
   # Each request is a call, and one that finds no room is admitted.
@@ -131,7 +143,9 @@ impl Bootstrap<'_> {
             include_str!("bootstrap.yaml"),
             &[
                 ("$ADMIN", &self.admin),
+                ("$RUNTIME", if self.build == Build::Native { NATIVE_RUNTIME } else { "" }),
                 ("$LISTEN", &listen),
+                ("$ACCEPT_FILTERS", self.listener_filters.as_deref().unwrap_or_default()),
                 ("$CONNECTION_FILTER", &connection_filter),
                 ("$EARLIER_FILTER", self.earlier_filter.as_deref().unwrap_or_default()),
                 ("$FILTER", &self.filter),
@@ -207,13 +221,38 @@ impl Filter {
         }
     }
 
+    /// The native module needs a network filter only to see connections end.
+    pub fn is_used(self, config: &levee::Config, build: Build) -> bool {
+        match (self, build) {
+            (Filter::Http, _) => true,
+            (Filter::Connections, Build::Wasm) => config.uses_connection_filter(),
+            (Filter::Connections, Build::Native) => config.connections.concurrent.is_some(),
+        }
+    }
+
+    fn type_url(self, build: Build) -> String {
+        let name = match (self, build) {
+            (Filter::Http, Build::Wasm) => "http.wasm.v3.Wasm",
+            (Filter::Http, Build::Native) => "http.dynamic_modules.v3.DynamicModuleFilter",
+            (Filter::Connections, Build::Wasm) => "network.wasm.v3.Wasm",
+            (Filter::Connections, Build::Native) => {
+                "network.dynamic_modules.v3.DynamicModuleNetworkFilter"
+            }
+        };
+        format!("type.googleapis.com/envoy.extensions.filters.{name}")
+    }
+
     /// Returns the filter's config with `policy` inline. Its lines are kept as they are, so that errors
     /// in Envoy's log give the file's own line numbers.
-    pub fn inline(self, module: &Path, policy: &str, environment: Environment) -> String {
+    pub fn inline(self, module: &Module, policy: &str, environment: Environment) -> String {
         // YAML takes a block's indentation from its first line, and reads a lone CR as a line break.
         let policy = policy.replace('\r', "");
         let (blank, rest) = policy.split_at(policy.len() - policy.trim_start().len());
         let policy = blank.replace([' ', '\t'], "") + rest;
+        if module.build == Build::Native {
+            let policy = matches!(self, Filter::Http).then_some(&*policy);
+            return module.native_filter(&self.type_url(Build::Native), policy);
+        }
         let (token, report) = match environment {
             Environment::None => ("", ""),
             Environment::Token => (TOKEN, ""),
@@ -224,7 +263,7 @@ impl Filter {
             &[
                 ("$TOKEN", token),
                 ("$REPORT", report),
-                ("$MODULE", &string(module)),
+                ("$MODULE", &string(&module.path)),
                 ("$POLICY", &policy),
             ],
         );
@@ -237,14 +276,12 @@ impl Filter {
 
     /// Returns the config of a filter that Envoy reloads whenever a [`Filter::discovery_file`] is
     /// renamed onto `path`.
-    pub fn in_file(self, path: &Path) -> String {
+    pub fn in_file(self, path: &Path, build: Build) -> String {
         let source =
             format!("config_source: {{ path_config_source: {{ path: {} }} }}", string(path));
-        let wasm =
-            |kind| format!("type.googleapis.com/envoy.extensions.filters.{kind}.wasm.v3.Wasm");
         let types = match self {
-            Filter::Http => wasm("http"),
-            Filter::Connections => format!("{}, {STAND_IN_TYPE}", wasm("network")),
+            Filter::Http => self.type_url(build),
+            Filter::Connections => format!("{}, {STAND_IN_TYPE}", self.type_url(build)),
         };
         format!("config_discovery:\n  {source}\n  type_urls: [{types}]")
     }

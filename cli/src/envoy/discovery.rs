@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf, absolute};
 use anyhow::{Context, Result};
 
 use super::config::{Environment, Filter};
+use super::module::Module;
 use crate::input_file::PolicyFile;
 
 pub struct Discovery {
@@ -30,12 +31,11 @@ impl Discovery {
     pub fn publish_policy(
         &self,
         policy: &PolicyFile,
-        module: &Path,
+        module: &Module,
         environment: Environment,
     ) -> Result<()> {
-        let filters =
-            [(Filter::Http, true), (Filter::Connections, policy.config.uses_connection_filter())];
-        for (filter, is_used) in filters {
+        for filter in [Filter::Http, Filter::Connections] {
+            let is_used = filter.is_used(&policy.config, module.build);
             let inline = is_used.then(|| filter.inline(module, &policy.text, environment));
             replace(&self.filter_file(filter), &filter.discovery_file(inline))?;
         }
@@ -45,9 +45,9 @@ impl Discovery {
 
 /// Replaces a file by renaming a new one onto it. Envoy watches for renames, so it never reads half a
 /// file.
-pub fn replace(path: &Path, text: &str) -> Result<()> {
+pub fn replace(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
     let next = path.with_extension(format!("{}.next", std::process::id()));
-    fs::write(&next, text)
+    fs::write(&next, content)
         .and_then(|()| fs::rename(&next, path))
         .with_context(|| format!("cannot write {}", path.display()))
 }

@@ -4,6 +4,7 @@ pub mod access_log;
 pub mod certificate;
 pub mod config;
 pub mod discovery;
+pub mod module;
 mod options;
 mod origin;
 mod process;

@@ -5,12 +5,16 @@ use std::path::{PathBuf, absolute};
 use anyhow::{Context, Result, ensure};
 
 use super::certificate::KeyPair;
+use super::module::Build;
 use super::origin::Origin;
 use crate::endpoint::Upstream;
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Options {
+    /// Use the native module, which is faster and has no sandbox. It needs Envoy 1.40 or later
+    #[arg(long)]
+    native: bool,
     /// Serve HTTPS and HTTP/2 with this PEM certificate chain
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -29,6 +33,10 @@ pub struct Options {
 }
 
 impl Options {
+    pub fn build(&self) -> Build {
+        if self.native { Build::Native } else { Build::Wasm }
+    }
+
     pub fn key_pair(&self) -> Option<KeyPair<'_>> {
         Some(KeyPair { chain: self.tls_cert.as_deref()?, key: self.tls_key.as_deref()? })
     }

@@ -20,6 +20,8 @@ const HOW_TO_GET_ENVOY: &str = "Install it (https://www.envoyproxy.io/docs/envoy
 const PATIENCE: Duration = Duration::from_secs(5);
 /// A lease ends a second after the call that got it, and goes back with the worker's next tick.
 const LEASE_RETURN: Duration = Duration::from_millis(1_250);
+/// The time for a sync to reach a distant limiter.
+const LAST_SYNC: Duration = Duration::from_millis(500);
 const UPDATE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Something that Envoy reloads from discovery files.
@@ -49,12 +51,15 @@ impl Admin {
 
     /// Has Envoy take no more requests, and waits until the open ones have ended and its workers have told
     /// the limiter all that they hold.
-    /// It gives up after five seconds, as under a client that keeps a stream open.
-    pub fn drain(&self) -> std::io::Result<()> {
+    /// It gives up after five seconds, as under a client that keeps a stream open. A file with
+    /// `sync_every` adds its longest interval to both times.
+    pub fn drain(&self, config: &levee::Config) -> std::io::Result<()> {
         // The first call closes each connection after its next response, and the second stops new ones.
         self.send("POST", "/drain_listeners?graceful")?;
         self.send("POST", "/drain_listeners")?;
-        let (deadline, mut quiet_since) = (Instant::now() + PATIENCE, Instant::now());
+        let interval = config.policies.iter().filter_map(|policy| policy.sync_every).max();
+        let interval = Duration::from_millis(interval.unwrap_or_default().0);
+        let (deadline, mut quiet_since) = (Instant::now() + PATIENCE + interval, Instant::now());
         let mut calls = 0;
         while Instant::now() < deadline {
             let latest = sum(&self.get("/stats?filter=^wasmcustom.levee.central.calls")?, ": ");
@@ -63,7 +68,10 @@ impl Admin {
             }
             let requests =
                 sum(&self.get("/stats?filter=^http.ingress.downstream_rq_active")?, ": ");
-            if requests == 0 && (calls == 0 || quiet_since.elapsed() > LEASE_RETURN) {
+            let has_nothing = calls == 0 && interval.is_zero();
+            if requests == 0
+                && (has_nothing || quiet_since.elapsed() > LEASE_RETURN.max(interval + LAST_SYNC))
+            {
                 break;
             }
             std::thread::sleep(Duration::from_millis(50));
@@ -172,7 +180,11 @@ impl Envoy {
         command.args(workers.iter().flat_map(|count| ["--concurrency".into(), count.to_string()]));
         // Envoy gets a process group of its own, so that Ctrl-C reaches only this process, which then
         // stops Envoy cleanly.
-        command.env("LEVEE_TOKEN", token).stdin(Stdio::null()).process_group(0);
+        command
+            .env("LEVEE_TOKEN", token)
+            .env("LEVEE_REPORT", "1")
+            .stdin(Stdio::null())
+            .process_group(0);
         #[cfg(target_os = "linux")]
         // SAFETY: prctl is a plain system call, and so may be made between fork and exec.
         unsafe {

@@ -13,9 +13,11 @@ use levee::request::client_ip::ClientIp;
 use minijinja::{Environment, context};
 use names::{Image, image, label, name, namespace};
 use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
 
 use crate::endpoint::Endpoint;
 use crate::envoy::config::{HTTP2, tcp_address};
+use crate::envoy::module::{self, Build};
 use crate::input_file::PolicyFile;
 use crate::terminal::printable_json;
 
@@ -34,6 +36,9 @@ pub struct Arguments {
     /// Where you have pushed the module's image, such as registry.example.com/levee-module:0.1.0
     #[arg(long, value_name = "URL", value_parser = image)]
     image: Image,
+    /// Use the native module, which needs Envoy Gateway 1.8 with Envoy 1.40. --image then names its image, or an https:// URL of liblevee.so
+    #[arg(long)]
+    native: bool,
     /// The Gateway to protect
     #[arg(long, value_name = "NAME", value_parser = name)]
     gateway: Option<String>,
@@ -63,6 +68,7 @@ pub struct Arguments {
 pub fn istio(arguments: &Arguments) -> Result<String> {
     let file = PolicyFile::load(&arguments.config)?;
     let config = &file.config;
+    ensure!(!arguments.native, "Istio has no resource for a native module; leave out --native");
     let of_gateway = arguments
         .gateway
         .clone()
@@ -100,21 +106,32 @@ pub fn envoy_gateway(arguments: &Arguments) -> Result<String> {
         !is_of_mesh(&file),
         "only Istio has clusters named outbound|...; remove central.cluster"
     );
+    let (image, kind) = (&arguments.image, if arguments.native { "native" } else { "wasm" });
+    let is_download = arguments.native && image.url().starts_with("https://");
     ensure!(
-        arguments.image.is_in_registry(),
+        image.reference().is_some() || is_download,
         "for Envoy Gateway, --image must name an image in a registry"
     );
     let has_connections = config.connections.is_set();
     ensure!(
         !has_connections,
-        "Envoy Gateway loads no wasm network filter; remove connections from the policy file"
+        "Envoy Gateway loads no {kind} network filter; remove connections from the policy file"
+    );
+    ensure!(
+        !(arguments.native && module::needs_facts(config)),
+        "in Envoy Gateway the native module can see no JWT and no client certificate; leave out --native"
     );
     if config.uses_connection_filter() {
         log::warn!(
-            "Envoy Gateway loads no wasm network filter, so blocked clients get 429, and their connections are not closed"
+            "Envoy Gateway loads no {kind} network filter, so blocked clients get 429, and their connections are not closed"
         );
     }
-    arguments.render(include_str!("envoy-gateway.yaml.j2"), &file, context! {})
+    let own = context! {
+        native => arguments.native,
+        reference => image.reference().map(|reference| Value::from(reference).to_string()),
+        sha256 => is_download.then(|| hex::encode(Sha256::digest(Build::Native.bytes()))),
+    };
+    arguments.render(include_str!("envoy-gateway.yaml.j2"), &file, own)
 }
 
 /// Neither `WasmPlugin` nor `EnvoyExtensionPolicy` can set `allow_on_headers_stop_iteration`, so the module
@@ -145,7 +162,9 @@ fn is_of_mesh(file: &PolicyFile) -> bool {
 
 impl Arguments {
     fn render(&self, template: &str, file: &PolicyFile, own: minijinja::Value) -> Result<String> {
-        reject_tags_from_bodies(&file.config)?;
+        if !self.native {
+            reject_tags_from_bodies(&file.config)?;
+        }
         let (config, trusts_host) =
             (&file.config, matches!(file.config.client_ip, ClientIp::TrustHost));
         ensure!(

@@ -15,8 +15,9 @@ impl Image {
         &self.0
     }
 
-    pub fn is_in_registry(&self) -> bool {
-        self.0.starts_with("oci://")
+    /// The image's name, if it is in a registry.
+    pub fn reference(&self) -> Option<&str> {
+        self.0.strip_prefix("oci://")
     }
 }
 

@@ -19,7 +19,8 @@ use crate::changes::PolicyVersion;
 use crate::endpoint::{Endpoint, Upstream, bind, listen_address};
 use crate::envoy::access_log::AccessLog;
 use crate::envoy::config::{Bootstrap, Environment, Filter, LimiterCluster, Speaks};
-use crate::envoy::discovery::Discovery;
+use crate::envoy::discovery::{self, Discovery};
+use crate::envoy::module::{Build, Module};
 use crate::envoy::{self, Admin, Envoy, Resource};
 use crate::input_file::PolicyFile;
 use crate::limiter::{self, Running};
@@ -64,13 +65,15 @@ pub struct Arguments {
 struct Files {
     folder: TempDir,
     discovery: Discovery,
+    module: Module,
 }
 
 impl Files {
-    fn new() -> Result<Files> {
+    fn new(build: Build) -> Result<Files> {
         let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
         let folder = tempfile::Builder::new().prefix("levee-").permissions(private).tempdir()?;
-        Ok(Files { discovery: Discovery::in_folder(folder.path())?, folder })
+        let module = Module { build, path: folder.path().join(build.file_name()) };
+        Ok(Files { discovery: Discovery::in_folder(folder.path())?, folder, module })
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -78,10 +81,11 @@ impl Files {
     }
 
     fn publish(&self, policy: &PolicyFile) -> Result<()> {
-        // The module is written each time, because a cleaner of temporary files may have removed it.
-        let module = self.path("levee.wasm");
-        fs::write(&module, levee_host_test::MODULE)?;
-        self.discovery.publish_policy(policy, &module, Environment::TokenAndReports)
+        // A cleaner of temporary files may have removed the module since it was last written.
+        if !self.module.path.exists() {
+            discovery::replace(&self.module.path, self.module.build.bytes())?;
+        }
+        self.discovery.publish_policy(policy, &self.module, Environment::TokenAndReports)
     }
 }
 
@@ -112,7 +116,8 @@ fn run_envoy(
     let should_stop = crate::signals::catch_stop()?;
     let origin = arguments.proxy.origin(&arguments.upstream)?;
     check_access_log(arguments)?;
-    let files = Files::new()?;
+    let build = arguments.proxy.build();
+    let files = Files::new(build)?;
     let discovery = &files.discovery;
     let mut renewal =
         arguments.proxy.key_pair().map(|pair| Renewal::start(pair, discovery)).transpose()?;
@@ -136,11 +141,13 @@ fn run_envoy(
             authority_file: arguments.limiter_ca.as_deref(),
             speaks: Speaks::of(&policy.config),
         }),
-        filter: Filter::Http.in_file(&discovery.filter_file(Filter::Http)),
+        filter: Filter::Http.in_file(&discovery.filter_file(Filter::Http), build),
         earlier_filter: None,
         connection_filter: Some(
-            Filter::Connections.in_file(&discovery.filter_file(Filter::Connections)),
+            Filter::Connections.in_file(&discovery.filter_file(Filter::Connections), build),
         ),
+        listener_filters: files.module.listener_filters(),
+        build,
     };
     files.publish(policy)?;
     fs::write(files.path("envoy.yaml"), bootstrap.to_yaml())?;
@@ -158,7 +165,7 @@ fn run_envoy(
     log::info!("listening on {scheme}://{listen} before {}", arguments.upstream);
     log::info!("save {} to apply it, or press Ctrl-C to stop", arguments.config.display());
 
-    let mut version = PolicyVersion::of(policy);
+    let (mut version, mut in_force) = (PolicyVersion::of(policy), policy.config.clone());
     while !should_stop() {
         envoy.ensure_running()?;
         if watch.was_saved() {
@@ -171,6 +178,7 @@ fn run_envoy(
                 );
                 central.apply(&policy.config)?;
                 admin.update(Resource::Policy, || files.publish(&policy))?;
+                in_force = policy.config.clone();
                 Ok(version.advance_to(&policy))
             });
             match &central.running {
@@ -184,7 +192,7 @@ fn run_envoy(
         central.follow_files();
         std::thread::sleep(POLL_INTERVAL);
     }
-    if let Err(error) = admin.drain() {
+    if let Err(error) = admin.drain(&in_force) {
         log::warn!(
             "Envoy could not be drained, so a quota may lose up to two seconds of traffic: {error}"
         );

@@ -16,6 +16,11 @@ pub fn checkout() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
+/// Whether this is the run in which each [`Site`] has the native module.
+pub fn is_native() -> bool {
+    std::env::var_os("LEVEE_TEST_NATIVE").is_some()
+}
+
 /// A scratch folder for commands to run in.
 pub struct Folder(TempDir);
 
@@ -218,6 +223,12 @@ impl Site {
         let (address, admin) = (free_address(), free_address());
         folder.levee("export module --output levee.wasm").succeeded();
         let mut options = format!("{options} --listen {address} --envoy-admin {admin}");
+        if is_native() && !options.contains("--rls") {
+            options += " --native";
+        }
+        if options.contains("--native") {
+            folder.levee("export native --output liblevee.so").succeeded();
+        }
         if !options.contains("--upstream ") {
             options += &format!(" --upstream {}", origin.address);
         }

@@ -4,7 +4,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use levee::account::{Account, AccountId, TierId};
-use levee::wire::{CounterResult, Credential, Failure, Hit, Item, ItemResult, Principal, Purpose};
+use levee::wire::{
+    CounterResult, Credential, Failure, Hit, Item, ItemResult, Principal, Purpose, Sequence,
+};
 use levee::{Config, Millis};
 use levee_test_support::{Valkey, wait_until};
 
@@ -113,6 +115,7 @@ impl Replicas {
         self.every_algorithm_admits_exactly_its_limit();
         self.a_refused_request_spends_nothing();
         self.refunds_and_late_charges_reach_their_counter();
+        self.a_synced_sum_counts_once_in_any_order();
         self.leases_together_hold_an_eighth();
         self.the_largest_limit_is_exact();
         self.huge_charges_never_wrap();
@@ -152,6 +155,19 @@ impl Replicas {
             self.rule(&changed(&item, Purpose::Refund(receipt), 4));
             self.rule(&changed(&item, Purpose::Charge(Millis(5)), 2));
             assert_eq!(self.remaining("corrected", policy), 42, "{policy}");
+        }
+    }
+
+    fn a_synced_sum_counts_once_in_any_order(&self) {
+        for policy in ["fixed", "sliding", "bucket"] {
+            let item = request("synced", &[policy]);
+            for (worker, number, oldest_open) in
+                [(1, 2, 1), (1, 1, 1), (1, 2, 1), (2, 1, 1), (1, 3, 3), (1, 1, 1), (1, 3, 3)]
+            {
+                let purpose = Purpose::Sync(Millis(5), Sequence { number, oldest_open });
+                self.call(worker, vec![changed(&item, purpose, 10)]).remove(0).unwrap();
+            }
+            assert_eq!(self.remaining("synced", policy), 10, "{policy}");
         }
     }
 

@@ -7,11 +7,9 @@ mod protobuf;
 
 use std::borrow::Cow;
 
+use levee::adapter::JWT_FILTER;
 use levee::terms::OwnLimit;
 use protobuf::{entries, field, fields};
-
-/// Holds what `jwt_authn` has verified, under each provider's `payload_in_metadata`.
-const JWT_FILTER: &[u8] = b"envoy.filters.http.jwt_authn";
 
 /// The one field of both Metadata and Struct.
 const MAP: u64 = 1;
@@ -46,7 +44,8 @@ pub fn limits(metadata: &[u8], name: &str, each: &mut dyn FnMut(&[u8], OwnLimit)
 
 /// The first google.protobuf.Value of that name which `fits`.
 fn value_of<'m>(metadata: &'m [u8], name: &str, fits: fn(&[u8]) -> bool) -> Option<&'m [u8]> {
-    let (_, payloads) = entries(metadata, MAP).find(|(filter, _)| *filter == JWT_FILTER)?;
+    let (_, payloads) =
+        entries(metadata, MAP).find(|(filter, _)| *filter == JWT_FILTER.as_bytes())?;
     entries(payloads, MAP)
         .find_map(|(_, payload)| nested(field(payload, STRUCT)?, name.as_bytes(), fits))
 }

@@ -2,6 +2,7 @@
 
 use std::ptr;
 
+use levee::adapter::MetricKind;
 use levee::client::CallError;
 use levee::local::SharedData;
 use levee::response::Reply;
@@ -35,13 +36,6 @@ pub enum LogLevel {
 pub enum Body {
     Request = 0,
     Response = 1,
-}
-
-#[derive(Clone, Copy)]
-pub enum MetricKind {
-    Counter = 0,
-    Gauge = 1,
-    Histogram = 2,
 }
 
 #[link(wasm_import_module = "env")]
@@ -188,9 +182,14 @@ pub fn set_tick_period(period: Millis) {
 }
 
 pub fn define_metric(kind: MetricKind, name: &str) -> Option<u32> {
+    let kind = match kind {
+        MetricKind::Counter => 0,
+        MetricKind::Gauge => 1,
+        MetricKind::Histogram => 2,
+    };
     // Traffic Server reads on to a NUL, whatever the length.
     let (terminated, mut id) = (format!("{name}\0"), 0);
-    (unsafe { proxy_define_metric(kind as u32, terminated.as_ptr(), name.len(), &mut id) } == OK)
+    (unsafe { proxy_define_metric(kind, terminated.as_ptr(), name.len(), &mut id) } == OK)
         .then_some(id)
 }
 
@@ -198,10 +197,8 @@ pub fn increment_counter(id: u32, by: u64) {
     unsafe { proxy_increment_metric(id, by.cast_signed()) };
 }
 
-pub fn record_metric(id: Option<u32>, value: u64) {
-    if let Some(id) = id {
-        unsafe { proxy_record_metric(id, value) };
-    }
+pub fn record_metric(id: u32, value: u64) {
+    unsafe { proxy_record_metric(id, value) };
 }
 
 pub fn now() -> Timestamp {
@@ -392,6 +389,7 @@ pub fn send(stream: u32, reply: &Reply) {
     }
 }
 
+#[derive(Clone)]
 pub struct Shared;
 
 impl SharedData for Shared {

@@ -9,7 +9,6 @@
 
 mod certificates;
 mod claims;
-mod envoy;
 mod exports;
 mod host;
 mod limiter;

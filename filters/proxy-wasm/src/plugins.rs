@@ -57,7 +57,7 @@ impl Plugins {
                 reasons.lines().for_each(|reason| log::error!("{reason}"));
                 if may_serve_unlimited {
                     logger::critical("nothing is limited until the policy file is mended");
-                    metrics::report_rejection(true);
+                    metrics::report_rejection();
                 } else {
                     self.refused_root = Some(root);
                 }

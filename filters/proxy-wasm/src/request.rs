@@ -2,10 +2,9 @@
 
 use std::borrow::Cow;
 use std::cell::{Cell, OnceCell};
-use std::ops::Range;
 use std::rc::Rc;
 
-use levee::is_same_header;
+use levee::adapter::Headers;
 use levee::terms::OwnLimit;
 
 use crate::host::Body;
@@ -13,11 +12,6 @@ use crate::{certificates, claims, host, pairs, traffic_server};
 
 /// Something for each of the host's streams. A `BTreeMap` would add 8 KB to the module for each type of value.
 pub type ByStream<T> = hashbrown::HashMap<u32, T, rustc_hash::FxBuildHasher>;
-
-pub struct Headers {
-    bytes: Vec<u8>,
-    places: Vec<(Range<usize>, Range<usize>)>,
-}
 
 #[derive(Default)]
 pub struct HostStream {
@@ -57,7 +51,7 @@ impl HostStream {
             };
             let mut places = Vec::with_capacity(32);
             places.extend(pairs::decode(&bytes));
-            Rc::new(Headers { places, bytes })
+            Rc::new(Headers::new(bytes, places))
         })
     }
 }
@@ -77,25 +71,11 @@ impl levee::Request for HostStream {
     }
 
     fn headers(&self, name: &str) -> impl DoubleEndedIterator<Item = &[u8]> + Clone {
-        let Headers { bytes, places } = &**self.all_headers();
-        let is_named = move |place: &Range<usize>| {
-            place.len() == name.len() && bytes.get(place.clone()) == Some(name.as_bytes())
-        };
-        places
-            .iter()
-            .filter(move |(key, _)| is_named(key))
-            .filter_map(|(_, value)| bytes.get(value.clone()))
+        self.all_headers().values(name)
     }
 
     fn headers_in_any_spelling(&self, name: &str) -> impl Iterator<Item = &[u8]> {
-        let Headers { bytes, places } = &**self.all_headers();
-        let is_named = move |place: &Range<usize>| {
-            bytes.get(place.clone()).is_some_and(|sent| is_same_header(sent, name))
-        };
-        places
-            .iter()
-            .filter(move |(key, _)| is_named(key))
-            .filter_map(|(_, value)| bytes.get(value.clone()))
+        self.all_headers().values_in_any_spelling(name)
     }
 
     fn claim(&self, name: &str) -> Option<Cow<'_, [u8]>> {

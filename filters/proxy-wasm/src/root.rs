@@ -4,21 +4,20 @@ use std::cell::OnceCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 
+use levee::adapter::{Headers, LINGER, Metrics};
 use levee::local::Table;
 use levee::time::TICK;
 use levee::worker::{Action, Event, Interest, Setup, Step};
-use levee::{Config, Millis, Request, StreamId, Timestamp, Worker};
+use levee::{Config, Request, StreamId, Timestamp, Worker};
 
 use crate::host::{self, Body, Shared};
 use crate::limiter::Limiter;
-use crate::metrics::Metrics;
-use crate::request::{ByStream, Headers, HostStream};
+use crate::metrics::HostMetrics;
+use crate::request::{ByStream, HostStream};
 use crate::survey;
 use crate::timer::{SHORTEST_PERIOD, Timer};
 use crate::uploads::Uploads;
 
-/// How long a replaced policy file waits for a failed limiter, to hand over its unreported usage.
-const LINGER: Millis = Millis::MINUTE.times(10);
 /// Envoy runs the replies and resumes of one callback nested, each inside the one before, and V8's
 /// stack ends about 300 deep. This leaves most of it to other filters. The rest go on the next ticks.
 const MAX_RELEASES_PER_CALLBACK: usize = 64;
@@ -38,7 +37,7 @@ pub struct Root {
     name: Vec<u8>,
     worker: Worker<Table<Shared>>,
     limiter: Limiter,
-    metrics: Metrics,
+    metrics: Metrics<HostMetrics>,
     timer: Timer,
     uploads: Uploads,
     /// The headers of each WebSocket's handshake, which the host no longer shows once they have gone on.
@@ -69,7 +68,7 @@ impl Root {
             id,
             name,
             limiter: Limiter::new(&config, is_called),
-            metrics: Metrics::define(&config),
+            metrics: Metrics::define(HostMetrics, &config),
             worker: Worker::new(
                 config,
                 file,

@@ -8,9 +8,10 @@
 use std::collections::VecDeque;
 use std::rc::Rc;
 
+use levee::adapter::Headers;
 use levee::{Millis, StreamId, Timestamp};
 
-use crate::request::{ByStream, Headers, HostStream};
+use crate::request::{ByStream, HostStream};
 
 /// How long headers are paused to find out. Most clients send the body right behind them.
 const TRIAL: Millis = Millis(50);

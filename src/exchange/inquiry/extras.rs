@@ -25,7 +25,7 @@ impl Inquiry {
         holds: &mut Holds,
         context: &mut Context<impl CounterStore>,
     ) {
-        let config = alloc::rc::Rc::clone(&context.config);
+        let config = alloc::sync::Arc::clone(&context.config);
         let mut hits = core::mem::take(&mut self.hits);
         hits.retain_mut(|hit| {
             let Some(policy) = config.policies.get(hit.policy) else { return true };

@@ -2,7 +2,7 @@
 //!
 //! That is the rule under `sync_every`. Other policies come here by their `on_failure`.
 
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 
 use super::{Certainty, Inquiry, Progress, recall_terms};
 use crate::account::Identity;
@@ -153,7 +153,7 @@ impl Inquiry {
         holds: &mut Holds,
         context: &mut Context<impl CounterStore>,
     ) {
-        let (config, now) = (Rc::clone(&context.config), context.now);
+        let (config, now) = (Arc::clone(&context.config), context.now);
         let Some(policy) =
             config.policies.get(hit.policy).filter(|policy| policy.is_charged_later())
         else {

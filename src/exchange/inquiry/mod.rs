@@ -8,7 +8,7 @@ mod extras;
 mod fallback;
 mod unlimited;
 
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 
 use deferred::BodyRound;
 
@@ -493,7 +493,7 @@ impl Inquiry {
         holds: &mut Holds,
         context: &mut Context<impl CounterStore>,
     ) -> Progress {
-        let config = Rc::clone(&context.config);
+        let config = Arc::clone(&context.config);
         self.principal = self.principal.resolved(result.identity);
         if result.is_guess {
             self.take_for_anonymous(context);

@@ -1,7 +1,7 @@
 //! Tells the limiter afterwards what an unlimited account has used, so that it can be billed. The
 //! request itself never waits for that.
 
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 
 use super::Inquiry;
 use crate::client::Charged;
@@ -18,7 +18,7 @@ impl Inquiry {
         holds: &mut Holds,
         context: &mut Context<impl CounterStore>,
     ) {
-        let (config, account) = (Rc::clone(&context.config), self.decision.account);
+        let (config, account) = (Arc::clone(&context.config), self.decision.account);
         let Some(policy) = config.policies.get(hit.policy) else { return };
         let Some(rule) = policy.unlimited_rule() else { return };
         if account.is_none() || config.central.speaks_rls {

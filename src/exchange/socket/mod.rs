@@ -11,7 +11,7 @@ mod review;
 mod upstream;
 
 use alloc::collections::VecDeque;
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 use core::hash::BuildHasherDefault;
 
 use closing::Reason;
@@ -74,13 +74,13 @@ enum RoundOwner {
 
 /// A policy file, with a matcher that also finds the policies which count messages.
 struct Rules {
-    config: Rc<Config>,
+    config: Arc<Config>,
     /// Built on first use, since most workers never see a socket.
     matcher: Option<Matcher>,
 }
 
 impl Rules {
-    fn new(config: Rc<Config>) -> Rules {
+    fn new(config: Arc<Config>) -> Rules {
         Rules { config, matcher: None }
     }
 
@@ -111,7 +111,7 @@ pub(crate) struct Sockets {
 }
 
 impl Sockets {
-    pub fn new(config: Rc<Config>, random: u64) -> Sockets {
+    pub fn new(config: Arc<Config>, random: u64) -> Sockets {
         Sockets {
             sockets: HashMap::default(),
             rounds: HashMap::default(),
@@ -129,12 +129,12 @@ impl Sockets {
     }
 
     /// Takes the same policy file with other live rules.
-    pub fn set_config(&mut self, config: &Rc<Config>) {
-        self.rules = Rules::new(Rc::clone(config));
+    pub fn set_config(&mut self, config: &Arc<Config>) {
+        self.rules = Rules::new(Arc::clone(config));
         self.version = self.version.wrapping_add(1);
     }
 
-    pub fn set_successor(&mut self, config: Rc<Config>) {
+    pub fn set_successor(&mut self, config: Arc<Config>) {
         self.successor = (!self.sockets.is_empty()).then(|| Rules::new(config));
         self.version = self.version.wrapping_add(1);
         self.sockets.values_mut().for_each(|socket| socket.is_inherited = true);

@@ -1,7 +1,6 @@
-//! One shared-data value: a fixed number of packed counters.
+//! A bucket of the table: a fixed number of packed counters.
 
 use crate::local::Rank;
-use crate::prelude::*;
 use crate::{Millis, Timestamp, Usage};
 
 /// 31 slots and a string's final NUL just fit the 768-byte size class of Envoy's allocator. Fewer
@@ -63,53 +62,44 @@ fn word(bytes: &[u8; SLOT_BYTES], index: usize) -> u64 {
     bytes.as_chunks().0.get(index).map_or(0, |word| u64::from_le_bytes(*word))
 }
 
-pub struct Bucket(Vec<u8>);
+pub const BUCKET_BYTES: usize = SLOTS * SLOT_BYTES;
 
-impl Bucket {
-    /// A missing value is an empty bucket. It takes its full size at once, because values that grew
-    /// slot by slot would leave the host's allocator with freed blocks of every smaller size.
-    pub fn new(stored: Vec<u8>) -> Bucket {
-        Bucket(super::or_blank(stored, SLOTS * SLOT_BYTES))
+/// One that is all zeros is empty.
+pub type Bucket = [u8; BUCKET_BYTES];
+
+pub fn find(bucket: &Bucket, fingerprint: u64) -> Option<Slot> {
+    bucket.as_chunks().0.iter().find(|bytes| holds(bytes, fingerprint)).map(Slot::unpack)
+}
+
+pub fn live(bucket: &Bucket, now: Timestamp) -> usize {
+    bucket.as_chunks().0.iter().filter(|bytes| Slot::unpack(bytes).expiry() > now).count()
+}
+
+/// Stores `slot`, and tells whether a live counter had to make room.
+pub fn put(bucket: &mut Bucket, slot: Slot, now: Timestamp) -> bool {
+    let slots = bucket.as_chunks_mut().0;
+    if let Some(own) = slots.iter_mut().find(|bytes| holds(bytes, slot.fingerprint)) {
+        slot.pack(own);
+        return false;
     }
+    insert(bucket, slot, now)
+}
 
-    pub fn bytes(&self) -> &[u8] {
-        &self.0
-    }
-
-    pub fn find(&self, fingerprint: u64) -> Option<Slot> {
-        self.0.as_chunks().0.iter().find(|bytes| holds(bytes, fingerprint)).map(Slot::unpack)
-    }
-
-    pub fn live(&self, now: Timestamp) -> usize {
-        self.0.as_chunks().0.iter().filter(|bytes| Slot::unpack(bytes).expiry() > now).count()
-    }
-
-    /// Stores `slot`, and tells whether a live counter had to make room.
-    pub fn put(&mut self, slot: Slot, now: Timestamp) -> bool {
-        let slots = self.0.as_chunks_mut().0;
-        if let Some(own) = slots.iter_mut().find(|bytes| holds(bytes, slot.fingerprint)) {
-            slot.pack(own);
-            return false;
+fn insert(bucket: &mut Bucket, slot: Slot, now: Timestamp) -> bool {
+    let candidates = bucket.as_chunks_mut().0.iter_mut().map(|bytes| {
+        let mut other = Slot::unpack(bytes);
+        if other.usage.at.is_before_clock_step(now) {
+            // Otherwise it would hold its place until the clock caught up again.
+            other.usage.at = now;
+            other.pack(bytes);
         }
-        self.insert(slot, now)
-    }
-
-    fn insert(&mut self, slot: Slot, now: Timestamp) -> bool {
-        let candidates = self.0.as_chunks_mut().0.iter_mut().map(|bytes| {
-            let mut other = Slot::unpack(bytes);
-            if other.usage.at.is_before_clock_step(now) {
-                // Otherwise it would hold its place until the clock caught up again.
-                other.usage.at = now;
-                other.pack(bytes);
-            }
-            let worth = (other.expiry() > now).then_some((other.rank, other.expiry()));
-            (worth, bytes)
-        });
-        candidates.min_by_key(|(worth, _)| *worth).is_some_and(|(worth, place)| {
-            slot.pack(place);
-            worth.is_some()
-        })
-    }
+        let worth = (other.expiry() > now).then_some((other.rank, other.expiry()));
+        (worth, bytes)
+    });
+    candidates.min_by_key(|(worth, _)| *worth).is_some_and(|(worth, place)| {
+        slot.pack(place);
+        worth.is_some()
+    })
 }
 
 fn holds(bytes: &[u8; SLOT_BYTES], fingerprint: u64) -> bool {

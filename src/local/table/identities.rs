@@ -1,7 +1,8 @@
 //! The account that each valid key last had, for all workers to go by while the limiter is away.
 //! A key that was revoked keeps its entry, so that it is not taken for one that was never seen.
 
-use super::{SharedData, Table, or_blank};
+use super::buckets::{SharedKey, key_of};
+use super::{Buckets, SharedData, Table};
 use crate::account::{Access, Account, AccountId, Identity, KeyHash, TierId};
 use crate::local::{CounterStore, Partition, SWAP_ATTEMPTS};
 use crate::{Millis, Timestamp};
@@ -45,7 +46,7 @@ fn unpack(entry: &Entry) -> (Identity, Timestamp) {
     )
 }
 
-impl<D: SharedData> Table<D> {
+impl<D: SharedData, B: Buckets> Table<D, B> {
     pub(super) fn read_identity(&self, key: &KeyHash) -> Option<Identity> {
         let (shared_key, tag) = self.place_of(key);
         let (stored, _) = self.shared.get(&shared_key);
@@ -57,8 +58,8 @@ impl<D: SharedData> Table<D> {
     pub(super) fn write_identity(&self, key: &KeyHash, identity: Identity, now: Timestamp) {
         let (shared_key, tag) = self.place_of(key);
         for _ in 0..SWAP_ATTEMPTS {
-            let (stored, version) = self.shared.get(&shared_key);
-            let mut stored = or_blank(stored, ENTRIES * size_of::<Entry>());
+            let (mut stored, version) = self.shared.get(&shared_key);
+            stored.resize(ENTRIES * size_of::<Entry>(), 0);
             let entries: &mut [Entry] = stored.as_chunks_mut().0.as_chunks_mut().0;
             let own_or_oldest = |[present, seen, ..]: &Entry| {
                 (*present != tag).then_some(u64::from_le_bytes(*seen))
@@ -80,10 +81,10 @@ impl<D: SharedData> Table<D> {
         }
     }
 
-    fn place_of(&self, key: &KeyHash) -> (super::SharedKey, [u8; 8]) {
+    fn place_of(&self, key: &KeyHash) -> (SharedKey, [u8; 8]) {
         let id = self.id_of(Partition::Identities, 0, key);
         (
-            self.key(id, self.header.buckets),
+            key_of(self.blank_key, id.partition, id.place % self.header.buckets.max(1)),
             (id.fingerprint | id.place & !0 << 48 | 1 << 63).to_le_bytes(),
         )
     }

@@ -1,15 +1,19 @@
-//! A [`CounterStore`] in a proxy's shared data: a fixed set of values, each packed with counters.
+//! A [`CounterStore`] of a fixed set of buckets, each packed with counters.
 //!
 //! Shared data can neither delete nor expire a key, so a key for each client would leak.
 
 mod bucket;
+mod buckets;
 mod header;
 mod identities;
 mod unshared;
 
 use core::hash::Hasher;
 
-use bucket::{Bucket, Slot};
+use bucket::Slot;
+pub use bucket::{BUCKET_BYTES, Bucket};
+pub use buckets::{Buckets, MAX_BUCKETS};
+use buckets::{InSharedData, SharedKey};
 use header::Header;
 use siphasher::sip128::{Hasher128, SipHasher13};
 pub use unshared::Unshared;
@@ -35,11 +39,9 @@ pub trait SharedData {
     fn swap(&self, key: &[u8], value: &[u8], version: Option<u32>) -> bool;
 }
 
-/// 22 bytes, the most that Envoy's strings hold without an allocation of their own.
-type SharedKey = [u8; 22];
-
-pub struct Table<D> {
+pub struct Table<D, B = InSharedData<D>> {
     shared: D,
+    buckets: B,
     /// The format and a hash of the table's name.
     prefix: String,
     /// The prefix, and room for a bucket's number.
@@ -47,15 +49,13 @@ pub struct Table<D> {
     header: Header,
 }
 
-/// The bucket that a counter was loaded from, which is written back whole.
-pub struct LoadedBucket {
-    key: SharedKey,
-    bucket: Bucket,
-    version: Option<u32>,
+/// The bucket that a counter was loaded from.
+pub struct LoadedBucket<L> {
+    loaded: L,
     fingerprint: u64,
 }
 
-impl<D: SharedData> Table<D> {
+impl<D: SharedData + Clone> Table<D> {
     /// Joins the table of this name, or starts it with `secret`. `None` if shared data takes no writes.
     pub fn open(
         shared: D,
@@ -69,34 +69,31 @@ impl<D: SharedData> Table<D> {
         let proposed = Header { secret, buckets, former_sizes: Vec::new() };
         let header = Header::agree(&shared, prefix.as_bytes(), proposed, now)?;
         let blank_key = format!("{prefix}.....").into_bytes().try_into().ok()?;
-        Some(Table { shared, prefix, blank_key, header })
+        let buckets = InSharedData::new(shared.clone(), blank_key);
+        Some(Table { shared, buckets, prefix, blank_key, header })
     }
 
+    /// The same table with its counters in `buckets`, which must be those of all its workers.
+    pub fn with_buckets<B>(self, buckets: B) -> Table<D, B> {
+        let Table { shared, prefix, blank_key, header, .. } = self;
+        Table { shared, buckets, prefix, blank_key, header }
+    }
+}
+
+impl<D, B: Buckets> Table<D, B> {
     fn topic_key(&self, topic: &str) -> String {
         format!("{}#{topic}", self.prefix)
     }
 
-    /// The key of a counter's bucket, in a table of so many buckets. Each partition spells the
-    /// bucket's number with 16 characters of its own.
-    fn key(&self, id: CounterId, buckets: u64) -> SharedKey {
-        let zero = match id.partition {
-            Partition::Anonymous => b'a',
-            Partition::Accounts => b'A',
-            Partition::Identities => b'0',
-            Partition::AnonymousValues => b' ',
-            Partition::AccountValues => b'Q',
-        };
-        let bucket = id.place % buckets.max(1);
-        let mut key = self.blank_key;
-        for (place, digit) in key.iter_mut().rev().take(5).enumerate() {
-            *digit = zero + ((bucket >> (4 * place)) & 0xf) as u8;
-        }
-        key
+    /// Looks for a counter where a table of so many buckets has it.
+    fn find(&self, id: CounterId, buckets: u64) -> (Option<Slot>, B::Loaded) {
+        let number = id.place % buckets.max(1);
+        self.buckets.read(id.partition, number, |own| bucket::find(own, id.fingerprint))
     }
 }
 
-impl<D: SharedData> CounterStore for Table<D> {
-    type Version = LoadedBucket;
+impl<D: SharedData, B: Buckets> CounterStore for Table<D, B> {
+    type Version = LoadedBucket<B::Loaded>;
 
     fn id_of(&self, partition: Partition, policy_identity: u64, subject: &[u8]) -> CounterId {
         let mut hasher = SipHasher13::new_with_key(&self.header.secret);
@@ -111,16 +108,13 @@ impl<D: SharedData> CounterStore for Table<D> {
         id: CounterId,
         lifetime: impl Fn() -> Millis,
         now: Timestamp,
-    ) -> (StoredCounter, LoadedBucket) {
-        let key = self.key(id, self.header.buckets);
-        let (stored, version) = self.shared.get(&key);
-        let bucket = Bucket::new(stored);
-        let mut slot = bucket.find(id.fingerprint).unwrap_or_default();
+    ) -> (StoredCounter, Self::Version) {
+        let (slot, loaded) = self.find(id, self.header.buckets);
+        let mut slot = slot.unwrap_or_default();
         // After `slots` changes, a counter's latest state may still lie where an older size put it.
         for size in &self.header.former_sizes {
             if now - size.until < lifetime()
-                && let (stored, _) = self.shared.get(&self.key(id, size.buckets))
-                && let Some(moved) = Bucket::new(stored).find(id.fingerprint)
+                && let (Some(moved), _) = self.find(id, size.buckets)
                 && (moved.usage.at, moved.usage.amount) > (slot.usage.at, slot.usage.amount)
                 && (slot.usage.amount == 0 || !moved.usage.at.is_before_clock_step(now))
             {
@@ -128,20 +122,17 @@ impl<D: SharedData> CounterStore for Table<D> {
             }
         }
         let counter = StoredCounter { usage: slot.usage, expiry: slot.expiry(), rank: slot.rank };
-        (counter, LoadedBucket { key, bucket, version, fingerprint: id.fingerprint })
+        (counter, LoadedBucket { loaded, fingerprint: id.fingerprint })
     }
 
-    fn swap(&self, mut loaded: LoadedBucket, counter: StoredCounter, now: Timestamp) -> CasResult {
+    fn swap(&self, version: Self::Version, counter: StoredCounter, now: Timestamp) -> CasResult {
         let StoredCounter { usage, expiry, rank } = counter;
         let slot =
-            Slot { fingerprint: loaded.fingerprint, usage, lifetime: expiry - usage.at, rank };
-        let has_evicted = loaded.bucket.put(slot, now);
-        if !self.shared.swap(&loaded.key, loaded.bucket.bytes(), loaded.version) {
-            CasResult::Conflict
-        } else if has_evicted {
-            CasResult::StoredByEviction
-        } else {
-            CasResult::Stored
+            Slot { fingerprint: version.fingerprint, usage, lifetime: expiry - usage.at, rank };
+        match self.buckets.write(version.loaded, |own| bucket::put(own, slot, now)) {
+            Some(true) => CasResult::StoredByEviction,
+            Some(false) => CasResult::Stored,
+            None => CasResult::Conflict,
         }
     }
 
@@ -184,10 +175,9 @@ impl<D: SharedData> CounterStore for Table<D> {
     fn percent_used(&self, now: Timestamp) -> u32 {
         let sampled = self.header.buckets.min(SAMPLED_BUCKETS);
         let live = |partition| -> usize {
-            let key = |place| {
-                self.key(CounterId { partition, place, fingerprint: 0 }, self.header.buckets)
-            };
-            (0..sampled).map(|place| Bucket::new(self.shared.get(&key(place)).0).live(now)).sum()
+            let live_in =
+                |number| self.buckets.read(partition, number, |own| bucket::live(own, now)).0;
+            (0..sampled).map(live_in).sum()
         };
         let fuller = live(Partition::Anonymous).max(live(Partition::Accounts));
         (100 * fuller / (bucket::SLOTS * sampled.max(1) as usize)) as u32
@@ -197,9 +187,4 @@ impl<D: SharedData> CounterStore for Table<D> {
     fn proxy_id(&self) -> u64 {
         self.id_of(Partition::Identities, 0, b"id").place
     }
-}
-
-/// A value that is missing, or of another length, reads as zeros.
-fn or_blank(stored: Vec<u8>, length: usize) -> Vec<u8> {
-    if stored.len() == length { stored } else { vec![0; length] }
 }

@@ -1,0 +1,130 @@
+//! What only the native module has. `make test` also runs other files' tests on it.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use levee_host_test::Request;
+use levee_test_support::{
+    Connection, Origin, Process, admitted, free_address, is_closed_at_accept, send, wait_until,
+};
+use nix::sys::signal::Signal;
+
+use crate::rig::{Folder, KEYS, Limiter, Site};
+
+fn site(options: &str, policy: &str) -> Site {
+    Site::exported_with(&format!("--native {options}"), policy, 2, |yaml, _| yaml)
+}
+
+fn apply(site: &Site, policy: &str, times: u64) {
+    site.folder.write("levee.json", policy);
+    site.folder.levee("apply --config levee.json --reload-dir live").succeeded();
+    let updates = || site.envoy.stat("extension_config_discovery.http_filter.levee.config_reload");
+    wait_until("Envoy has the file", || updates() > Some(times));
+}
+
+#[test]
+fn a_listener_filter_closes_a_blocked_peer_before_envoy_builds_a_connection() {
+    let site =
+        site("", r#"{"policies": [{"limit": 2, "window": "1h", "burst": 0, "penalty": "1h"}]}"#);
+    assert_eq!(admitted(site.address, 3, &Request::get("/").from("127.0.0.2")), 2);
+    let built = || site.envoy.stat("http.ingress.downstream_cx_total");
+    let before = built();
+    assert!(is_closed_at_accept(site.address, "127.0.0.2"));
+    site.wait_for_counter("levee.connections.blocked", 1);
+    assert_eq!(built(), before);
+    assert!(site.send(&Request::get("/").from("127.0.0.3")).forwarded);
+}
+
+#[test]
+fn prometheus_gets_the_metrics_under_the_same_names() {
+    let site = site("", r#"{"policies": [{"name": "flood", "limit": 2, "window": "1h"}]}"#);
+    site.send(&Request::get("/"));
+    site.wait_for_counter("levee.policy.flood.allowed", 1);
+    let text = send(site.envoy.admin, &Request::get("/stats/prometheus")).body;
+    assert!(text.contains("\nlevee_policy_allowed{policy=\"flood\"} 1"), "{text}");
+}
+
+/// Configs are destroyed on every thread here, while requests wait and calls are in flight.
+#[test]
+fn reloads_under_load_drop_no_request_and_keep_the_counters() {
+    let policy = |version: u64| {
+        format!(
+            r#"{{"table": {{"slots": {}}}, "policies": [{{"route": "/few", "limit": 5, "window": "30d", "burst": 0}},
+                {{"tier": "*", "limit": 100000000, "window": "month", "strict": true}},
+                {{"route": "/paced", "key": "global", "algorithm": "leaky_bucket", "limit": 200, "window": "1s", "burst": 100}}]}}"#,
+            10_000 + 1_000 * (version % 2)
+        )
+    };
+    let limiter = Limiter::start(&policy(0));
+    let site = site(&format!("--reload-dir live --limiter {}", limiter.address), &policy(0));
+    assert_eq!(admitted(site.address, 3, &Request::get("/few")), 3);
+    let is_reloading = AtomicBool::new(true);
+    std::thread::scope(|threads| {
+        for path in ["/", "/paced"].repeat(4) {
+            threads.spawn(|| {
+                let (mut connection, request) =
+                    (Connection::open(site.address, None), Request::get(&*path).key("k-pro"));
+                for _ in (0..100_000).take_while(|_| is_reloading.load(Ordering::Relaxed)) {
+                    assert_eq!(connection.send(&request).status, 200);
+                    // This one leaves while it waits.
+                    Connection::open(site.address, None).write(&Request::get("/").key("k-free"));
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+            });
+        }
+        (1..=40).for_each(|version| apply(&site, &policy(version), version));
+        is_reloading.store(false, Ordering::Relaxed);
+    });
+    assert_eq!(admitted(site.address, 5, &Request::get("/few")), 2);
+    assert_eq!(site.envoy.stat("wasmcustom.levee.panics"), Some(0));
+}
+
+#[test]
+fn a_replaced_file_hands_over_its_usage_and_so_does_levee_run_when_it_stops() {
+    let policy = |limit| {
+        format!(
+            r#"{{"central": {{"timeout": "5s"}},
+            "policies": [{{"tier": "*", "limit": {limit}, "window": "month", "sync_every": "3s"}}]}}"#
+        )
+    };
+    let folder = Folder::with(&[("levee.json", &policy(100)), ("keys.json", KEYS)]);
+    let (origin, address, request) =
+        (Origin::start(), free_address(), Request::get("/").key("k-pro"));
+    let start = || {
+        let arguments = format!(
+            "run --native --config levee.json --keys keys.json --store store --admin 0 --upstream {} --listen {address}",
+            origin.address
+        );
+        let mut running = Process::start(&mut folder.command(&arguments));
+        running.wait_for("levee: save", 1);
+        running
+    };
+    let mut running = start();
+    assert_eq!(admitted(address, 10, &request), 10);
+    folder.write("levee.json", policy(200));
+    running.wait_for("levee: applied", 1);
+    assert_eq!(admitted(address, 10, &request), 10);
+    assert!(running.stop(Signal::SIGTERM).success());
+
+    let _running = start();
+    assert_eq!(send(address, &request).number("x-ratelimit-remaining"), Some(179));
+}
+
+#[test]
+fn a_file_with_a_mistake_is_rejected_and_the_log_says_why() {
+    let folder = Folder::with(&[("levee.json", r#"{"policies": [{"limit": 1, "window": "1h"}]}"#)]);
+    folder.levee("export native -o liblevee.so").succeeded();
+    let yaml = folder.levee("export envoy --native --config levee.json").succeeded();
+    let validate = |yaml: &str| {
+        folder.write("envoy.yaml", yaml);
+        let mut envoy = std::process::Command::new(levee_test_support::envoy_program());
+        crate::rig::Ran::of(envoy.current_dir(folder.path("")).args([
+            "--mode",
+            "validate",
+            "-c",
+            "envoy.yaml",
+        ]))
+    };
+    validate(&yaml).succeeded();
+    validate(&yaml.replace("window", "windwo")).failed(1, r#"did you mean "window"?"#);
+}
