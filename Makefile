@@ -13,7 +13,7 @@ NATIVE = --release --locked --workspace
 QUICK_TESTS = $(basename $(notdir $(wildcard tests/*.rs central/tests/*.rs))) worker module simulation
 # The tests in real Envoy that run a second time, on the native module.
 ON_BOTH_MODULES = abuse:: adaptation:: agreement:: bodies:: bursts:: certificates:: fleet:: grpc:: \
-	live_rules:: llm:: regions:: rls:: websockets::
+	live_rules:: llm:: overload::envoy_ regions:: rls:: websockets::
 
 build:
 	@scripts/install-wasm32 >/dev/null
@@ -61,7 +61,7 @@ test: lint dist
 	@scripts/install-prometheus >/dev/null
 	@scripts/install-nginx >/dev/null
 	cargo test $(NATIVE)
-	LEVEE_TEST_NATIVE=1 cargo test $(NATIVE) --test levee -- $(ON_BOTH_MODULES)
+	LEVEE_TEST_NATIVE=1 cargo test $(NATIVE) --test levee -- $(ON_BOTH_MODULES) --skip ::in_wasm_
 	$(WITH_NODE) npm test --prefix filters/workers
 	scripts/try-installs archive oci
 

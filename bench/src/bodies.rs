@@ -68,11 +68,16 @@ fn streams(rounds: usize) {
         variant("Levee, counting tokens", proxy::levee("tokens", policy(json!({"llm": "tokens"})))),
     ];
     let filters = variants.each_ref().map(|variant| variant.filter.clone());
-    let proxy =
-        Proxy::start_with(&filters, vec![proxy::cluster("model", model.address)], 1, |_, chain| {
+    let proxy = Proxy::start_with(
+        &filters,
+        vec![proxy::cluster("model", model.address)],
+        1,
+        |_, listener| {
+            let chain = &mut listener["filter_chains"][0];
             let host = &mut chain["filters"][0]["typed_config"]["route_config"]["virtual_hosts"][0];
             host["routes"][0]["route"]["cluster"] = "model".into();
-        });
+        },
+    );
     let [_, _, tokens] = rounds::compare(&proxy, &variants, 32, rounds.div_ceil(4));
     judge(
         "reading usage against proxying alone",

@@ -19,6 +19,7 @@ pub fn run(rounds: usize) {
         server: None,
     };
     let levee = |name, policies: Vec<Value>| proxy::levee(name, json!({ "policies": policies }));
+    let native = |name, policies: Vec<Value>| proxy::native(name, json!({ "policies": policies }));
     let per_address = |limit| json!({"name": "flood", "limit": limit, "window": "1m"});
     let variants = [
         variant("bare proxy", None, 200),
@@ -41,8 +42,10 @@ pub fn run(rounds: usize) {
             proxy::levee("reporting", json!({"central": {}, "policies": [per_address(GENEROUS)]})),
             200,
         ),
+        variant("native, one policy", native("native-one", vec![per_address(GENEROUS)]), 200),
         variant("local_ratelimit, refusing", local_ratelimit(0), 429),
         variant("Levee, refusing", levee("refusing", vec![per_address(0)]), 429),
+        variant("native, refusing", native("native-refusing", vec![per_address(0)]), 429),
     ];
     let folder = limiter::files(&json!({"policies": []}), 0);
     let limiter = Limiter::start(folder.path(), &[]);
@@ -50,9 +53,11 @@ pub fn run(rounds: usize) {
         (rounds::start(&variants, vec![proxy::cluster("levee", limiter.address)]), 0);
     // These targets turn on a few tenths of a microsecond, which takes more rounds to see.
     for (connections, rounds) in [(32, 8 * rounds), (1, 2 * rounds)] {
-        let [_, _, _, empty, one, fifty, _, reporting, ..] =
+        let [_, _, peer, _, one, fifty, _, reporting, native, peer_refusing, _, native_refusing] =
             rounds::compare(&proxy, &variants, connections, rounds);
-        judge("one policy against the empty filter", one.added / empty.added, 2.1);
+        judge("wasm against local_ratelimit", one.added / peer.added, 5.5);
+        judge("native against local_ratelimit", native.added / peer.added, 1.15);
+        judge("native refusing, in all", native_refusing.total / peer_refusing.total, 1.0);
         judge("fifty policies against one", fifty.added / one.added, 1.3);
         judge("reporting against not", reporting.added / one.added, 1.03);
         requests += u64::from(rounds::WARM_UP) + rounds as u64 * u64::from(rounds::SLICE);
@@ -60,7 +65,7 @@ pub fn run(rounds: usize) {
     levee_test_support::wait_until("the filters have counted every request", || {
         let allowed =
             |policy| proxy.envoy.stat(&format!("wasmcustom.levee.policy.{policy}.allowed"));
-        (allowed("flood"), allowed("search")) == (Some(4 * requests), Some(2 * requests))
+        (allowed("flood"), allowed("search")) == (Some(5 * requests), Some(2 * requests))
     });
     judge("levee.wasm in KB", std::fs::metadata(MODULE).unwrap().len() as f64 / 1e3, 1_500.0);
 }
@@ -74,13 +79,15 @@ pub fn contend(rounds: usize) {
         traffic: Traffic::even(clients, 0, 200),
         server: None,
     };
-    let levee =
-        |name| proxy::levee(name, json!({"policies": [{"limit": GENEROUS, "window": "1m"}]}));
+    let file = || json!({"policies": [{"limit": GENEROUS, "window": "1m"}]});
+    let levee = |name| proxy::levee(name, file());
     let variants = [
         variant("bare proxy", None, 1),
         variant("local_ratelimit, one address", local_ratelimit(GENEROUS), 1),
         variant("Levee, 1,000 addresses", levee("many"), 1_000),
         variant("Levee, one address", levee("one"), 1),
+        variant("native, 1,000 addresses", proxy::native("many", file()), 1_000),
+        variant("native, one address", proxy::native("one", file()), 1),
     ];
     let proxy = Proxy::start_with(
         &variants.each_ref().map(|variant| variant.filter.clone()),

@@ -20,6 +20,7 @@ use crate::proxy::{self, Proxy};
 use crate::rounds::quantile;
 use crate::{MODULE, edge, judge};
 
+const LISTENER_FILTER: &str = "type.googleapis.com/envoy.extensions.filters.listener.dynamic_modules.v3.DynamicModuleListenerFilter";
 const FLOODER: &str = "127.0.0.2";
 const ORDINARY: &str = "127.0.0.3";
 /// More than the ordinary client sends.
@@ -58,23 +59,30 @@ pub fn run(rounds: usize) {
         "type.googleapis.com/envoy.extensions.filters.network.wasm.v3.Wasm".into();
     closing["typed_config"]["config"]["root_id"] = "connections".into();
     closing["typed_config"]["config"]["failure_policy"] = "FAIL_OPEN".into();
-    let proxy =
-        Proxy::start_with(&[edge::local_ratelimit(LIMIT), levee], vec![], 1, |index, chain| {
-            chain["transport_socket"] = socket.clone();
-            if index == 1 {
-                chain["filters"].as_array_mut().unwrap().insert(0, closing.clone());
-            }
-        });
+    let native = proxy::native_as_written("flood", &file);
+    let mut in_listener = native.clone().unwrap();
+    in_listener["typed_config"]["@type"] = LISTENER_FILTER.into();
+    let filters = [edge::local_ratelimit(LIMIT), levee, native];
+    let proxy = Proxy::start_with(&filters, vec![], 1, |index, listener| {
+        let chain = &mut listener["filter_chains"][0];
+        chain["transport_socket"] = socket.clone();
+        match index {
+            1 => chain["filters"].as_array_mut().unwrap().insert(0, closing.clone()),
+            2 => listener["listener_filters"] = json!([in_listener]),
+            _ => {}
+        }
+    });
     let variants = [
         ("local_ratelimit's 429", proxy.listeners[0], Some(429)),
-        ("closed by Levee", proxy.listeners[1], None),
+        ("closed by wasm", proxy.listeners[1], None),
+        ("closed natively", proxy.listeners[2], None),
     ];
     for (_, server, _) in variants {
         let mut client = Client::open(&tls, server, FLOODER);
         while client.get() == Some(200) {}
     }
 
-    let mut costs = [Vec::new(), Vec::new()];
+    let mut costs = variants.map(|_| Vec::new());
     for _ in 0..rounds {
         for ((_, server, status), costs) in variants.into_iter().zip(&mut costs) {
             let before = cpu_time(proxy.envoy.process.id());
@@ -88,7 +96,8 @@ pub fn run(rounds: usize) {
         let [median, tail] = latency_in_flood(&tls, server);
         println!("  {name:<24}{cost:>22.0}{median:>24.0}{tail:>8.0}");
     }
-    judge("closing against the 429", costs[1] / costs[0], 0.125);
+    judge("closing by wasm against the 429", costs[1] / costs[0], 0.125);
+    judge("closing natively against the 429", costs[2] / costs[0], 0.05);
 }
 
 /// The median and p99 in microseconds, on a connection that is already open.

@@ -75,6 +75,7 @@ enum Suite {
 /// Paths are from the checkout's root, where `make` runs this.
 const LEVEE: &str = "dist/levee";
 const MODULE: &str = "dist/levee.wasm";
+const NATIVE_MODULE: &str = "dist/liblevee.so";
 const EMPTY_MODULE: &str =
     "target/empty-filter/wasm32-unknown-unknown/wasm/levee_empty_filter.wasm";
 

@@ -7,7 +7,7 @@ use crate::limiter::{self, Limiter};
 use crate::plans::{grpc_cluster, ratelimit};
 use crate::rounds::{self, Variant};
 use crate::traffic::Traffic;
-use crate::{EMPTY_MODULE, proxy};
+use crate::{EMPTY_MODULE, judge, proxy};
 
 pub fn run(rounds: usize) {
     for (callers, connections) in [(100_000, 32), (1_000_000, 320)] {
@@ -18,6 +18,7 @@ pub fn run(rounds: usize) {
         let plans = json!({"policies": [plan("free"), plan("pro")]});
         let folder = limiter::files(&plans, callers);
         let limiter = Limiter::start(folder.path(), &[]);
+        let server = Some(limiter.process.id());
         let traffic = Traffic::mixed(callers, callers);
         let variant = |name, filter, server| Variant { name, filter, traffic, server };
         let one = json!({"policies": [{"limit": GENEROUS, "window": "1m"}]});
@@ -25,15 +26,25 @@ pub fn run(rounds: usize) {
             variant("bare proxy", None, None),
             variant("local_ratelimit, per address", local_ratelimit(GENEROUS), None),
             variant("empty wasm filter", proxy::wasm("empty", EMPTY_MODULE, &json!({})), None),
-            variant("Levee, one policy", proxy::levee("one", one), None),
+            variant("Levee, one policy", proxy::levee("one", one.clone()), None),
             variant("Levee, a site's file", proxy::levee("site", site()), None),
+            variant("native, one policy", proxy::native("one", one), None),
+            variant("native, a site's file", proxy::native("site", site()), None),
             variant("ratelimit filter", ratelimit("rls"), Some(always_ok.id())),
-            variant("Levee, plans", proxy::levee("plans", plans), Some(limiter.process.id())),
+            variant("Levee, plans", proxy::levee("plans", plans.clone()), server),
+            variant("native, plans", proxy::native("plans", plans), server),
         ];
         let clusters =
             vec![grpc_cluster("rls", always_ok_address), proxy::cluster("levee", limiter.address)];
         let proxy = rounds::start(&variants, clusters);
-        rounds::compare(&proxy, &variants, connections, rounds);
+        let [_, _, _, one, site, native_one, native_site, ..] =
+            rounds::compare(&proxy, &variants, connections, 3 * rounds);
+        judge("wasm, a site's file against one policy", site.added / one.added, 2.0);
+        judge(
+            "native, a site's file against one policy",
+            native_site.added / native_one.added,
+            2.0,
+        );
         assert_eq!(proxy.envoy.stat("wasmcustom.levee.central.decided_alone"), Some(0));
     }
 }

@@ -72,7 +72,8 @@ fn in_envoy(case: &Case, workers: usize, filter: impl Fn(usize) -> Option<Value>
     queueing["circuit_breakers"] = json!({ "thresholds": [most] });
     let filters: Vec<Option<Value>> = (0..case.proxies).map(filter).collect();
     let clusters = vec![queueing, proxy::cluster("levee", limiter.address)];
-    let proxy = Proxy::start_with(&filters, clusters, workers, |_, chain| {
+    let proxy = Proxy::start_with(&filters, clusters, workers, |_, listener| {
+        let chain = &mut listener["filter_chains"][0];
         let hosts = &mut chain["filters"][0]["typed_config"]["route_config"]["virtual_hosts"];
         hosts[0]["routes"][0]["route"] = json!({"cluster": "queueing", "timeout": "0s"});
     });

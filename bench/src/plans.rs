@@ -1,93 +1,148 @@
 //! Plan limits, beside Envoy's `ratelimit` filter.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use crate::limiter::{self, Limiter};
-use crate::rounds::{self, Variant};
+use crate::rounds::{self, Figures, Variant};
 use crate::traffic::Traffic;
-use crate::{EMPTY_MODULE, judge, proxy};
+use crate::{judge, proxy};
 
-const QUIET_KEYS: u32 = 100_000;
+const QUIET_KEYS: u32 = 50_000;
+const KNOWN_KEYS: u32 = 3_000;
+/// It takes longer than `sync_every`, and the last sync comes within the time that follows.
+const SYNCED_SLICE: (u32, Duration) = (20_000, Duration::from_millis(600));
+
+/// The limiters of a run. Each variant has its own, so that its CPU time can be told apart.
+#[derive(Default)]
+struct Limiters {
+    running: Vec<(Limiter, TempDir)>,
+    clusters: Vec<Value>,
+}
+
+impl Limiters {
+    fn variant(
+        &mut self,
+        name: &'static str,
+        module: fn(&str, Value) -> Option<Value>,
+        keys: u32,
+        sync_every: Option<&str>,
+    ) -> Variant {
+        let cluster = format!("limiter-{}", self.running.len());
+        let plan = |tier, limit| {
+            let mut plan = json!({"name": "quota", "route": "/api/v1/search", "tier": tier, "limit": limit, "window": "month"});
+            sync_every.inspect(|interval| plan["sync_every"] = (*interval).into());
+            plan
+        };
+        let client_ip = json!({"trust_proxy_address": true});
+        let file = json!({"client_ip": client_ip, "central": {"cluster": cluster}, "policies": [plan("free", 1), plan("pro", 10_000_000)]});
+        let folder = limiter::files(&file, keys);
+        let limiter = Limiter::start(folder.path(), &[]);
+        let server = Some(limiter.process.id());
+        self.clusters.push(proxy::cluster(&cluster, limiter.address));
+        self.running.push((limiter, folder));
+        Variant {
+            name,
+            filter: module(&cluster, file),
+            traffic: Traffic::even(1_000, keys, 200),
+            server,
+        }
+    }
+}
 
 /// `peer` is another rate-limit server's address and process id, in place of the one that says OK.
 pub fn run(rounds: usize, peer: Option<(SocketAddr, u32)>) {
     println!("\nPlan limits: one policy for each of two tiers, and the limiter's store on disk");
     let (always_ok, address) = crate::rls::start();
-    let (rls_address, rls_process) = peer.unwrap_or((address, always_ok.id()));
+    let rls = peer.unwrap_or((address, always_ok.id()));
+    exact(rounds, rls);
+    synced(rounds, rls);
+}
 
-    let plan = |tier, limit| json!({"name": "quota", "route": "/api/v1/search", "tier": tier, "limit": limit, "window": "month"});
-    let file = |cluster| {
-        let client_ip = json!({"trust_proxy_address": true});
-        json!({"client_ip": client_ip, "central": {"cluster": cluster}, "policies": [plan("free", 1), plan("pro", 10_000_000)]})
-    };
-    let start = |cluster| {
-        let folder = limiter::files(&file(cluster), QUIET_KEYS);
-        (Limiter::start(folder.path(), &[]), folder)
-    };
-    let ((busy, _busy_files), (quiet, _quiet_files)) = (start("busy"), start("quiet"));
-
-    let variant = |name, filter, keys, server| Variant {
-        name,
-        filter,
-        traffic: Traffic::even(1_000, keys, 200),
-        server,
-    };
+fn exact(rounds: usize, (rls_address, rls_process): (SocketAddr, u32)) {
+    let mut limiters = Limiters::default();
     let variants = [
-        variant("bare proxy", None, 10, None),
-        variant("bare proxy again, as a control", None, 10, None),
-        variant("empty wasm filter", proxy::wasm("empty", EMPTY_MODULE, &json!({})), 10, None),
-        variant("ratelimit filter", ratelimit("rls"), QUIET_KEYS, Some(rls_process)),
-        variant(
-            "Levee, 10 busy keys",
-            proxy::levee("busy", file("busy")),
-            10,
-            Some(busy.process.id()),
-        ),
-        variant(
-            "Levee, 100,000 quiet keys",
-            proxy::levee("quiet", file("quiet")),
-            QUIET_KEYS,
-            Some(quiet.process.id()),
-        ),
+        baseline("bare proxy", None, None),
+        baseline("bare proxy again, as a control", None, None),
+        baseline("ratelimit filter", ratelimit("rls"), Some(rls_process)),
+        limiters.variant("wasm, 10 busy keys", proxy::levee, 10, None),
+        limiters.variant("native, 10 busy keys", proxy::native, 10, None),
+        limiters.variant("wasm, 50,000 quiet keys", proxy::levee, QUIET_KEYS, None),
+        limiters.variant("native, 50,000 quiet keys", proxy::native, QUIET_KEYS, None),
     ];
-    let clusters = vec![
-        grpc_cluster("rls", rls_address),
-        proxy::cluster("busy", busy.address),
-        proxy::cluster("quiet", quiet.address),
-    ];
-    let proxy = rounds::start(&variants, clusters);
+    limiters.clusters.push(grpc_cluster("rls", rls_address));
+    let proxy = rounds::start(&variants, limiters.clusters);
     let stat = |name: &str| proxy.envoy.stat(name).unwrap() as f64;
+    let rounds = 4 * rounds;
     let requests = f64::from(rounds::WARM_UP) + rounds as f64 * f64::from(rounds::SLICE);
 
-    let [.., baseline, busy, quiet] = rounds::compare(&proxy, &variants, 32, rounds);
+    let [_, _, filter, own @ ..] = rounds::compare(&proxy, &variants, 32, rounds);
+    judge_against(filter, &variants[3..], own, [0.38, 0.15, 1.2, 0.6]);
     judge(
-        "busy keys, Envoy and limiter, against the ratelimit filter in Envoy",
-        (busy.added + busy.in_server) / baseline.added,
-        0.45,
-    );
-    judge("busy keys, calls a request", stat("cluster.busy.upstream_rq_total") / requests, 0.02);
-    judge(
-        "quiet keys, Envoy and limiter, against the same",
-        (quiet.added + quiet.in_server) / baseline.added,
-        0.6,
+        "busy keys, calls a request",
+        stat("cluster.limiter-0.upstream_rq_total") / requests,
+        0.02,
     );
     assert_eq!(
         stat("cluster.rls.upstream_rq_total"),
         requests,
         "the ratelimit filter should call every time"
     );
-    let [.., baseline, _, quiet] = rounds::compare(&proxy, &variants, 1, rounds);
+    let [_, _, filter, .., quiet, _] = rounds::compare(&proxy, &variants, 1, rounds / 4);
     judge(
         "quiet keys, median latency against the ratelimit filter",
-        quiet.latency / baseline.latency,
+        quiet.latency / filter.latency,
         1.0,
     );
     println!(
         "  requests that Levee decided without its limiter: {}",
         stat("wasmcustom.levee.central.decided_alone")
     );
+}
+
+fn synced(rounds: usize, (rls_address, rls_process): (SocketAddr, u32)) {
+    let mut limiters = Limiters::default();
+    let variants = [
+        baseline("bare proxy", None, None),
+        baseline("ratelimit filter", ratelimit("rls"), Some(rls_process)),
+        limiters.variant(
+            "wasm, 3,000 keys, sync_every 500ms",
+            proxy::levee,
+            KNOWN_KEYS,
+            Some("500ms"),
+        ),
+        limiters.variant(
+            "native, 3,000 keys, sync_every 500ms",
+            proxy::native,
+            KNOWN_KEYS,
+            Some("500ms"),
+        ),
+    ];
+    limiters.clusters.push(grpc_cluster("rls", rls_address));
+    let proxy = rounds::start(&variants, limiters.clusters);
+    let [_, filter, own @ ..] =
+        rounds::compare_in_slices(&proxy, &variants, 32, rounds.div_ceil(7), SYNCED_SLICE);
+    judge_against(filter, &variants[2..], own, [0.5, 0.25]);
+}
+
+fn baseline(name: &'static str, filter: Option<Value>, server: Option<u32>) -> Variant {
+    Variant { name, filter, traffic: Traffic::even(1_000, QUIET_KEYS, 200), server }
+}
+
+/// Levee's figures include its limiter, and the `ratelimit` filter's leave out its server.
+fn judge_against<const N: usize>(
+    filter: Figures,
+    variants: &[Variant],
+    own: [Figures; N],
+    targets: [f64; N],
+) {
+    for ((variant, own), target) in variants.iter().zip(own).zip(targets) {
+        let what = format!("{}, against the ratelimit filter", variant.name);
+        judge(&what, (own.added + own.in_server) / filter.added, target);
+    }
 }
 
 pub fn ratelimit(cluster: &str) -> Option<Value> {

@@ -21,7 +21,7 @@ impl Proxy {
         Proxy::start_with(filters, clusters, 1, |_, _| {})
     }
 
-    /// `edit` may change each listener's filter chain, given with its position.
+    /// `edit` may change each listener, given with its position.
     pub fn start_with(
         filters: &[Option<Value>],
         mut clusters: Vec<Value>,
@@ -35,9 +35,7 @@ impl Proxy {
             .zip(&addresses)
             .map(|(filter, address)| listener(*address, filter))
             .collect();
-        (0..)
-            .zip(&mut listeners)
-            .for_each(|(index, listener)| edit(index, &mut listener["filter_chains"][0]));
+        (0..).zip(&mut listeners).for_each(|(index, listener)| edit(index, listener));
         clusters.push(cluster("origin", origin.address));
         let config = json!({"admin": {"address": socket(admin)}, "static_resources": {"listeners": listeners, "clusters": clusters}});
         let file = tempfile::NamedTempFile::with_suffix(".json").unwrap();
@@ -68,6 +66,20 @@ pub fn wasm(name: &str, module: &str, configuration: &Value) -> Option<Value> {
 pub fn levee(name: &str, mut file: Value) -> Option<Value> {
     file["client_ip"] = json!({"trust_proxy_address": true});
     wasm(name, crate::MODULE, &file)
+}
+
+/// The same for the native module.
+pub fn native(name: &str, mut file: Value) -> Option<Value> {
+    file["client_ip"] = json!({"trust_proxy_address": true});
+    native_as_written(name, &file)
+}
+
+pub fn native_as_written(name: &str, file: &Value) -> Option<Value> {
+    let module = json!({"module": {"local": {"filename": crate::NATIVE_MODULE}}, "do_not_close": true, "metrics_namespace": "wasmcustom"});
+    let file = json!({"@type": "type.googleapis.com/google.protobuf.StringValue", "value": file.to_string()});
+    let config =
+        json!({"dynamic_module_config": module, "filter_name": name, "filter_config": file});
+    filter("dynamic_modules.v3.DynamicModuleFilter", config)
 }
 
 pub fn cluster(name: &str, server: SocketAddr) -> Value {

@@ -1,6 +1,8 @@
 //! Compares variants on a machine whose speed drifts: short slices in shuffled order, and the
 //! median of each variant's difference from the bare proxy in the same round.
 
+use std::time::Duration;
+
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use serde_json::Value;
@@ -47,6 +49,17 @@ pub fn compare<const N: usize>(
     connections: usize,
     rounds: usize,
 ) -> [Figures; N] {
+    compare_in_slices(proxy, variants, connections, rounds, (SLICE, Duration::ZERO))
+}
+
+/// Each slice has so many requests, and is charged for the work that follows them within `aftermath`.
+pub fn compare_in_slices<const N: usize>(
+    proxy: &Proxy,
+    variants: &[Variant; N],
+    connections: usize,
+    rounds: usize,
+    (slice, aftermath): (u32, Duration),
+) -> [Figures; N] {
     let mut loads: [Load; N] = std::array::from_fn(|i| {
         Load::connect(proxy.listeners[i], connections, variants[i].traffic)
     });
@@ -66,9 +79,10 @@ pub fn compare<const N: usize>(
             let spent =
                 || [cpu_time(proxy.envoy.process.id()), variants[i].server.map_or(0.0, cpu_time)];
             let before = spent();
-            latencies[i].extend(loads[i].send(SLICE));
+            latencies[i].extend(loads[i].send(slice));
+            std::thread::sleep(aftermath);
             let after = spent();
-            round[i] = [0, 1].map(|process| (after[process] - before[process]) / f64::from(SLICE));
+            round[i] = [0, 1].map(|process| (after[process] - before[process]) / f64::from(slice));
         }
         costs.push(round);
     }
@@ -92,7 +106,7 @@ pub fn compare<const N: usize>(
         let in_server = costs.iter().map(|round| round[i][1]).sum::<f64>() / rounds as f64;
         let [latency, tail] = [0.5, 0.99].map(|share| quantile(&mut latencies[i], share));
         println!(
-            "  {:<44}{total:>9.1}{added:>+9.1}{in_server:>11.1}{latency:>9.0}{tail:>9.0}",
+            "  {:<44}{total:>9.1}{added:>+9.2}{in_server:>11.1}{latency:>9.0}{tail:>9.0}",
             variants[i].name
         );
         Figures { total, added, in_server, latency }

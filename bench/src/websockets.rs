@@ -28,7 +28,8 @@ pub fn run(rounds: usize) {
         &filters,
         vec![proxy::cluster("sockets", origin.address)],
         1,
-        |_, chain| {
+        |_, listener| {
+            let chain = &mut listener["filter_chains"][0];
             let manager = &mut chain["filters"][0]["typed_config"];
             manager["use_remote_address"] = true.into();
             manager["upgrade_configs"] = json!([{"upgrade_type": "websocket"}]);

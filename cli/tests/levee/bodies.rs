@@ -12,23 +12,24 @@ use futures_util::StreamExt;
 use levee_host_test::Request;
 use levee_test_support::{Burst, Origin, Relay};
 
-use crate::rig::{Limiter, Site};
+use crate::rig::{Limiter, Site, is_native};
 
 const SETTING: &str = "allow_on_headers_stop_iteration: true";
 
-/// Envoy before `origin`, with and then without the setting that lets headers wait for the body.
+/// Envoy before `origin`, with and then without the setting that lets headers wait for the body. With the
+/// native module they always do.
 pub fn with_and_without_setting(
     policy: &str,
     origin: &Origin,
     round_trip: Duration,
     test: impl Fn(&Site, bool),
 ) {
-    for holds_headers in [true, false] {
+    for holds_headers in [true, false].into_iter().filter(|holds| *holds || !is_native()) {
         let limiter = Limiter::start(policy);
         let relay = Relay::start(limiter.address, round_trip);
         let options = format!("--limiter {} --upstream {}", relay.address, origin.address);
         let site = Site::exported_with(&options, policy, 1, |yaml, _| {
-            assert!(yaml.contains(SETTING));
+            assert!(yaml.contains(SETTING) || is_native());
             if holds_headers { yaml } else { yaml.replace(SETTING, "") }
         });
         test(&site, holds_headers);
@@ -194,7 +195,7 @@ fn without_setting(policy: &str, origin: &Origin) -> (Site, Limiter) {
 }
 
 #[test]
-fn withholding_a_body_gets_no_free_answer_from_an_origin_that_does_not_wait_for_it() {
+fn in_wasm_withholding_a_body_gets_no_free_answer_from_an_origin_that_does_not_wait_for_it() {
     let more = r#",
         {"name": "graphql", "route": "/graphql", "cost": {"graphql": true}, "limit": 1, "window": "366d"},
         {"name": "quota", "route": "/central", "scope": "central", "limit": 2, "window": "366d"}"#;
@@ -211,7 +212,7 @@ fn withholding_a_body_gets_no_free_answer_from_an_origin_that_does_not_wait_for_
 }
 
 #[test]
-fn an_origin_that_begins_its_response_first_gets_only_an_admitted_body() {
+fn in_wasm_an_origin_that_begins_its_response_first_gets_only_an_admitted_body() {
     let policy = in_both_scopes(r#""key": "body:user", "limit": 1"#, "");
     let origin = Origin::serve(async |body: Body| Body::from_stream(body.into_data_stream()));
     let (site, _limiter) = without_setting(&policy, &origin);

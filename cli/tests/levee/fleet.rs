@@ -7,7 +7,7 @@ use levee_test_support::{Connection, admitted, wait_until};
 use nix::sys::signal::Signal;
 use rcgen::SanType;
 
-use crate::rig::{Authority, Folder, KEYS, Limiter, Site};
+use crate::rig::{Authority, Folder, KEYS, Limiter, Site, is_native};
 
 /// Quotas for `free` and `pro`, and a login that fails closed. The window is too long for a test to
 /// be likely to cross its end, and the timeout too long for a loaded machine to reach.
@@ -107,11 +107,12 @@ fn a_frozen_limiter_hangs_nothing_and_charges_nothing_twice() {
     wait_until("login is back", || site.send(&login()).forwarded);
     // The first of the ten may have been in a call that timed out, and that the limiter then dropped.
     assert!((84..=85).contains(&admitted(site.address, 100, &pro())));
-    assert_eq!(site.envoy.stat("wasm.levee.vm_reload"), Some(0));
+    let faults = if is_native() { "wasmcustom.levee.panics" } else { "wasm.levee.vm_reload" };
+    assert_eq!(site.envoy.stat(faults), Some(0));
 }
 
 #[test]
-fn a_wrong_set_up_gets_a_metric_and_one_line() {
+fn in_wasm_a_wrong_set_up_gets_a_metric_and_one_line() {
     let policy = plans(5, 100);
     let limiter = Limiter::start(&policy);
     for (from, to, metric, fix, status) in [

@@ -36,6 +36,19 @@ fn a_listener_filter_closes_a_blocked_peer_before_envoy_builds_a_connection() {
 }
 
 #[test]
+fn a_missing_cluster_gets_a_metric_and_a_line() {
+    let policy = r#"{"policies": [{"scope": "central", "limit": 2, "window": "1h", "on_failure": "closed"}]}"#;
+    let site = Site::exported_with("--native", policy, 1, |yaml, _| {
+        yaml.replace("- name: \"levee\"", "- name: other")
+    });
+    assert_eq!(site.send(&Request::get("/")).status, 503);
+    wait_until("it is counted", || {
+        site.envoy.stat("wasmcustom.levee.central.missing_cluster") > Some(0)
+    });
+    wait_until("it is logged", || site.envoy.process.output().contains("Add one named levee"));
+}
+
+#[test]
 fn prometheus_gets_the_metrics_under_the_same_names() {
     let site = site("", r#"{"policies": [{"name": "flood", "limit": 2, "window": "1h"}]}"#);
     site.send(&Request::get("/"));
@@ -49,8 +62,8 @@ fn prometheus_gets_the_metrics_under_the_same_names() {
 fn reloads_under_load_drop_no_request_and_keep_the_counters() {
     let policy = |version: u64| {
         format!(
-            r#"{{"table": {{"slots": {}}}, "policies": [{{"route": "/few", "limit": 5, "window": "30d", "burst": 0}},
-                {{"tier": "*", "limit": 100000000, "window": "month", "strict": true}},
+            r#"{{"table": {{"slots": {}}}, "policies": [{{"name": "few", "route": "/few", "limit": 5, "window": "30d", "burst": 0}},
+                {{"name": "quota", "tier": "*", "limit": 100000000, "window": "month", "strict": true}},
                 {{"route": "/paced", "key": "global", "algorithm": "leaky_bucket", "limit": 200, "window": "1s", "burst": 100}}]}}"#,
             10_000 + 1_000 * (version % 2)
         )
@@ -84,7 +97,7 @@ fn a_replaced_file_hands_over_its_usage_and_so_does_levee_run_when_it_stops() {
     let policy = |limit| {
         format!(
             r#"{{"central": {{"timeout": "5s"}},
-            "policies": [{{"tier": "*", "limit": {limit}, "window": "month", "sync_every": "3s"}}]}}"#
+            "policies": [{{"name": "quota", "tier": "*", "limit": {limit}, "window": "month", "sync_every": "3s"}}]}}"#
         )
     };
     let folder = Folder::with(&[("levee.json", &policy(100)), ("keys.json", KEYS)]);

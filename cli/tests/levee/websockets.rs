@@ -43,8 +43,12 @@ fn with_site(
     assert!(!site.envoy.process.has_logged_a_trap());
 }
 
+/// The native module has no such setting, so it is tested once.
 fn with_and_without_setting(policy: &str, test: impl Fn(&Site, &SocketOrigin)) {
     with_site(policy, |yaml| yaml.replace(SETTING, ""), &test);
+    if crate::rig::is_native() {
+        return;
+    }
     let add = |yaml: String| {
         insert_before(&yaml.replace(SETTING, ""), "failure_policy: FAIL_RELOAD", SETTING)
     };
