@@ -99,6 +99,7 @@ pub struct Worker<S: CounterStore> {
     actions: VecDeque<Action>,
     /// Whether the next call to the limiter should also carry what could have waited.
     has_just_ticked: bool,
+    holds_calls: bool,
     /// Whether the origin relies on a header that clients must not be able to send.
     reserved_headers: Vec<&'static str>,
     /// How often permits are looked at for renewal, if there can be any.
@@ -143,6 +144,7 @@ impl<S: CounterStore> Worker<S> {
             exchanges: HashMap::default(),
             actions: VecDeque::new(),
             has_just_ticked: false,
+            holds_calls: false,
             reserved_headers: reserved_headers(&config),
             renewal_interval: renewal_age.map(|age| Millis(age.0 / 4).min(longest_interval)),
             renewed_at: Timestamp::default(),
@@ -203,6 +205,22 @@ impl<S: CounterStore> Worker<S> {
     /// Whether the worker is going to read this request's body, and needs its headers again for that.
     pub fn holds_body(&self, id: StreamId) -> bool {
         self.context.bodies.holds(id)
+    }
+
+    /// Whether it follows any request or connection.
+    pub fn has_streams(&self) -> bool {
+        !self.exchanges.is_empty() || !self.sockets.is_empty()
+    }
+
+    /// Whether requests wait for a call to take them.
+    pub fn has_unsent_requests(&self) -> bool {
+        self.context.client.unsent_requests() > 0
+    }
+
+    /// While this is set, no call for decisions starts. A host that knows when its present batch of
+    /// requests ends can so have them all share one.
+    pub fn hold_calls(&mut self, holds_calls: bool) {
+        self.holds_calls = holds_calls;
     }
 
     /// Whether nothing is left to tell the limiter or to hear from it.
@@ -401,9 +419,12 @@ impl<S: CounterStore> Worker<S> {
         }
         let Context { local, client, side_calls, telemetry, bodies, now, .. } = &mut self.context;
         let is_tick = core::mem::take(&mut self.has_just_ticked);
-        if let Some(call) =
-            client.poll_call(is_tick, telemetry.stats(), *now).or_else(|| side_calls.poll_call())
-        {
+        let call = if self.holds_calls {
+            None
+        } else {
+            client.poll_call(is_tick, telemetry.stats(), *now)
+        };
+        if let Some(call) = call.or_else(|| side_calls.poll_call()) {
             return Some(Action::Call(call));
         }
         if let Some(action) = self.actions.pop_front() {

@@ -86,6 +86,12 @@ fn exact(rounds: usize, (rls_address, rls_process): (SocketAddr, u32)) {
         stat("cluster.limiter-0.upstream_rq_total") / requests,
         0.02,
     );
+    let calls =
+        ["limiter-2", "limiter-3"].map(|name| stat(&format!("cluster.{name}.upstream_rq_total")));
+    println!(
+        "  quiet requests in each call, wasm and native: {:.1?}",
+        calls.map(|calls| requests / calls)
+    );
     assert_eq!(
         stat("cluster.rls.upstream_rq_total"),
         requests,

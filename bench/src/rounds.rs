@@ -13,7 +13,8 @@ use crate::proxy::Proxy;
 use crate::traffic::Traffic;
 
 pub const SLICE: u32 = 400;
-pub const WARM_UP: u32 = 20_000;
+/// As many as the quiet keys, so that the limiter has seen each before it is timed.
+pub const WARM_UP: u32 = 50_000;
 
 pub struct Variant {
     pub name: &'static str,

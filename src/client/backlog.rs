@@ -211,7 +211,9 @@ impl Backlog {
     }
 
     pub(super) fn has_due(&self) -> bool {
-        self.outbox.has_due() || self.unreported.has_due() || self.syncs.has_due()
+        self.outbox.has_due()
+            || self.syncs.has_due()
+            || (self.unreported.has_due() && self.syncs.has_room())
     }
 
     pub(super) fn next_timeout(&self, now: Timestamp) -> Option<Millis> {
@@ -235,7 +237,8 @@ impl Backlog {
         let resent = core::iter::from_fn(|| self.syncs.pop_due(now));
         items.extend(resent.take(MAX_ITEMS / 2 - items.len()));
         dates.resize(items.len(), now);
-        for (counter, sums) in self.unreported.take_due((MAX_ITEMS / 2 - items.len()) / 2, now) {
+        let most = if self.syncs.has_room() { (MAX_ITEMS / 2 - items.len()) / 2 } else { 0 };
+        for (counter, sums) in self.unreported.take_due(most, now) {
             let (subject, before) = (synced_subject(&self.config, &counter), items.len());
             for usage in sums {
                 items.push(match subject {
@@ -259,7 +262,10 @@ impl Backlog {
         }
         let rule_of = |counter: &CounterRef| rule_of(&self.config, &self.own_rules, counter);
         self.unreported.end_intervals(self.is_retired, rule_of, now);
-        stats.add(Stat::ChargeDropped, core::mem::take(&mut self.dropped_charges));
+        stats.add(
+            Stat::ChargeDropped,
+            core::mem::take(&mut self.dropped_charges) + self.syncs.take_dropped(),
+        );
         stats.add(Stat::RefundDropped, self.outbox.take_dropped_refunds());
     }
 
@@ -302,6 +308,8 @@ impl Backlog {
                 failure == Failure::NotApplied
             }
             Purpose::Pause(_) => true,
+            // The key's lookup may have ended by then, and its next request may not come for long.
+            Purpose::Renew if item.hits.is_empty() => true,
             // A renewal comes again by itself, and a late one could outlive its request.
             _ => item.frees_permits(),
         };

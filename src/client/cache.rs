@@ -3,25 +3,23 @@
 
 use alloc::sync::Arc;
 
+use super::copies::{Copies, Told};
 use super::identities::Identities;
 use super::leases::{Grant, Leases, Renewal};
 use super::protocol::Form;
 use super::protocol::ItemReply;
 use super::{Backlog, KnownTerms, Surroundings};
 use crate::account::{AccountId, Identity, KeyHash, Subject};
-use crate::algorithm::{Algorithm, Meter, Rule, Units, Usage, Window};
+use crate::algorithm::{Rule, Units, Window};
 use crate::config::{Config, Policy};
 use crate::decision::LimitStatus;
 use crate::hash::Hashed;
-use crate::local::{Counter, CounterStore, LocalLimiter, Owner, RefusalCache, is_lasting};
+use crate::local::{CounterStore, Owner, RefusalCache, is_lasting};
 use crate::prelude::*;
 use crate::telemetry::PolicyStat;
 use crate::terms::Terms;
-use crate::time::{Millis, TICK, Timestamp};
+use crate::time::Timestamp;
 use crate::wire::{CounterRef, CounterResult, Credential, Hit, Item, Note, Principal, Purpose};
-
-/// A fixed window's local copy is not written while it lags by less than one part in so many of what remains.
-const MIRROR_PARTS: Units = 10_000;
 
 /// A policy's position in the file, and a subject under it.
 pub(super) type CounterKey = (usize, Hashed<16>);
@@ -39,6 +37,7 @@ pub struct Cache {
     identities: Identities,
     terms: KnownTerms,
     leases: Leases,
+    copies: Copies,
     refusals: RefusalCache<CounterKey, Refusal>,
 }
 
@@ -49,6 +48,7 @@ impl Cache {
             identities: Identities::new(),
             terms: KnownTerms::new(),
             leases: Leases::new(),
+            copies: Copies::new(),
             refusals: RefusalCache::new(),
         }
     }
@@ -81,7 +81,7 @@ impl Cache {
             Credential::Key(key) => {
                 let identity = self.identities.get(&key, now)?;
                 if self.identities.start_refresh_if_due(&key, now) {
-                    backlog.post(lookup(key), now);
+                    backlog.post(lookup(Principal { credential, address: None }), now);
                 }
                 Some(identity)
             }
@@ -89,9 +89,14 @@ impl Cache {
     }
 
     /// Has the limiter asked about a key whose requests go by what it last was.
-    pub fn refresh_identity(&mut self, key: KeyHash, backlog: &mut Backlog, now: Timestamp) {
-        if self.identities.start_recall(&key, now) {
-            backlog.post(lookup(key), now);
+    pub fn refresh_identity(
+        &mut self,
+        principal: Principal,
+        backlog: &mut Backlog,
+        now: Timestamp,
+    ) {
+        if principal.credential.key().is_some_and(|key| self.identities.start_recall(&key, now)) {
+            backlog.post(lookup(principal), now);
         }
     }
 
@@ -192,8 +197,9 @@ impl Cache {
                     self.terms.set(account.id, reply.terms.clone());
                 }
             }
-            self.identities.insert(key, identity, sent_at);
-            around.local.store().remember_identity(&key, identity, around.now);
+            if self.identities.insert(key, identity, sent_at) {
+                around.local.store().remember_identity(&key, identity, around.now);
+            }
         }
         let (Ok(result), config) = (&reply.result, Arc::clone(&self.config)) else { return };
         let (account, now) = (result.identity.account, around.now);
@@ -230,15 +236,9 @@ impl Cache {
                     around.local.share_period(policy, owner, period, now);
                     rule = Rule { window: Window::Period(period), ..rule };
                 }
-                // A copy that was written in the millisecond in which a refund left is older than the refund.
-                let newer_from = match policy.sync_every {
-                    _ if is_refund => sent_at + Millis(1),
-                    // Other workers may have charged the copy this long ago, and not have been heard yet.
-                    Some(interval) => sent_at - interval - (now - sent_at) - TICK,
-                    None => sent_at,
-                };
                 let local_counter = around.local.counter(policy, rule, owner);
-                mirror(around.local, local_counter, counter, sent_at, newer_from, now);
+                let told = Told { policy, result: counter, is_refund, sent_at };
+                self.copies.update(around.local, local_counter, told, now);
                 if hit.value != 0 && counter.receipt.is_some() {
                     around.local.mirror_value(local_counter, hit.value, !is_refund, now);
                 }
@@ -268,33 +268,6 @@ impl Cache {
     }
 }
 
-fn lookup(key: KeyHash) -> Item {
-    let principal = Principal { credential: Credential::Key(key), address: None };
+fn lookup(principal: Principal) -> Item {
     Item { principal, purpose: Purpose::Renew, request: 0, hits: Vec::new() }
-}
-
-/// Copies the limiter's count into the proxy's store, which is where `on_failure: local` and `sync_every` start from.
-/// A copy that was written from `newer_from` on may know more than this response, so it is never lowered.
-fn mirror(
-    local: &mut LocalLimiter<impl CounterStore>,
-    counter: Counter,
-    result: &CounterResult,
-    sent_at: Timestamp,
-    newer_from: Timestamp,
-    now: Timestamp,
-) {
-    let rule = counter.rule;
-    let told = match result.amount {
-        Some(amount) => Meter::read(rule, Usage { at: sent_at, amount }, now),
-        None => Meter::read(rule, Usage::default(), now)
-            .charge(rule.capacity().saturating_sub(result.status.remaining))
-            .charge(result.status.overage.used),
-    };
-    // Any other counter drains from the time of its last write, so that time has to be right.
-    let may_lag = rule.algorithm == Algorithm::FixedWindow && result.status.wait.is_none();
-    local.overwrite(counter, told, now, |stored, current| {
-        let may_be_newer = stored.at >= newer_from && current.used() >= told.used();
-        let lag = told.used().checked_sub(current.used());
-        may_be_newer || (may_lag && lag.is_some_and(|lag| lag < told.remaining() / MIRROR_PARTS))
-    });
 }

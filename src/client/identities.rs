@@ -15,6 +15,8 @@ struct Entry {
     identity: Identity,
     asked_at: Timestamp,
     is_being_refreshed: bool,
+    /// When the other workers were last told of it.
+    shared_at: Timestamp,
 }
 
 pub struct Identities {
@@ -65,13 +67,28 @@ impl Identities {
         self.invalid.get(&Hashed(*key)).is_some()
     }
 
-    pub fn insert(&mut self, key: KeyHash, identity: Identity, asked_at: Timestamp) {
-        if identity.account.is_some() {
-            self.invalid.remove(&Hashed(key));
-            self.valid.insert(Hashed(key), Entry { identity, asked_at, is_being_refreshed: false });
-        } else {
+    /// Returns whether the other workers should be told. For a key in steady use that is once a minute.
+    pub fn insert(&mut self, key: KeyHash, identity: Identity, asked_at: Timestamp) -> bool {
+        if identity.account.is_none() {
             self.valid.remove(&Hashed(key));
             self.invalid.insert(Hashed(key), asked_at);
+            return true;
         }
+        let is_as_before = |known: &&Entry| {
+            known.identity == identity
+                && known.asked_at.is_within(FRESH_FOR, asked_at)
+                && known.shared_at.is_within(Millis::MINUTE, asked_at)
+        };
+        let shared_at =
+            self.valid.get(&Hashed(key)).filter(is_as_before).map(|known| known.shared_at);
+        let entry = Entry {
+            identity,
+            asked_at,
+            is_being_refreshed: false,
+            shared_at: shared_at.unwrap_or(asked_at),
+        };
+        self.invalid.remove(&Hashed(key));
+        self.valid.insert(Hashed(key), entry);
+        shared_at.is_none()
     }
 }

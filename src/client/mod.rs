@@ -8,6 +8,7 @@ mod backlog;
 mod breaker;
 mod cache;
 mod calls;
+mod copies;
 mod identities;
 mod known_terms;
 mod late;

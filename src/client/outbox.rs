@@ -2,12 +2,12 @@
 
 use alloc::collections::VecDeque;
 
-use crate::wire::{Item, Purpose};
+use crate::wire::{Item, LOOKUP_TIMEOUT, Purpose};
 use crate::{Config, Millis, Timestamp};
 
 /// The entries that one worker keeps. That is two refunds for each request of the largest burst, in about 10 MB.
 const MAX_ENTRIES: usize = 50_000;
-/// A lease or a key that is still in use asks again after this long.
+/// A lease that is still in use asks again after this long.
 const RENEWAL_LASTS: Millis = Millis::SECOND;
 
 /// An item, and the time after which it would change nothing.
@@ -23,6 +23,7 @@ impl Entry {
             (Purpose::Refund(_) | Purpose::EndLease { .. }, Some(rule)) => rule.memory(),
             (Purpose::Permits, Some(rule)) => rule.window.length(),
             (Purpose::Pause(length), _) => length,
+            _ if item.hits.is_empty() => LOOKUP_TIMEOUT.times(2),
             _ => RENEWAL_LASTS,
         };
         Entry { item, expires_at: now + lasts }

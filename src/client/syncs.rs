@@ -10,6 +10,9 @@ use crate::account::Subject;
 use crate::time::Timestamp;
 use crate::wire::{Failure, Item, Purpose, RESENT_FOR, Sequence};
 
+/// With this many unconfirmed, further usage stays where it is added up, and so takes no more room.
+const MAX_OPEN: usize = 32_768;
+
 /// The counter's subject and the number. The open numbers of one counter lie together in this order.
 type Id = (Subject, u64);
 
@@ -27,6 +30,7 @@ pub struct Syncs {
     failed: VecDeque<Id>,
     due: VecDeque<Id>,
     last_number: u64,
+    dropped: u64,
 }
 
 impl Syncs {
@@ -36,6 +40,15 @@ impl Syncs {
 
     pub fn has_due(&self) -> bool {
         !self.due.is_empty()
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.open.len() < MAX_OPEN
+    }
+
+    /// How many sums have been given up since this was last asked.
+    pub fn take_dropped(&mut self) -> u64 {
+        core::mem::take(&mut self.dropped)
     }
 
     /// Gives usage a number, and returns the item for it. `subject` is that of its counter.
@@ -71,8 +84,8 @@ impl Syncs {
                 Some(sent) if now - sent.first_sent_at < RESENT_FOR => {
                     return Some(self.item(id, sent.usage, now));
                 }
-                _ => self.open.remove(&id),
-            };
+                _ => self.dropped += u64::from(self.open.remove(&id).is_some()),
+            }
         }
         None
     }

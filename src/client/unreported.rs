@@ -8,6 +8,7 @@ use hashbrown::HashMap;
 
 use crate::prelude::*;
 use crate::request::address::Prefixes;
+use crate::time::TICK;
 use crate::wire::{CounterRef, Credential};
 use crate::{Meter, Millis, Rule, Timestamp, Units, Usage};
 
@@ -33,6 +34,10 @@ struct WindowUsage {
 impl WindowUsage {
     fn new(rule: Rule, units: Units, since: Timestamp) -> WindowUsage {
         let mut expires_at = Meter::read(rule, Usage::default(), since).charge(units).expiry();
+        if rule.algorithm.is_bucket() {
+            // A few units can refill before the tick that is to send them.
+            expires_at = expires_at.max(since + TICK);
+        }
         // A bucket is left out, because its later units would join these and be dated too early.
         if rule.window.length() >= Millis::DAY && !rule.algorithm.is_bucket() {
             expires_at = expires_at + KEPT_FOR_BILLING;

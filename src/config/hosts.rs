@@ -2,11 +2,11 @@
 
 use super::json::Object;
 use super::policy_entry::POLICY_FIELDS;
-use crate::Config;
 use crate::config::{Action, Condition};
 use crate::prelude::*;
 use crate::request::client_ip::ClientIp;
 use crate::request::key::Part;
+use crate::{Config, Millis};
 
 /// `lacks` is a comma-separated list of the host's missing features, such as `queues,calls`.
 pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
@@ -29,6 +29,7 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
     );
     const UPTIME: (&str, &str) =
         ("uptime", "proxies that last long enough to learn an origin's limit");
+    const LONG_SYNCS: (&str, &str) = ("uptime", "proxies that are sure to outlast more than 5s");
     const TRAILERS: (&str, &str) =
         ("trailers", "way to read trailers, which \"grpc_status\" needs");
 
@@ -56,6 +57,7 @@ pub fn reject_unsupported_fields(file: &Object, config: &Config, lacks: &str) {
         for lacking in [QUEUES, ANSWERS, UPTIME] {
             reject(&fields, "algorithm", policy.is_adaptive(), lacking);
         }
+        reject(&fields, "sync_every", policy.sync_every > Some(Millis(5_000)), LONG_SYNCS);
         reject(&fields, "obey_retry_after", policy.obedience.is_some(), ANSWERS);
         reject(&fields, "cost", policy.cost.llm().is_some(), DISCONNECTS);
         let is_in_header = |part: &Part| match part {

@@ -418,6 +418,14 @@ impl Policy {
         self.sync_every.is_some()
     }
 
+    /// The date under which units that are spent now are reported. A bucket takes off what has refilled
+    /// since that date, from each worker's sum alike. So its synced units date from when they are sent,
+    /// or every worker would get the bucket's whole rate.
+    pub(crate) fn date_of_usage(&self, now: Timestamp) -> Timestamp {
+        let is_bucket = || self.shape().is_some_and(|rule| rule.algorithm.is_bucket());
+        now + self.sync_every.filter(|_| is_bucket()).unwrap_or_default()
+    }
+
     pub fn stage(&self) -> Stage {
         if self.is_central() {
             Stage::Central

@@ -12,6 +12,10 @@ const LONGEST_INTERVAL: Millis = Millis(10_000);
 pub fn read(fields: &Object, policy: &Policy) -> Option<Option<Millis>> {
     let Some(node) = fields.get("sync_every") else { return Some(None) };
     let interval = duration::span(node, LONGEST_INTERVAL)?;
+    if policy.shape().is_some_and(|rule| interval > rule.window.length()) {
+        return node
+            .fault("must not be longer than the window, or usage would lapse before it is told");
+    }
     obstacle(policy).map_or(Some(Some(interval)), |problem| node.fault(problem))
 }
 

@@ -135,9 +135,14 @@ fn body_text(node: Node, placeholders: &[&str]) -> Option<String> {
 
 impl Body {
     pub fn filled_in(&self, retry_after: &str, limit: &str, policy: &str) -> String {
-        self.text
-            .replace("{retry_after}", retry_after)
-            .replace("{limit}", limit)
-            .replace("{policy}", policy)
+        let values = [("retry_after}", retry_after), ("limit}", limit), ("policy}", policy)];
+        let (mut pieces, mut body) = (self.text.split('{'), String::with_capacity(self.text.len()));
+        body.extend(pieces.next());
+        for piece in pieces {
+            let filled =
+                values.iter().find_map(|(name, value)| Some([*value, piece.strip_prefix(name)?]));
+            body.extend(filled.unwrap_or(["{", piece]));
+        }
+        body
     }
 }

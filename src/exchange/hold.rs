@@ -354,7 +354,9 @@ impl Charge {
 
     fn settle(self, stream: StreamId, actual: Units, context: &mut Context<impl CounterStore>) {
         let now = context.now;
-        let spent = Spent { units: actual, at: now };
+        let policy = context.config.policies.get(self.policy);
+        let spent =
+            Spent { units: actual, at: policy.map_or(now, |policy| policy.date_of_usage(now)) };
         match self.place {
             Place::Local(charge) if charge.units == actual => {}
             Place::Local(charge) => context.local.correct(charge, actual, now),

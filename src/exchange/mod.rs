@@ -233,7 +233,13 @@ impl Exchange {
                 let cost = decision.graphql_cost(&context.config);
                 (Step::Continue, decision.statuses, cost)
             }
-            Phase::UsageReady(page) => (Step::Respond(*page), Vec::new(), None),
+            Phase::UsageReady(page) => {
+                // Not every host shows a filter the response that the filter itself has made.
+                let status =
+                    ResponseStatus { http: page.status.try_into().ok(), ..Default::default() };
+                holds.settle_on_response(id, &Findings::at_end(status), &mut [], context);
+                (Step::Respond(*page), Vec::new(), None)
+            }
             Phase::ReadingBody(mut inquiry) => {
                 // Some hosts let the headers go before they show the body, so this is a tag's last chance.
                 add_tags(inquiry.decision(), &context.config, stream);

@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use levee_host_test::Request;
 use levee_test_support::{
-    Connection, Origin, Process, admitted, free_address, is_closed_at_accept, send, wait_until,
+    Connection, Origin, Process, Relay, admitted, free_address, is_closed_at_accept, send,
+    wait_until,
 };
 use nix::sys::signal::Signal;
+use serde_json::Value;
 
 use crate::rig::{Folder, KEYS, Limiter, Site};
 
@@ -62,14 +64,15 @@ fn prometheus_gets_the_metrics_under_the_same_names() {
 fn reloads_under_load_drop_no_request_and_keep_the_counters() {
     let policy = |version: u64| {
         format!(
-            r#"{{"table": {{"slots": {}}}, "policies": [{{"name": "few", "route": "/few", "limit": 5, "window": "30d", "burst": 0}},
-                {{"name": "quota", "tier": "*", "limit": 100000000, "window": "month", "strict": true}},
+            r#"{{"central": {{"timeout": "5s"}}, "table": {{"slots": {}}}, "policies": [{{"name": "few", "route": "/few", "limit": 5, "window": "30d", "burst": 0}},
+                {{"name": "quota", "tier": "*", "limit": 100000000, "window": "month", "strict": true, "on_failure": "closed"}},
                 {{"route": "/paced", "key": "global", "algorithm": "leaky_bucket", "limit": 200, "window": "1s", "burst": 100}}]}}"#,
             10_000 + 1_000 * (version % 2)
         )
     };
     let limiter = Limiter::start(&policy(0));
-    let site = site(&format!("--reload-dir live --limiter {}", limiter.address), &policy(0));
+    let relay = Relay::start(limiter.address, Duration::from_millis(20));
+    let site = site(&format!("--reload-dir live --limiter {}", relay.address), &policy(0));
     assert_eq!(admitted(site.address, 3, &Request::get("/few")), 3);
     let is_reloading = AtomicBool::new(true);
     std::thread::scope(|threads| {
@@ -90,6 +93,63 @@ fn reloads_under_load_drop_no_request_and_keep_the_counters() {
     });
     assert_eq!(admitted(site.address, 5, &Request::get("/few")), 2);
     assert_eq!(site.envoy.stat("wasmcustom.levee.panics"), Some(0));
+}
+
+#[test]
+fn an_open_connection_keeps_its_permit_through_a_reload() {
+    let policy = |limit| {
+        format!(
+            r#"{{"connections": {{"concurrent": 1}}, "policies": [{{"limit": {limit}, "window": "1m"}}]}}"#
+        )
+    };
+    let (site, request) =
+        (site("--reload-dir live", &policy(5)), Request::get("/").from("127.0.0.2"));
+    let mut open = Connection::open(site.address, request.peer);
+    assert!(open.send(&request).forwarded);
+    apply(&site, &policy(6), 1);
+    assert!(is_closed_at_accept(site.address, "127.0.0.2"));
+    drop(open);
+    wait_until("the permit is free", || !is_closed_at_accept(site.address, "127.0.0.2"));
+}
+
+#[test]
+fn envoy_gateway_gets_the_module_from_an_image_or_by_its_digest() {
+    let folder = Folder::with(&[
+        ("levee.json", r#"{"policies": [{"scope": "central", "limit": 1, "window": "1h"}]}"#),
+        ("claims.json", r#"{"policies": [{"key": "claim:sub", "limit": 1, "window": "1h"}]}"#),
+    ]);
+    let export =
+        |options| folder.levee(&format!("export envoy-gateway --native --gateway eg {options}"));
+    let documents = |options| -> Vec<Value> {
+        export(options)
+            .succeeded()
+            .split("\n---")
+            .map(|text| serde_norway::from_str(text).unwrap())
+            .collect()
+    };
+    let [policy, proxy] = &documents("--config levee.json --image example.com/levee:native")[..]
+    else {
+        panic!("there should be two resources")
+    };
+    let (entry, module) =
+        (&policy["spec"]["dynamicModule"][0], &proxy["spec"]["dynamicModules"][0]);
+    assert_eq!(
+        (&entry["name"], &entry["config"]["policies"][0]["limit"]),
+        (&module["name"], &1.into())
+    );
+    let volume = &proxy["spec"]["provider"]["kubernetes"]["envoyDeployment"]["pod"]["volumes"][0];
+    assert_eq!(volume["image"]["reference"], "example.com/levee:native");
+    let bootstrap: Value =
+        serde_norway::from_str(proxy["spec"]["bootstrap"]["value"].as_str().unwrap()).unwrap();
+    assert_eq!(bootstrap["static_resources"]["clusters"][0]["name"], "levee");
+
+    let proxy = &documents("--config levee.json --image https://example.com/liblevee.so")[1];
+    let digest = ring::digest::digest(&ring::digest::SHA256, levee_host_test::NATIVE_MODULE);
+    assert_eq!(
+        proxy["spec"]["dynamicModules"][0]["source"]["remote"]["sha256"],
+        hex::encode(digest)
+    );
+    export("--config claims.json --image example.com/levee:native").failed(2, "can see no JWT");
 }
 
 #[test]

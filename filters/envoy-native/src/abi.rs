@@ -458,8 +458,14 @@ fn peer(get: impl FnOnce(*mut Bytes, *mut u32) -> bool) -> Vec<u8> {
     returned(|address| get(address, &mut 0)).unwrap_or_default()
 }
 
-fn call_headers(number: u64, headers: *const Header, count: usize) {
-    calls::take_headers(number, borrowed(headers, count).iter().map(|own| own.map(Bytes::get)));
+/// The hook keeps a reference of its own, because ending a call can end the config.
+fn calls_of(own: Ptr, act: impl FnOnce(&Arc<FilterConfig>)) {
+    with(own, |(_, config): &OwnConfig| Some(Arc::clone(config))).as_ref().map(act);
+}
+
+fn call_headers(own: Ptr, number: u64, headers: &[Header]) {
+    let headers = headers.iter().map(|header| header.map(Bytes::get));
+    calls_of(own, |config| calls::take_headers(config, number, headers));
 }
 
 type OwnConfig = (Arc<Plugin>, Arc<FilterConfig>);
@@ -489,26 +495,31 @@ hooks! {
         give::<OwnConfig>((plugin, config))
     }
     http_filter_config_destroy(own: Ptr) {
-        if let Some((plugin, config)) = take::<OwnConfig>(own).as_deref() {
+        with(own, |(plugin, config): &OwnConfig| {
             guarded(|| plugin.retire());
+            guarded(|| calls::remove_config(IS_MAIN_THREAD.get().then_some(MAIN), config));
             config.clear();
-            calls::remove_carrier(config);
-        }
+        });
+        drop(take::<OwnConfig>(own))
     }
     http_filter_config_scheduled(_: Ptr, own: Ptr, _: u64) {
-        with(own, |(_, config): &OwnConfig| calls::start_waiting(MAIN, config))
+        calls_of(own, |config| calls::start_waiting(MAIN, config))
     }
-    http_filter_config_http_stream_headers(_: Ptr, _: Ptr, number: u64, headers: *const Header, count: usize, _: bool) {
-        call_headers(number, headers, count)
+    http_filter_config_http_stream_headers(_: Ptr, own: Ptr, number: u64, headers: *const Header, count: usize, _: bool) {
+        call_headers(own, number, borrowed(headers, count))
     }
-    http_filter_config_http_stream_trailers(_: Ptr, _: Ptr, number: u64, headers: *const Header, count: usize) {
-        call_headers(number, headers, count)
+    http_filter_config_http_stream_trailers(_: Ptr, own: Ptr, number: u64, headers: *const Header, count: usize) {
+        call_headers(own, number, borrowed(headers, count))
     }
-    http_filter_config_http_stream_data(_: Ptr, _: Ptr, number: u64, pieces: *const Bytes, count: usize, _: bool) {
-        calls::take_data(number, borrowed(pieces, count).iter().map(|piece| piece.get()))
+    http_filter_config_http_stream_data(_: Ptr, own: Ptr, number: u64, pieces: *const Bytes, count: usize, _: bool) {
+        calls_of(own, |config| calls::take_data(config, number, borrowed(pieces, count).iter().map(|piece| piece.get())))
     }
-    http_filter_config_http_stream_complete(_: Ptr, _: Ptr, number: u64) { calls::end(number, true) }
-    http_filter_config_http_stream_reset(_: Ptr, _: Ptr, number: u64, _: u32) { calls::end(number, false) }
+    http_filter_config_http_stream_complete(_: Ptr, own: Ptr, number: u64) {
+        calls_of(own, |config| calls::end(config, number, true))
+    }
+    http_filter_config_http_stream_reset(_: Ptr, own: Ptr, number: u64, _: u32) {
+        calls_of(own, |config| calls::end(config, number, false))
+    }
 
     http_filter_new(config: Ptr, envoy: Ptr) -> Ptr {
         with(config, |(plugin, _): &OwnConfig| {

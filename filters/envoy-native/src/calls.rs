@@ -1,35 +1,37 @@
 //! Carries the lanes' calls to the limiter, on Envoy's main thread.
 //!
-//! A call belongs to one of Envoy's configs, and ends with it. All calls go through the newest config,
+//! A call belongs to one of Envoy's configs, and ends with it. New calls go through the newest config,
 //! which is here called the carrier, so a file that has been replaced can still hand over its usage.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::{Duration, Instant};
 
 use levee::Millis;
 use levee::adapter::ResponseHead;
-use levee::client::{Call, CallError, CallId};
+use levee::client::{Call, CallId};
 
 use crate::abi::{FilterConfig, MainThread};
 use crate::lane::Lane;
 use crate::locked;
 
-/// Envoy can end a call before it has told its number. No call has this one.
-const STARTING: u64 = 0;
+/// How long a worker that destroys a config waits for the main thread to cancel that config's calls.
+const CANCELLING_TAKES: Duration = Duration::from_secs(2);
 
 static CALLS: Mutex<Calls> =
-    Mutex::new(Calls { configs: Vec::new(), waiting: Vec::new(), open: BTreeMap::new() });
+    Mutex::new(Calls { configs: Vec::new(), waiting: Vec::new(), open: Vec::new() });
+static CANCELLED: Condvar = Condvar::new();
 
 struct Calls {
-    /// The last is the carrier.
+    /// Those that Envoy has not begun to destroy. The last is the carrier.
     configs: Vec<Arc<FilterConfig>>,
     waiting: Vec<(Arc<Lane>, Call)>,
-    /// By the carrier's numbers for them.
-    open: BTreeMap<u64, OpenCall>,
+    open: Vec<OpenCall>,
 }
 
 struct OpenCall {
+    config: Arc<FilterConfig>,
+    /// That config's number for the call.
+    number: u64,
     /// `None` if its worker has been replaced.
     lane: Option<Arc<Lane>>,
     id: CallId,
@@ -39,18 +41,12 @@ struct OpenCall {
 }
 
 impl Calls {
-    fn is_carrier(&self, config: &Arc<FilterConfig>) -> bool {
-        self.configs.last().is_some_and(|carrier| Arc::ptr_eq(carrier, config))
+    fn is_live(&self, config: &Arc<FilterConfig>) -> bool {
+        self.configs.iter().any(|live| Arc::ptr_eq(live, config))
     }
 
-    fn key_of(&self, number: u64) -> u64 {
-        if self.open.contains_key(&number) { number } else { STARTING }
-    }
-}
-
-impl OpenCall {
-    fn fail(self, error: CallError) {
-        self.lane.inspect(|lane| lane.take_reply(self.id, Err(error)));
+    fn position(&self, config: &Arc<FilterConfig>, number: u64) -> Option<usize> {
+        self.open.iter().position(|call| call.number == number && Arc::ptr_eq(&call.config, config))
     }
 }
 
@@ -66,33 +62,39 @@ pub fn send(lane: &Arc<Lane>, new: Vec<Call>) {
     }
 }
 
-pub fn start_waiting(main: MainThread, carrier: &Arc<FilterConfig>) {
+/// Call this when `config` has woken the main thread.
+pub fn start_waiting(main: MainThread, config: &Arc<FilterConfig>) {
+    cancel_orphans(main);
     let mut calls = locked(&CALLS);
-    let waiting =
-        if calls.is_carrier(carrier) { std::mem::take(&mut calls.waiting) } else { Vec::new() };
+    if !calls.configs.last().is_some_and(|carrier| Arc::ptr_eq(carrier, config)) {
+        return;
+    }
+    let waiting = std::mem::take(&mut calls.waiting);
     drop(calls);
     for (lane, call) in waiting {
-        let open = OpenCall {
-            lane: Some(Arc::clone(&lane)),
-            id: call.id,
-            sent_at: Instant::now(),
-            head: ResponseHead::default(),
-            body: Vec::new(),
-        };
-        locked(&CALLS).open.insert(STARTING, open);
         let format = &lane.file().call_format;
-        let started = carrier.start_call(main, format.cluster(), &format.headers(call.path), &call);
-        let Some(open) = locked(&CALLS).open.remove(&STARTING) else { continue };
-        match started {
-            Ok(number) => drop(locked(&CALLS).open.insert(number, open)),
-            Err(error) => open.fail(error),
+        match config.start_call(main, format.cluster(), &format.headers(call.path), &call) {
+            Ok(number) => locked(&CALLS).open.push(OpenCall {
+                config: Arc::clone(config),
+                number,
+                lane: Some(lane),
+                id: call.id,
+                sent_at: Instant::now(),
+                head: ResponseHead::default(),
+                body: Vec::new(),
+            }),
+            Err(error) => lane.take_reply(call.id, Err(error)),
         }
     }
 }
 
 /// Takes a response's headers or its trailers.
-pub fn take_headers<'a>(number: u64, headers: impl Iterator<Item = [&'a [u8]; 2]>) {
-    change(number, |call| {
+pub fn take_headers<'a>(
+    config: &Arc<FilterConfig>,
+    number: u64,
+    headers: impl Iterator<Item = [&'a [u8]; 2]>,
+) {
+    change(config, number, |call| {
         for [name, value] in headers {
             let number = || str::from_utf8(value).ok()?.parse().ok();
             match name {
@@ -104,64 +106,71 @@ pub fn take_headers<'a>(number: u64, headers: impl Iterator<Item = [&'a [u8]; 2]
     });
 }
 
-pub fn take_data<'a>(number: u64, pieces: impl Iterator<Item = &'a [u8]>) {
-    change(number, |call| pieces.for_each(|piece| call.body.extend_from_slice(piece)));
+pub fn take_data<'a>(
+    config: &Arc<FilterConfig>,
+    number: u64,
+    pieces: impl Iterator<Item = &'a [u8]>,
+) {
+    change(config, number, |call| pieces.for_each(|piece| call.body.extend_from_slice(piece)));
 }
 
-pub fn end(number: u64, is_whole: bool) {
+pub fn end(config: &Arc<FilterConfig>, number: u64, is_whole: bool) {
     let mut calls = locked(&CALLS);
-    let key = calls.key_of(number);
-    let Some(call) = calls.open.remove(&key) else { return };
-    drop(calls);
-    match &call.lane {
-        Some(lane) if is_whole => {
-            let (file, took) = (lane.file(), Millis(call.sent_at.elapsed().as_millis() as u64));
-            lane.take_reply(call.id, file.call_format.read_reply(&call.body, || Some(call.head)));
-            file.metrics.time_call(call.id, took);
-        }
-        _ => call.fail(CallError::Lost),
+    let Some(position) = calls.position(config, number) else { return };
+    let OpenCall { lane, id, sent_at, head, body, .. } = calls.open.swap_remove(position);
+    if !calls.is_live(config) {
+        CANCELLED.notify_all();
     }
+    drop(calls);
+    let Some(lane) = lane else { return };
+    let (file, took) = (lane.file(), Millis(sent_at.elapsed().as_millis() as u64));
+    lane.take_reply(id, file.call_format.read_reply(&body, || is_whole.then_some(head)));
+    file.metrics.time_call(id, took);
 }
 
-/// Makes a new config the carrier. The calls of the last one are cancelled now, because Envoy may destroy
-/// that one on a worker, from where cancelling them is not safe.
-pub fn add_carrier(main: MainThread, config: &Arc<FilterConfig>) {
-    let mut calls = locked(&CALLS);
-    let (former, open) = (calls.configs.last().cloned(), std::mem::take(&mut calls.open));
-    calls.configs.push(Arc::clone(config));
-    drop(calls);
-    for (number, call) in open {
-        former.iter().for_each(|former| former.cancel_call(main, number));
-        call.fail(CallError::Lost);
-    }
+pub fn add_config(config: &Arc<FilterConfig>) {
+    locked(&CALLS).configs.push(Arc::clone(config));
     config.wake_main_thread();
 }
 
-/// Call this when Envoy destroys a config.
-pub fn remove_carrier(config: &Arc<FilterConfig>) {
+/// Call this when Envoy begins to destroy a config. It would go on to cancel the config's calls from this
+/// thread, which is safe only if that is the main one. So this has the main thread cancel them first.
+pub fn remove_config(main: Option<MainThread>, config: &Arc<FilterConfig>) {
     let mut calls = locked(&CALLS);
-    let was_carrier = calls.is_carrier(config);
     calls.configs.retain(|other| !Arc::ptr_eq(other, config));
-    if !was_carrier {
-        return;
-    }
-    let (next, open) = (calls.configs.last().cloned(), std::mem::take(&mut calls.open));
+    let carrier = calls.configs.last().cloned();
     drop(calls);
-    open.into_values().for_each(|call| call.fail(CallError::Lost));
-    next.inspect(|carrier| carrier.wake_main_thread());
+    carrier.iter().for_each(|carrier| carrier.wake_main_thread());
+    if let Some(main) = main {
+        cancel_orphans(main);
+    } else if carrier.is_some() {
+        let has_calls =
+            |calls: &mut Calls| calls.open.iter().any(|call| Arc::ptr_eq(&call.config, config));
+        drop(CANCELLED.wait_timeout_while(locked(&CALLS), CANCELLING_TAKES, has_calls));
+    }
 }
 
 /// Drops the calls of a lane whose worker has been replaced, because the new one gives out the same ids.
 pub fn forget(lane: &Arc<Lane>) {
     let mut calls = locked(&CALLS);
     calls.waiting.retain(|(other, _)| !Arc::ptr_eq(other, lane));
-    for call in calls.open.values_mut() {
+    for call in &mut calls.open {
         call.lane.take_if(|other| Arc::ptr_eq(other, lane));
     }
 }
 
-fn change(number: u64, change: impl FnOnce(&mut OpenCall)) {
+fn cancel_orphans(main: MainThread) {
+    let calls = locked(&CALLS);
+    let orphans = calls.open.iter().filter(|call| !calls.is_live(&call.config));
+    let orphans: Vec<_> = orphans.map(|call| (Arc::clone(&call.config), call.number)).collect();
+    drop(calls);
+    for (config, number) in orphans {
+        config.cancel_call(main, number);
+        end(&config, number, false);
+    }
+}
+
+fn change(config: &Arc<FilterConfig>, number: u64, change: impl FnOnce(&mut OpenCall)) {
     let mut calls = locked(&CALLS);
-    let key = calls.key_of(number);
-    calls.open.get_mut(&key).map(change);
+    calls.position(config, number).and_then(|position| calls.open.get_mut(position)).map(change);
 }

@@ -117,7 +117,7 @@ impl HttpStream {
         }
         let Some(handled) = lane.handle(self.ticket.take(), event, &stream, || self.filter.waker())
         else {
-            // After a panic a request goes on unlimited, unless part of it may have been lost.
+            // After a panic a request goes on unlimited. One that was paused may have lost bytes, and is reset.
             return if self.is_held.get() { Step::Reset } else { Step::Continue };
         };
         self.ticket.set(handled.ticket);

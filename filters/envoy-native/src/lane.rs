@@ -29,6 +29,9 @@ struct State {
     worker: Worker<NativeTable>,
     /// For each stream that the worker has made wait, or may want to close.
     wakers: HashMap<StreamId, Waker, rustc_hash::FxBuildHasher>,
+    /// The stream whose wake lets the next call start. Envoy delivers a wake after the other requests
+    /// that it has ready, so those share the call.
+    first_in_batch: Option<StreamId>,
     last_id: u32,
     /// How often the worker has been replaced after a panic.
     generation: u32,
@@ -54,6 +57,7 @@ impl Lane {
         let state = State {
             worker: file.new_worker()?,
             wakers: HashMap::default(),
+            first_in_batch: None,
             last_id: 0,
             generation: 0,
             next_tick_at: None,
@@ -89,6 +93,7 @@ impl Lane {
             } else if matches!(step, Step::Wait | Step::ReadBody) || worker.has_socket(id) {
                 state.wakers.entry(id).or_insert_with(waker);
             }
+            state.follow_batch(id, event, &step);
             Some(Handled { step, ticket: is_followed.then_some(ticket) })
         });
         handled.flatten()
@@ -100,19 +105,14 @@ impl Lane {
     }
 
     pub fn take_reply(self: &Arc<Lane>, call: CallId, reply: Result<&[u8], CallError>) {
-        let now = now();
-        self.with(|| now, |state| state.worker.handle_reply(call, reply, now));
+        self.with(now, |state| state.worker.handle_reply(call, reply, now()));
     }
 
     pub fn tick(self: &Arc<Lane>) {
-        let now = now();
-        self.with(
-            || now,
-            |state| {
-                state.next_tick_at = None;
-                state.worker.handle_timeout(now);
-            },
-        );
+        self.with(now, |state| {
+            (state.next_tick_at, state.first_in_batch) = (None, None);
+            state.worker.handle_timeout(now());
+        });
         self.file.count_panics();
     }
 
@@ -138,6 +138,8 @@ impl Lane {
         let (mut state, mut new_calls) = (locked(&self.state), Vec::new());
         let result = guarded(|| {
             let result = act(&mut state);
+            let is_batching = state.first_in_batch.is_some();
+            state.worker.hold_calls(is_batching);
             while let Some(action) = state.worker.poll_action() {
                 match action {
                     Action::Wake(id) => state.wakers.get(&id).into_iter().for_each(Waker::wake),
@@ -166,8 +168,10 @@ impl Lane {
         let now = clock();
         // A tick that looks overdue may still be far off, because the clock has stepped forward.
         let is_in_time = state.next_tick_at.is_some_and(|at| at <= deadline && now <= at + TICK);
-        let has_ended =
-            || state.retired_at.is_some_and(|at| state.worker.is_settled() || now - at > LINGER);
+        // Connections outlive the config, and their permits have to be renewed.
+        let is_done =
+            |at| !state.worker.has_streams() && (state.worker.is_settled() || now - at > LINGER);
+        let has_ended = || state.retired_at.is_some_and(is_done);
         if !is_in_time && !has_ended() {
             state.next_tick_at = Some(deadline.max(now));
             timer::set(self, Duration::from_millis((deadline - now).0.max(1)));
@@ -179,7 +183,7 @@ impl Lane {
     fn start_again(self: &Arc<Lane>, state: &mut State) {
         state.generation = state.generation.wrapping_add(1);
         state.wakers.drain().for_each(|(_, waker)| waker.wake());
-        state.next_tick_at = None;
+        (state.next_tick_at, state.first_in_batch) = (None, None);
         if let Some(mut worker) = self.file.new_worker() {
             if state.retired_at.is_some() {
                 worker.retire();
@@ -187,6 +191,7 @@ impl Lane {
             state.worker = worker;
         }
         calls::forget(self);
+        timer::set(self, Duration::from_millis(TICK.0));
         self.file.count_panics();
     }
 }
@@ -199,6 +204,18 @@ impl State {
             if !self.worker.follows(id) {
                 return Ticket { id, generation: self.generation };
             }
+        }
+    }
+
+    fn follow_batch(&mut self, id: StreamId, event: Event, step: &Step) {
+        if self.first_in_batch == Some(id) && (event == Event::Woken || *step != Step::Wait) {
+            self.first_in_batch = None;
+        } else if self.first_in_batch.is_none()
+            && (event, step) == (Event::RequestHeaders, &Step::Wait)
+            && self.worker.has_unsent_requests()
+        {
+            self.first_in_batch = Some(id);
+            self.wakers.get(&id).into_iter().for_each(Waker::wake);
         }
     }
 

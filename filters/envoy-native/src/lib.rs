@@ -1,7 +1,8 @@
 //! Levee as a dynamic module for Envoy. It translates between Envoy and the core, and holds no policy.
 //!
 //! Three kinds of thread meet here. Envoy's workers bring the requests. Its main thread makes the calls
-//! to the limiter, because a call that a request makes would end with that request. A thread of the
+//! to the limiter, because a call that a request makes would end with that request. Any time
+//! for which the main thread is busy therefore counts against `central.timeout`. A thread of the
 //! module's own is the timer, which Envoy does not offer. So each of the core's workers is in a [`lane`],
 //! behind a lock.
 

@@ -69,7 +69,7 @@ impl Plugin {
         for lane in replaced.iter().flat_map(|old| &old.lanes) {
             lane.precede(plugin.lane(0)?);
         }
-        calls::add_carrier(main, envoy);
+        calls::add_config(envoy);
         plugin.lanes.iter().for_each(Lane::tick);
         Some(plugin)
     }

@@ -147,9 +147,78 @@ fn a_cost_from_the_response_is_synced_and_a_reload_sends_what_is_gathered() {
 }
 
 #[test]
+fn a_bucket_holds_the_whole_fleet_to_its_rate_and_refuses_nobody_under_it() {
+    let bucket = r#""scope": "central", "algorithm": "token_bucket", "limit": 100, "window": "1s", "sync_every": "500ms""#;
+    for (gap, expected) in [(33, 1_818..=1_818), (11, 1_800..=2_400)] {
+        let mut fleet = Setup::new(policy(bucket)).proxies(3).workers(2).start().unwrap();
+        fleet.set_delay(millis(40)..=millis(40));
+        let mut admitted = 0;
+        for _ in 0..20_000 / gap {
+            admitted += (0..3)
+                .filter(|proxy| fleet.send(Request::get("/").on_proxy(*proxy)).forwarded)
+                .count();
+            fleet.advance(millis(gap));
+        }
+        assert!(expected.contains(&admitted), "{admitted} with a gap of {gap} ms");
+    }
+}
+
+#[test]
+fn a_reservation_outlasts_the_syncs_that_know_nothing_of_it() {
+    let fields = format!(r#"{QUOTA}, "count": {{"status": 200}}"#).replace(": 100,", ": 5,");
+    let mut proxy = Harness::new(policy(&fields));
+    let mut tickets = Vec::new();
+    for _ in 0..50 {
+        tickets.push(proxy.begin(Request::get("/").takes(seconds(30))));
+        proxy.advance(millis(200));
+    }
+    assert_eq!(tickets.into_iter().filter(|ticket| proxy.finish(*ticket).forwarded).count(), 5);
+}
+
+#[test]
+fn a_copy_in_steady_use_follows_a_count_that_has_been_cleared() {
+    let mut fleet = far_fleet(policy(&format!(r#"{QUOTA}, "key": "api_key""#)));
+    let left_after = |fleet: &mut Harness, requests| {
+        let send = |_| {
+            fleet.advance(millis(100));
+            fleet
+                .send(with_key("pro").on_proxy(0).on_worker(0))
+                .number("x-ratelimit-remaining")
+                .unwrap()
+        };
+        (0..requests).map(send).fold(0, |_, left| left)
+    };
+    assert_eq!(left_after(&mut fleet, 60), 38);
+    fleet.kill_limiter();
+    fleet.start_limiter();
+    assert!(left_after(&mut fleet, 20) >= 70);
+}
+
+#[test]
+fn requests_over_the_limit_of_a_shadow_are_billed() {
+    let mut fleet = far_fleet(policy(&format!(r#"{QUOTA}, "mode": "shadow""#)));
+    assert_eq!(fleet.admitted(300, &with_key("pro")), 300);
+    assert_eq!(billed(&mut fleet), 302);
+}
+
+#[test]
+fn a_seldom_used_key_is_seen_to_be_revoked_although_its_lookup_is_slow() {
+    let mut fleet =
+        far_fleet(two_plans("", 1_000, 2_000, r#""window": "1d", "sync_every": "500ms""#));
+    fleet.set_lookup_delay(millis(300)..=millis(300));
+    fleet.reload_keys(KEYS.replace(r#""key": "pro""#, r#""key": "new""#)).unwrap();
+    let [first, _, third] = [(); 3].map(|()| {
+        fleet.advance(seconds(600));
+        fleet.send(with_key("pro").on_proxy(0)).number("x-ratelimit-limit")
+    });
+    assert_eq!([first, third], [Some(2_000), Some(1_000)]);
+}
+
+#[test]
 fn fields_that_cannot_work_are_errors() {
     for (fields, message) in [
         (QUOTA.replace("500ms", "11s"), "from 1ms to 10s"),
+        (QUOTA.replace("month", "100ms"), "longer than the window"),
         (format!(r#"{QUOTA}, "scope": "proxy""#), "needs \"scope\""),
         (format!(r#"{QUOTA}, "strict": true"#), "every time"),
         (format!(r#"{QUOTA}, "on_failure": "closed""#), "needs \"on_failure\""),

@@ -48,7 +48,7 @@ impl Inquiry {
         &self,
         context: &mut Context<impl CounterStore>,
     ) -> Option<Identity> {
-        let (key, config) = (self.principal.credential.key()?, &*context.config);
+        let config = &*context.config;
         let Identity { account, access } = self.last_valid_identity(context)?;
         let (tier, deferred) = (config.plans.tier_of(account), self.deferred().iter());
         let positions =
@@ -61,7 +61,7 @@ impl Inquiry {
         let identity = Identity { account, access: access.max(config.access_of(account)) };
         recall_terms(identity, context);
         let (cache, backlog) = context.client.cache_and_backlog();
-        cache.refresh_identity(key, backlog, context.now);
+        cache.refresh_identity(self.principal, backlog, context.now);
         Some(identity)
     }
 
@@ -168,9 +168,11 @@ impl Inquiry {
         let account = self.decision.account;
         let is_unlimited = account.is_some()
             && config.plans.rule_for(policy, account, context.client.terms().of(account)).is_none();
+        // A request that is over a shadow's or a tag's limit is served, so it belongs on the bill.
+        let is_billed_anyway = || policy.syncs() && policy.is_billed() && account.is_some();
         let is_spent = self.decision.is_admitted()
             && !is_unlimited
-            && status.is_none_or(|status| status.wait.is_none());
+            && (status.is_none_or(|status| status.wait.is_none()) || is_billed_anyway());
         let counter = CounterRef::of(self.principal, hit);
         let units = if cause == Cause::NotApplied { 0 } else { policy.up_front(hit.cost) };
         let charged = Charged { counter, units, receipt: None };
@@ -200,7 +202,9 @@ fn spent_at(
     now: Timestamp,
 ) -> Timestamp {
     let is_bucket = policy.shape().is_some_and(|rule| rule.algorithm.is_bucket());
-    let Some(status) = status.filter(|_| is_bucket) else { return now };
+    let Some(status) = status.filter(|_| is_bucket && !policy.syncs()) else {
+        return policy.date_of_usage(now);
+    };
     let refill = status.window.length().times(cost).0.div_ceil(status.limit.max(1));
     now.max(now + status.reset - Millis(refill))
 }

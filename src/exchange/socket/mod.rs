@@ -140,6 +140,10 @@ impl Sockets {
         self.sockets.values_mut().for_each(|socket| socket.is_inherited = true);
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.sockets.is_empty()
+    }
+
     pub fn has(&self, id: StreamId) -> bool {
         !self.sockets.is_empty() && self.sockets.contains_key(&id)
     }

@@ -1,6 +1,7 @@
 //! Which sums of usage under `sync_every` each counter has taken, so that none is counted twice.
 //!
-//! They are stored with their counter, in the same frame of the journal or the same value in Redis.
+//! They are stored with their counter, in the same frame of the journal or the same value in Redis. A
+//! counter has about 20 bytes for each worker that has synced it within its window, and at most an hour.
 
 use levee::Timestamp;
 use levee::wire::Sequence;

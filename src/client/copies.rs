@@ -1,0 +1,84 @@
+//! Copies the limiter's counts into the proxy's store, which is where `on_failure: local` and
+//! `sync_every` start from.
+//!
+//! A count can always raise a copy. It lowers one only if the copy is unlikely to know more, as it does
+//! from a later response, from usage that has not been sent, or from a reservation that is still open.
+
+use crate::algorithm::{Algorithm, Meter, Units, Usage};
+use crate::config::{Policy, Settlement};
+use crate::local::{Counter, CounterId, CounterStore, LocalLimiter};
+use crate::recent::Recent;
+use crate::time::{Millis, TICK, Timestamp};
+use crate::wire::CounterResult;
+
+/// A fixed window's copy is not written while it lags by less than one part in so many of what remains.
+const LAG_PARTS: Units = 10_000;
+const REMEMBERED_COUNTS: usize = 7_168;
+/// How long a request under `sync_every` is taken to keep a reservation, which only the copy has.
+const LONGEST_RESERVATION: Millis = Millis::MINUTE.times(10);
+
+pub struct Copies {
+    /// What the limiter last told this worker of each synced counter.
+    last_told: Recent<CounterId, Usage>,
+}
+
+/// One counter's result, from a call that left at `sent_at`.
+#[derive(Clone, Copy)]
+pub struct Told<'a> {
+    pub policy: &'a Policy,
+    pub result: &'a CounterResult,
+    pub is_refund: bool,
+    pub sent_at: Timestamp,
+}
+
+impl Copies {
+    pub fn new() -> Copies {
+        Copies { last_told: Recent::new(REMEMBERED_COUNTS) }
+    }
+
+    pub fn update(
+        &mut self,
+        local: &mut LocalLimiter<impl CounterStore>,
+        counter: Counter,
+        told: Told,
+        now: Timestamp,
+    ) {
+        let (Told { result, sent_at, .. }, rule) = (told, counter.rule);
+        let count = match result.amount {
+            Some(amount) => Meter::read(rule, Usage { at: sent_at, amount }, now),
+            None => Meter::read(rule, Usage::default(), now)
+                .charge(rule.capacity().saturating_sub(result.status.remaining))
+                .charge(result.status.overage.used),
+        };
+        let knows_more_from = match told.policy.sync_every {
+            // A copy that was written in the millisecond in which a refund left is older than the refund.
+            _ if told.is_refund => Some(sent_at + Millis(1)),
+            None => Some(sent_at),
+            Some(_) if self.has_fallen(counter, count, now) => None,
+            Some(_) if told.policy.settlement == Settlement::OnResponse => {
+                Some(sent_at - LONGEST_RESERVATION)
+            }
+            // Other workers may have charged the copy this long ago, and not have been heard yet.
+            Some(interval) => Some(sent_at - interval - (now - sent_at) - TICK),
+        };
+        // Any other counter drains from the time of its last write, so that time has to be right.
+        let may_lag = rule.algorithm == Algorithm::FixedWindow && result.status.wait.is_none();
+        local.overwrite(counter, count, now, |stored, current| {
+            let may_know_more = knows_more_from.is_some_and(|from| stored.at >= from);
+            let lag = count.used().checked_sub(current.used());
+            (may_know_more && current.used() >= count.used())
+                || (may_lag && lag.is_some_and(|lag| lag < count.remaining() / LAG_PARTS))
+        });
+    }
+
+    /// Whether a fixed window's count is under half of the last one, as after a reset. Responses that
+    /// overtake each other differ by less. Any other algorithm forgets a wrong count by itself.
+    fn has_fallen(&mut self, counter: Counter, count: Meter, now: Timestamp) -> bool {
+        if counter.rule.algorithm != Algorithm::FixedWindow {
+            return false;
+        }
+        let last = self.last_told.get(&counter.id).copied().unwrap_or_default();
+        self.last_told.insert(counter.id, count.usage());
+        count.used() < Meter::read(counter.rule, last, now).used() / 2
+    }
+}
