@@ -49,6 +49,13 @@ pub enum Event {
     End,
 }
 
+impl Event {
+    /// Whether the worker has no new action or timeout after this event, unless it has read the clock.
+    pub fn may_be_quiet(self) -> bool {
+        matches!(self, Event::RequestBody | Event::ResponseHeaders | Event::ResponseBody)
+    }
+}
+
 /// Something that the host should do.
 #[derive(Clone, Debug)]
 pub enum Action {

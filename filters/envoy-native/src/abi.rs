@@ -170,6 +170,23 @@ pub fn log(level: Level, message: &str) {
     call!(log_v2(level, lend(&line), lend("levee"), 0));
 }
 
+pub const HUGE_PAGE: usize = 2 << 20;
+
+/// Fills one huge page, which is never freed.
+pub fn fill_huge_page<T>(make: impl Fn() -> T) -> &'static [T] {
+    #[repr(align(2097152))]
+    struct Page(#[allow(dead_code)] [u8; HUGE_PAGE]);
+    let start = Box::leak(Box::<Page>::new_uninit()).as_mut_ptr().cast::<T>();
+    let count = HUGE_PAGE / size_of::<T>();
+    // SAFETY: the page is ours alone, is aligned for any type, and has room for that many.
+    unsafe {
+        #[cfg(target_os = "linux")]
+        libc::madvise(start.cast(), HUGE_PAGE, libc::MADV_HUGEPAGE);
+        (0..count).for_each(|position| start.add(position).write(make()));
+        std::slice::from_raw_parts(start, count)
+    }
+}
+
 fn returned(get: impl FnOnce(*mut Bytes) -> bool) -> Option<Vec<u8>> {
     let mut value = EMPTY;
     get(&mut value).then(|| value.get().into())

@@ -80,7 +80,8 @@ impl Lane {
     ) -> Option<Handled> {
         let time = OnceCell::new();
         let clock = || *time.get_or_init(now);
-        let handled = self.with(clock, |state| {
+        let is_quiet = || event.may_be_quiet() && time.get().is_none();
+        let handled = self.with_unless_quiet(is_quiet, clock, |state| {
             let ticket = ticket.unwrap_or_else(|| state.next_ticket());
             let (id, worker) = (ticket.id, &mut state.worker);
             if ticket.generation != state.generation {
@@ -105,11 +106,11 @@ impl Lane {
     }
 
     pub fn take_reply(self: &Arc<Lane>, call: CallId, reply: Result<&[u8], CallError>) {
-        self.with(now, |state| state.worker.handle_reply(call, reply, now()));
+        self.with(|state| state.worker.handle_reply(call, reply, now()));
     }
 
     pub fn tick(self: &Arc<Lane>) {
-        self.with(now, |state| {
+        self.with(|state| {
             (state.next_tick_at, state.first_in_batch) = (None, None);
             state.worker.handle_timeout(now());
         });
@@ -118,11 +119,11 @@ impl Lane {
 
     /// Takes note of the lane of a file that has been loaded in place of this one's.
     pub fn precede(self: &Arc<Lane>, successor: &Lane) {
-        self.with(now, |state| state.worker.precede(&locked(&successor.state).worker));
+        self.with(|state| state.worker.precede(&locked(&successor.state).worker));
     }
 
     pub fn retire(self: &Arc<Lane>) {
-        self.with(now, |state| {
+        self.with(|state| {
             state.retired_at = Some(now());
             state.worker.retire();
             state.worker.flush_stats();
@@ -130,14 +131,23 @@ impl Lane {
     }
 
     /// Lets `act` use the worker, and carries out what that leads to. `None` after a panic.
-    fn with<T>(
+    fn with<T>(self: &Arc<Lane>, act: impl FnOnce(&mut State) -> T) -> Option<T> {
+        self.with_unless_quiet(|| false, now, act)
+    }
+
+    /// The same where `is_quiet` can tell afterwards that there is nothing to carry out.
+    fn with_unless_quiet<T>(
         self: &Arc<Lane>,
+        is_quiet: impl Fn() -> bool,
         clock: impl Fn() -> Timestamp,
         act: impl FnOnce(&mut State) -> T,
     ) -> Option<T> {
         let (mut state, mut new_calls) = (locked(&self.state), Vec::new());
         let result = guarded(|| {
             let result = act(&mut state);
+            if is_quiet() {
+                return result;
+            }
             let is_batching = state.first_in_batch.is_some();
             state.worker.hold_calls(is_batching);
             while let Some(action) = state.worker.poll_action() {
@@ -243,7 +253,7 @@ mod tests {
         let handle = |ticket, event| lane.handle(ticket, event, &peer, Waker::default);
         let first = handle(None, Event::Connection).unwrap();
 
-        assert!(lane.with(now, |_| panic!("a planted fault")).is_none());
+        assert!(lane.with(|_| panic!("a planted fault")).is_none());
 
         assert!(handle(first.ticket, Event::End).is_none());
         let steps = [(); 2].map(|()| handle(None, Event::Connection).unwrap().step);

@@ -125,8 +125,7 @@ impl Root {
             stream.certificate();
         }
         let mut step = self.handle(id, event, stream, clock);
-        // A piece of a body that did not need the time has left the worker nothing new to do.
-        if matches!(event, Event::RequestBody | Event::ResponseBody) && time.get().is_none() {
+        if event.may_be_quiet() && time.get().is_none() {
             return take_step(id, &step);
         }
         self.carry_out_actions(clock);
