@@ -37,7 +37,7 @@ impl Discovery {
         for filter in [Filter::Http, Filter::Connections] {
             let is_used = filter.is_used(&policy.config, module.build);
             let inline = is_used.then(|| filter.inline(module, &policy.text, environment));
-            replace(&self.filter_file(filter), &filter.discovery_file(inline))?;
+            replace(&self.filter_file(filter), filter.discovery_file(inline))?;
         }
         Ok(())
     }
