@@ -12,7 +12,7 @@ NATIVE = --release --locked --workspace
 # The integration tests that start no server.
 QUICK_TESTS = $(basename $(notdir $(wildcard tests/*.rs central/tests/*.rs))) worker module simulation
 # The tests in real Envoy that run a second time, on the native module.
-ON_BOTH_MODULES = abuse:: adaptation:: agreement:: bodies:: bursts:: certificates:: fleet:: grpc:: \
+ON_BOTH_MODULES = abuse:: adaptation:: agreement:: bodies:: bursts:: certificates:: company:: fleet:: grpc:: \
 	live_rules:: llm:: overload::envoy_ regions:: rls:: websockets::
 
 build:
@@ -94,7 +94,8 @@ fuzz:
 
 soak: build
 	cargo build $(NATIVE) --bin levee-bench
-	target/release/levee-bench --soak 20
+	target/release/levee-bench --soak wasm
+	target/release/levee-bench --soak native
 
 # Envoy cannot include a file, so the example config holds a copy of the example policy file.
 example: build

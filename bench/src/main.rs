@@ -16,6 +16,7 @@ mod mixed;
 mod overload;
 mod plans;
 mod proxy;
+mod regions;
 mod replay;
 mod rls;
 mod rounds;
@@ -42,9 +43,12 @@ struct Arguments {
     /// That server's process id, to read its CPU time
     #[arg(long, value_name = "PID", requires = "rls")]
     rls_pid: Option<u32>,
-    /// Soak a whole stack for this many minutes instead
-    #[arg(long, value_name = "MINUTES", conflicts_with = "suites")]
-    soak: Option<u64>,
+    /// Soak a whole stack on this module instead
+    #[arg(long, value_name = "MODULE", conflicts_with = "suites")]
+    soak: Option<soak::Module>,
+    /// How long the soak lasts
+    #[arg(long, default_value_t = 20, requires = "soak", value_parser = clap::value_parser!(u64).range(2..=28))]
+    minutes: u64,
     #[arg(long, hide = true)]
     serve_rls: Option<SocketAddr>,
 }
@@ -64,6 +68,7 @@ enum Suite {
     StormsInEnvoy,
     Handshakes,
     Plans,
+    Regions,
     Mixed,
     Limiter,
     Rls,
@@ -80,12 +85,12 @@ const EMPTY_MODULE: &str =
     "target/empty-filter/wasm32-unknown-unknown/wasm/levee_empty_filter.wasm";
 
 fn main() {
-    let Arguments { suites, rounds, rls, rls_pid, soak, serve_rls } = Arguments::parse();
+    let Arguments { suites, rounds, rls, rls_pid, soak, minutes, serve_rls } = Arguments::parse();
     if let Some(address) = serve_rls {
         return rls::serve(address);
     }
-    if let Some(minutes) = soak {
-        return soak::run(minutes);
+    if let Some(module) = soak {
+        return soak::run(module, minutes);
     }
     machine::pin_to(machine::LOAD_CORE);
     for suite in if suites.is_empty() { Suite::value_variants() } else { &suites } {
@@ -104,6 +109,7 @@ fn main() {
             Suite::StormsInEnvoy => overload::run_cases_in_envoy(),
             Suite::Handshakes => handshakes::run(rounds),
             Suite::Plans => plans::run(rounds, rls.zip(rls_pid)),
+            Suite::Regions => regions::run(),
             Suite::Mixed => mixed::run(rounds),
             Suite::Limiter => limiter::run(),
             Suite::Rls => served::run(rounds),

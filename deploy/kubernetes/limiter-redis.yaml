@@ -64,7 +64,7 @@ spec:
             matchLabels: { app.kubernetes.io/name: levee }
       containers:
         - name: levee
-          image: registry.example.com/levee:0.1.0
+          image: registry.example.com/levee:0.2.0
           args:
             - serve
             - --config=/etc/levee/levee.json

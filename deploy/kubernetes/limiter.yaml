@@ -57,7 +57,7 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: levee
-          image: registry.example.com/levee:0.1.0
+          image: registry.example.com/levee:0.2.0
           args:
             - serve
             - --config=/etc/levee/levee.json

@@ -3,6 +3,7 @@
 
 mod burst;
 mod client;
+pub mod company;
 pub mod live;
 mod model;
 mod origin;
@@ -11,6 +12,7 @@ mod relay;
 pub mod storm;
 mod valkey;
 mod websocket;
+mod yaml;
 
 pub use burst::{Burst, allow_open_files};
 pub use client::{Connection, admitted, connect, is_closed_at_accept, send};
@@ -22,3 +24,4 @@ pub use process::{
 pub use relay::Relay;
 pub use valkey::Valkey;
 pub use websocket::{Ending, SocketClient, SocketOrigin};
+pub use yaml::insert_before;

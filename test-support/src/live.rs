@@ -91,7 +91,7 @@ impl Live {
 }
 
 /// Calls each sender at its rate, on a thread of its own, until `meanwhile` returns or panics.
-fn repeat<T>(
+pub(crate) fn repeat<T>(
     senders: impl Iterator<Item = (impl FnMut() + Send, Rate)>,
     meanwhile: impl FnOnce() -> T,
 ) -> T {
@@ -129,7 +129,7 @@ fn scrape(proxy: SocketAddr, number: usize) {
 }
 
 /// Takes the seconds since the run began, and returns a client's requests a second.
-type Rate = fn(u64) -> u32;
+pub(crate) type Rate = fn(u64) -> u32;
 
 fn clients() -> Vec<(Request, Rate)> {
     let get = |path, from: &str, agent| Request::get(path).from(from).header("user-agent", agent);

@@ -28,7 +28,7 @@ impl Origin {
     }
 }
 
-async fn respond(request: Request) -> Response {
+pub(crate) async fn respond(request: Request) -> Response {
     let (head, body) = request.into_parts();
     let body = to_bytes(body, usize::MAX).await.unwrap_or_default();
     let Ok(call) = serde_json::from_slice::<Value>(&body) else {

@@ -57,7 +57,7 @@ impl Origin {
     }
 }
 
-async fn respond(target: Uri, request: HeaderMap) -> (StatusCode, HeaderMap, String) {
+pub(crate) async fn respond(target: Uri, request: HeaderMap) -> (StatusCode, HeaderMap, String) {
     let number = |name| request.get(name)?.to_str().ok()?.parse::<u16>().ok();
     if let Some(milliseconds) = number(DELAY) {
         tokio::time::sleep(Duration::from_millis(milliseconds.into())).await;

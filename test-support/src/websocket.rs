@@ -8,7 +8,7 @@ use std::time::Duration;
 use tungstenite::handshake::server::{Request, Response};
 use tungstenite::protocol::frame::coding::{Data, OpCode};
 use tungstenite::protocol::frame::{Frame, FrameSocket};
-use tungstenite::{Message, WebSocket};
+use tungstenite::{ClientRequestBuilder, Message, WebSocket};
 
 const EXTENSIONS: &str = "sec-websocket-extensions";
 
@@ -92,10 +92,18 @@ pub struct Ending {
 
 impl SocketClient {
     pub fn open(proxy: SocketAddr, target: &str) -> SocketClient {
+        SocketClient::shake_hands(proxy, handshake(proxy, target))
+    }
+
+    pub fn open_with_key(proxy: SocketAddr, target: &str, key: &str) -> SocketClient {
+        SocketClient::shake_hands(proxy, handshake(proxy, target).with_header("x-api-key", key))
+    }
+
+    fn shake_hands(proxy: SocketAddr, handshake: ClientRequestBuilder) -> SocketClient {
         let stream = TcpStream::connect(proxy).unwrap();
         stream.set_nodelay(true).unwrap();
         stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-        SocketClient(tungstenite::client(format!("ws://{proxy}{target}"), stream).unwrap().0)
+        SocketClient(tungstenite::client(handshake, stream).unwrap().0)
     }
 
     /// Sends so many copies of a message in one write.
@@ -126,4 +134,8 @@ impl SocketClient {
             }
         }
     }
+}
+
+fn handshake(proxy: SocketAddr, target: &str) -> ClientRequestBuilder {
+    ClientRequestBuilder::new(format!("ws://{proxy}{target}").parse().unwrap())
 }

@@ -76,7 +76,12 @@ fn embeddings_reserve_no_output_and_counting_tokens_reserves_nothing() {
         let estimate = Headers::post(path).estimate(body);
         assert!(estimate.input > 0 && estimate.output == 0, "{path}");
     }
-    assert_eq!(Headers::post("/v1/messages/count_tokens").estimate(body), Estimate::default());
+    for path in
+        ["/v1/messages/count_tokens", "/models/count-tokens:rawPredict", "/models/m:computeTokens"]
+    {
+        let estimate = Headers::post(path).estimate(body);
+        assert_eq!((estimate.input, estimate.output), (0, 0), "{path}");
+    }
     assert_eq!(Headers::post("/v1/responses?x=/embeddings").estimate(body).output, DEFAULT_OUTPUT);
 }
 

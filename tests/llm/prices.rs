@@ -107,3 +107,10 @@ fn each_measure_reserves_and_settles_in_its_own_units() {
         assert_eq!(measure.settle(&Charge::Nothing, &estimate, &prices()), 0);
     }
 }
+
+#[test]
+fn a_call_that_a_dearer_model_took_part_in_is_priced_as_that_one() {
+    let advised =
+        Usage { model: Some("gpt-x-mini".into()), turn_models: vec!["o1".into()], ..usage(1, 1) };
+    assert_eq!(Measure::Money.settle(&Charge::Reported(advised), &reserved(), &prices()), 70);
+}

@@ -137,6 +137,9 @@ fn anthropic() -> Vec<Sample> {
     let compacted = json!({"usage": {"input_tokens": 20, "output_tokens": 5, "iterations": [
         {"type": "compaction", "input_tokens": 9_000, "output_tokens": 300},
         {"type": "message", "input_tokens": 20, "output_tokens": 5}]}});
+    let advised = json!({"usage": {"input_tokens": 20, "output_tokens": 5, "iterations": [
+        {"type": "advisor_message", "model": "claude-y", "input_tokens": 30, "output_tokens": 70},
+        {"type": "message", "input_tokens": 20, "output_tokens": 5}]}});
     let translated = json!({"model": "claude-x", "usage": {"prompt_tokens": 245, "completion_tokens": 52,
         "cache_read_input_tokens": 200, "cache_creation_input_tokens": 30,
         "prompt_tokens_details": {"cached_tokens": 200}}});
@@ -144,6 +147,12 @@ fn anthropic() -> Vec<Sample> {
         sample("message", JSON, message, anthropic_usage()),
         sample("message stream", EVENTS, events(&anthropic_events()), anthropic_usage()),
         sample("compacted message", JSON, compacted, usage(9_020, 305)),
+        sample(
+            "advised message",
+            JSON,
+            advised,
+            Usage { turn_models: vec!["claude-y".into()], ..usage(50, 75) },
+        ),
         sample("message in OpenAI's form", JSON, translated, anthropic_usage()),
     ]
 }
@@ -164,7 +173,15 @@ fn gemini() -> Vec<Sample> {
     let chunks = gemini_chunks();
     let used = named("gemini-x", Usage { cached_input: 60, ..usage(107, 320) });
     let blocked = json!({"promptFeedback": {"blockReason": "OTHER"}, "usageMetadata": {"promptTokenCount": 9}});
+    let interaction = json!({"model": "gemini-x", "usage": {"total_input_tokens": 100, "total_cached_tokens": 60,
+        "total_tool_use_tokens": 7, "total_output_tokens": 20, "total_thought_tokens": 300, "total_tokens": 427}});
+    let interaction_events = [
+        json!({"event_type": "step.delta", "delta": {"type": "text", "text": TEXT}}),
+        json!({"event_type": "interaction.completed", "interaction": interaction}),
+    ];
     vec![
+        sample("interaction", JSON, interaction, used.clone()),
+        sample("interaction stream", EVENTS, events(&interaction_events), used.clone()),
         sample("content", JSON, format!("{:#}", chunks[1]), used.clone()),
         sample("content stream", EVENTS, events(&chunks), used.clone()),
         sample("content array", JSON, format!("{:#}", json!(chunks)), used),

@@ -33,7 +33,7 @@ pub struct Arguments {
     /// The policy file
     #[arg(long, value_name = "FILE")]
     pub config: PathBuf,
-    /// Where you have pushed the module's image, such as registry.example.com/levee-module:0.1.0
+    /// Where you have pushed the module's image, such as registry.example.com/levee-module:0.2.0
     #[arg(long, value_name = "URL", value_parser = image)]
     image: Image,
     /// Use the native module, which needs Envoy Gateway 1.8 with Envoy 1.40. --image then names its image, or an https:// URL of liblevee.so

@@ -28,7 +28,7 @@ pub fn image(text: &str) -> Result<Image, &'static str> {
     let is_plain = !place.is_empty() && place.bytes().all(|byte| byte.is_ascii_graphic());
     if !is_plain || !["oci", "http", "https", "file"].contains(&scheme) {
         return Err(
-            "expected an image such as registry.example.com/levee-module:0.1.0, or a URL with oci, http, https or file",
+            "expected an image such as registry.example.com/levee-module:0.2.0, or a URL with oci, http, https or file",
         );
     }
     Ok(Image(format!("{scheme}://{place}")))

@@ -17,6 +17,9 @@ use super::file::{Action, Flow, Scenario, Send};
 use crate::input_file::{PolicyFile, load_keys};
 use crate::logs::moment;
 
+/// With `log_refusals`, the whole log would bury the reason for a failure.
+const MAX_LOG_LINES: usize = 10;
+
 /// Holds a request's API key until the step runs. The space keeps it from clashing with a real header.
 pub const KEY_PLACEHOLDER: &str = " key";
 
@@ -155,7 +158,12 @@ fn reasons(
         ));
     }
     harness.advance(std::time::Duration::from_secs(1));
-    lines.extend(harness.logs());
+    let mut logs = harness.logs();
+    let left_out = logs.len().saturating_sub(MAX_LOG_LINES);
+    if left_out > 0 {
+        lines.push(format!("the proxy's log has {left_out} lines before these:"));
+    }
+    lines.extend(logs.drain(left_out..));
     lines
 }
 

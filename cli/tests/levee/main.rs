@@ -10,6 +10,7 @@ mod bodies;
 mod bursts;
 mod certificates;
 mod commands;
+mod company;
 mod conditions;
 mod cost;
 mod dashboard;

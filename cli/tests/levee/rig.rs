@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use levee_host_test::{Request, Response};
+pub use levee_test_support::insert_before;
 use levee_test_support::{
     Envoy, Origin, Process, TOKEN, envoy_program, free_address, send, wait_until,
 };
@@ -174,13 +175,6 @@ impl Authority {
         parameters.subject_alt_names = vec![name];
         (parameters.signed_by(&key, &self.0).unwrap().pem(), key.serialize_pem())
     }
-}
-
-/// Adds `lines` to Envoy's config before the line that starts with `anchor`, at its indentation.
-pub fn insert_before(yaml: &str, anchor: &str, lines: &str) -> String {
-    let at = yaml.find(anchor).unwrap_or_else(|| panic!("no {anchor}"));
-    let line_break = &yaml[yaml[..at].rfind('\n').unwrap()..at];
-    [&yaml[..at], &lines.replace('\n', line_break), line_break, &yaml[at..]].concat()
 }
 
 /// The first line of Levee's entry in `http_filters`.

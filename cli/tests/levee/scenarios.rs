@@ -27,7 +27,7 @@ fn the_example_s_scenarios_pass_and_fit_the_schema() {
             .unwrap();
     }
     assert!(
-        Ran::of(folder.command("test").args(&paths)).succeeded().ends_with("3 passed, 0 failed\n")
+        Ran::of(folder.command("test").args(&paths)).succeeded().ends_with("6 passed, 0 failed\n")
     );
 }
 
@@ -84,4 +84,13 @@ fn a_scenario_that_could_not_fail_or_cannot_run_is_an_error() {
         let (ran, _) = run(steps);
         assert!(ran.status == 2 && ran.out.contains(cause), "{steps}: {}", ran.out);
     }
+}
+
+#[test]
+fn a_failure_shows_only_the_end_of_a_long_log() {
+    let policy = POLICY.replacen('{', r#"{"log_refusals": true, "#, 1);
+    let scenario = r#"{"config": "levee.json", "steps": [{"send": {"rate": 1, "for": "5m"}, "expect": {"refused": 0}}]}"#;
+    let ran = Folder::with(&[("levee.json", &policy), ("s.json", scenario)]).levee("test s.json");
+    assert_eq!(ran.out.matches("left_out").count(), 10, "{}", ran.out);
+    assert!(ran.out.contains("lines before these"), "{}", ran.out);
 }

@@ -52,7 +52,7 @@ impl Calls {
 
 pub fn send(lane: &Arc<Lane>, new: Vec<Call>) {
     let mut calls = locked(&CALLS);
-    // With no config left, Envoy is ending. The worker gives such a call up by itself.
+    // With no config left, Envoy is ending or has dropped the filter. The worker gives such a call up by itself.
     let Some(carrier) = calls.configs.last().cloned() else { return };
     let is_first = calls.waiting.is_empty();
     calls.waiting.extend(new.into_iter().map(|call| (Arc::clone(lane), call)));
@@ -135,6 +135,7 @@ pub fn add_config(config: &Arc<FilterConfig>) {
 
 /// Call this when Envoy begins to destroy a config. It would go on to cancel the config's calls from this
 /// thread, which is safe only if that is the main one. So this has the main thread cancel them first.
+/// If no config is left through which to wake that thread, this waits for the calls to end by themselves.
 pub fn remove_config(main: Option<MainThread>, config: &Arc<FilterConfig>) {
     let mut calls = locked(&CALLS);
     calls.configs.retain(|other| !Arc::ptr_eq(other, config));
@@ -143,7 +144,7 @@ pub fn remove_config(main: Option<MainThread>, config: &Arc<FilterConfig>) {
     carrier.iter().for_each(|carrier| carrier.wake_main_thread());
     if let Some(main) = main {
         cancel_orphans(main);
-    } else if carrier.is_some() {
+    } else {
         let has_calls =
             |calls: &mut Calls| calls.open.iter().any(|call| Arc::ptr_eq(&call.config, config));
         drop(CANCELLED.wait_timeout_while(locked(&CALLS), CANCELLING_TAKES, has_calls));

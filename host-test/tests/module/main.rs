@@ -27,6 +27,7 @@ mod lookups;
 mod matching;
 mod outages;
 mod overage;
+mod pairs;
 mod parts;
 mod pauses;
 mod penalties;

@@ -2,7 +2,6 @@
 //! and one quota covers them all.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use levee_host_test::{Harness, Outage, Request, Response, Setup};
 use rand::seq::IndexedRandom;
@@ -10,7 +9,7 @@ use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 use serde_json::{Value, json};
 
-use crate::ensure;
+use crate::{ensure, millis};
 
 const KEYS: &str = r#"{"keys": [{"key": "0", "account": "0", "tier": "pro"}, {"key": "1", "account": "1", "tier": "free"}]}"#;
 const ROUTES: [&str; 5] = ["adaptive", "fair", "obeying", "distinct", "earning"];
@@ -82,10 +81,6 @@ pub fn simulate(seed: u64) {
     if let Err(fault) = checks.into_iter().collect::<Result<(), String>>() {
         panic!("seed {seed}: {fault}\n{setting:?}");
     }
-}
-
-fn millis(milliseconds: u64) -> Duration {
-    Duration::from_millis(milliseconds)
 }
 
 /// Versions differ in nothing that should matter.

@@ -3,6 +3,7 @@
 //! `make simulate SEEDS=123` replays one seed, and `SEEDS=0..10000` runs many.
 
 mod adaptation;
+mod bodies;
 mod bounds;
 mod callers;
 mod charges;
@@ -14,12 +15,17 @@ mod weather;
 mod world;
 
 use std::ops::Range;
+use std::time::Duration;
 
 fn seeds() -> Range<u64> {
     let text = std::env::var("SEEDS").unwrap_or_else(|_| "0..300".into());
     let number = |text: &str| text.parse::<u64>().expect("SEEDS is a number, or FIRST..END");
     text.split_once("..")
         .map_or_else(|| number(&text)..number(&text) + 1, |(first, end)| number(first)..number(end))
+}
+
+fn millis(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
 }
 
 fn ensure(holds: bool, fault: impl FnOnce() -> String) -> Result<(), String> {
@@ -48,6 +54,11 @@ fn queues_pauses_values_and_reputations_keep_their_bounds() {
 #[test]
 fn synced_limits_keep_their_bound_and_bill_each_request_once() {
     try_seeds(regions::simulate);
+}
+
+#[test]
+fn bodies_cut_anywhere_arrive_whole_and_are_billed_as_served() {
+    try_seeds(bodies::simulate);
 }
 
 fn try_seeds(simulate: fn(u64)) {

@@ -1,15 +1,13 @@
 //! A third world, for `sync_every`: proxies at different distances from the limiter, and one account
 //! whose traffic moves between them, so that their copies go stale.
 
-use std::time::Duration;
-
 use levee_host_test::{Harness, Outage, Request, Setup};
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 use serde_json::json;
 
-use crate::ensure;
+use crate::{ensure, millis};
 
 const KEYS: &str = r#"{"keys": [{"key": "k", "account": "acme", "tier": "pro"}]}"#;
 /// Times are in milliseconds. This is the most that is added to a message's delay at random.
@@ -55,10 +53,6 @@ pub fn simulate(seed: u64) {
     if let Err(fault) = checked {
         panic!("seed {seed}: {fault}\n{setting:?}");
     }
-}
-
-fn millis(milliseconds: u64) -> Duration {
-    Duration::from_millis(milliseconds)
 }
 
 /// Versions differ in nothing that should matter.

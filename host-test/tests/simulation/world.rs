@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use crate::callers::{self, Caller, NEIGHBOURS, NEWCOMERS};
 use crate::limits::{self, Limit, Plan, SHARED_ROUTE, WATCHED_ROUTE};
+use crate::millis;
 use crate::record::{DELAY, Origin, Record, Route, Sent, Setting};
 use crate::weather::{Fault, Trouble, Weather};
 
@@ -68,10 +69,6 @@ fn choose_setting(seed: u64, random: &mut Pcg64Mcg) -> Setting {
         has_flood: random.random_bool(0.02),
         has_leavers: random.random(),
     }
-}
-
-fn millis(milliseconds: u64) -> Duration {
-    Duration::from_millis(milliseconds)
 }
 
 fn path(route: Route) -> String {

@@ -88,11 +88,13 @@ impl Endpoint {
 }
 
 fn operation(method: &[u8], path: &[u8], model: Option<&str>) -> Operation {
-    const FREE: [&str; 7] = [
+    const FREE: [&str; 9] = [
         "/count_tokens",
         "/input_tokens",
         ":countTokens",
+        ":computeTokens",
         "/count-tokens",
+        "/count-tokens:rawPredict",
         "/moderations",
         "/files",
         "/cancel",

@@ -181,7 +181,10 @@ impl Measure {
             Measure::InputTokens => usage.input,
             Measure::OutputTokens => usage.output,
             Measure::Money => {
-                prices.of_call(estimate.model.as_deref(), usage.model.as_deref()).cost(usage)
+                // A client could otherwise reach a dear model at the price of a cheap one.
+                let of_model = |name| prices.of_call(estimate.model.as_deref(), name);
+                let of_turns = usage.turn_models.iter().map(|name| of_model(Some(name)));
+                of_turns.fold(of_model(usage.model.as_deref()), Price::max).cost(usage)
             }
         }
     }

@@ -30,6 +30,8 @@ pub struct Usage {
     pub output: u64,
     /// The model as the response names it.
     pub model: Option<String>,
+    /// The models that Anthropic names for single turns, such as an advisor or a fallback.
+    pub turn_models: Vec<String>,
 }
 
 /// What a call is to be charged for, in place of its reservation.

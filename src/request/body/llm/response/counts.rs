@@ -75,7 +75,7 @@ impl Counts {
             cache_write: larger(Count::IncludedCacheWrite, Count::ExtraCacheWrite),
             // Some servers that follow OpenAI count reasoning only in the total.
             output: self.sum(&[Count::Output, Count::Thoughts]).max(total.saturating_sub(input)),
-            model: None,
+            ..Usage::default()
         }
     }
 }

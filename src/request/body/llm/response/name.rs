@@ -16,7 +16,7 @@ pub enum Name {
     /// Ollama's counts, which are not inside any object.
     BareCount(Count),
     Model,
-    /// The whole response in an event of OpenAI's Responses, and the text in Ollama's `generate`.
+    /// The whole response in an event of OpenAI's Responses or Gemini's Interactions, and the text in Ollama's `generate`.
     Response,
     /// The start of the response in Anthropic's `message_start`, and a piece of it in Ollama's `chat`.
     Message,
@@ -40,10 +40,14 @@ impl Name {
             b"prompt_tokens_details" | b"input_tokens_details" => Name::InputDetails,
             b"iterations" => Name::Iterations,
 
-            b"prompt_tokens" | b"promptTokenCount" => Name::Count(Count::Prompt),
+            b"prompt_tokens" | b"promptTokenCount" | b"total_input_tokens" => {
+                Name::Count(Count::Prompt)
+            }
             b"input_tokens" | b"inputTokens" | b"inputTokenCount" => Name::Count(Count::Input),
-            b"toolUsePromptTokenCount" => Name::Count(Count::ToolInput),
-            b"cached_tokens" | b"cachedContentTokenCount" => Name::Count(Count::IncludedCacheRead),
+            b"toolUsePromptTokenCount" | b"total_tool_use_tokens" => Name::Count(Count::ToolInput),
+            b"cached_tokens" | b"cachedContentTokenCount" | b"total_cached_tokens" => {
+                Name::Count(Count::IncludedCacheRead)
+            }
             b"cache_write_tokens" => Name::Count(Count::IncludedCacheWrite),
             b"cache_read_input_tokens" | b"cacheReadInputTokens" | b"cacheReadInputTokenCount" => {
                 Name::Count(Count::ExtraCacheRead)
@@ -54,14 +58,16 @@ impl Name {
             b"completion_tokens" | b"output_tokens" | b"candidatesTokenCount" => {
                 Name::Count(Count::Output)
             }
-            b"outputTokens" | b"outputTokenCount" => Name::Count(Count::Output),
-            b"thoughtsTokenCount" => Name::Count(Count::Thoughts),
+            b"outputTokens" | b"outputTokenCount" | b"total_output_tokens" => {
+                Name::Count(Count::Output)
+            }
+            b"thoughtsTokenCount" | b"total_thought_tokens" => Name::Count(Count::Thoughts),
             b"total_tokens" | b"totalTokens" | b"totalTokenCount" => Name::Count(Count::Total),
             b"prompt_eval_count" => Name::BareCount(Count::Prompt),
             b"eval_count" => Name::BareCount(Count::Output),
 
             b"model" | b"modelVersion" => Name::Model,
-            b"response" => Name::Response,
+            b"response" | b"interaction" => Name::Response,
             b"message" => Name::Message,
             b"choices" => Name::Choices,
             b"delta" | b"thinking" | b"completion" | b"generation" | b"outputText" => {

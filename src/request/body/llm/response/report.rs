@@ -14,6 +14,9 @@ use crate::request::body::llm::json::{Path, Place, Scanner, Token};
 use crate::request::body::llm::tokens::TextSize;
 use crate::request::body::llm::usage::{ModelName, Usage};
 
+/// A call has one model, and perhaps an advisor and a few fallbacks.
+const MAX_TURN_MODELS: usize = 8;
+
 /// How to make an event look as it would without `include_usage`.
 #[derive(Debug, Default)]
 pub enum Edit {
@@ -51,6 +54,7 @@ pub struct Report {
     is_background: bool,
     model_name: ModelName,
     model: Option<String>,
+    turn_models: Vec<String>,
 }
 
 /// What the current document has held so far. Its counts are believed only once it has ended.
@@ -116,6 +120,12 @@ impl Report {
                     self.model = self.model_name.take();
                 }
             }
+            [Name::Usage, Name::Iterations, _, Name::Model] => {
+                self.model_name.push(piece);
+                if is_last {
+                    self.note_turn_model();
+                }
+            }
             [Name::Repetition | Name::Response | Name::Error, _, ..] => {}
             [Name::Response] | [.., Name::Generated] | [_, .., Name::NestedText] => {
                 self.document.text.add(piece);
@@ -124,6 +134,15 @@ impl Report {
                 self.document.is_finished |= !piece.is_empty();
             }
             _ => {}
+        }
+    }
+
+    fn note_turn_model(&mut self) {
+        if let Some(name) = self.model_name.take()
+            && self.turn_models.len() < MAX_TURN_MODELS
+            && !self.turn_models.contains(&name)
+        {
+            self.turn_models.push(name);
         }
     }
 
@@ -224,6 +243,7 @@ impl Report {
             cache_write: totals.cache_write.max(turns.cache_write),
             output: totals.output.max(turns.output),
             model: self.model.clone(),
+            turn_models: self.turn_models.clone(),
         }
     }
 

@@ -4,6 +4,9 @@
 //! happens. After each it calls [`Worker::poll_action`] until that returns `None`, and sets its timer
 //! by [`Worker::poll_timeout`].
 
+mod clearings;
+mod interface;
+
 use alloc::collections::VecDeque;
 use alloc::sync::Arc;
 use core::hash::BuildHasherDefault;
@@ -11,91 +14,21 @@ use core::hash::BuildHasherDefault;
 use hashbrown::{HashMap, HashSet};
 use rustc_hash::FxHasher;
 
+use self::clearings::{Resets, carry_out_an_unblock};
+pub use self::interface::{Action, Event, Interest, Setup};
 use crate::admission::{FairQueues, Queue};
-use crate::client::{Call, CallError, CallId, CentralClient, SideCall, SideCalls};
+use crate::client::{CallError, CallId, CentralClient, SideCall, SideCalls};
 use crate::config::{self, Config};
 pub use crate::exchange::Step;
 use crate::exchange::{Context, Exchange, HeldBodies, Intake, Sockets};
-use crate::live::{self, Feed};
+use crate::live::Feed;
 use crate::local::{AddressAudit, ConnectionDecision, CounterStore, LocalLimiter};
 use crate::matching::Caller;
 use crate::prelude::*;
 use crate::request::{self, Stream, StreamId};
 use crate::response::{Reply, reserved_headers};
-use crate::telemetry::{Metric, Output, Reporter, Stat, Telemetry};
+use crate::telemetry::{Output, Reporter, Stat, Telemetry};
 use crate::time::{Millis, Timestamp};
-use crate::wire;
-use crate::wire::live::{Effect, Target};
-use crate::wire::report::Reset;
-
-/// Something that has happened to a stream.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Event {
-    /// A connection has been accepted.
-    Connection,
-    RequestHeaders,
-    /// A piece of the request's body, which [`Stream::chunk`] has.
-    RequestBody,
-    /// Only for a request that has trailers.
-    RequestTrailers,
-    /// The host is acting on an [`Action::Wake`].
-    Woken,
-    ResponseHeaders,
-    /// A piece of the response's body.
-    ResponseBody,
-    /// Only for a response that has trailers.
-    ResponseTrailers,
-    /// The stream is over, whether it was answered or its client left.
-    End,
-}
-
-impl Event {
-    /// Whether the worker has no new action or timeout after this event, unless it has read the clock.
-    pub fn may_be_quiet(self) -> bool {
-        matches!(self, Event::RequestBody | Event::ResponseHeaders | Event::ResponseBody)
-    }
-}
-
-/// Something that the host should do.
-#[derive(Clone, Debug)]
-pub enum Action {
-    /// Send [`Event::Woken`] for a stream that waits, as soon as the host can resume or answer it.
-    Wake(StreamId),
-    /// Call the limiter, and pass the result to [`Worker::handle_reply`].
-    Call(Call),
-    /// Log a warning.
-    Log(String),
-    Metric(Metric, u64),
-}
-
-/// What a worker wants of a stream at present. It is for a host that pays for each body that it shows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Interest {
-    /// The request cannot be decided without more of its body.
-    pub awaits_body: bool,
-    /// The bodies of the request and the response are read as they pass, and may be edited.
-    pub watches_bodies: bool,
-    /// Something is held until the response's body has ended.
-    pub holds_permit: bool,
-    /// The stream is a WebSocket, which the worker may want to close at any time.
-    pub watches_socket: bool,
-    /// That socket's messages are counted, so its frames have to be shown in both directions.
-    pub reads_frames: bool,
-}
-
-/// What a worker needs to know of its host.
-pub struct Setup {
-    /// A random number, which tells this worker from all others.
-    pub random: u64,
-    /// The proxy's name on the dashboard. With `None` the worker sends no reports.
-    pub reports_as: Option<String>,
-    /// Whether a worker that reports also fetches live rules, for which a proxy that is not transient
-    /// needs ticks even when idle.
-    pub fetches_rules: bool,
-    /// Whether the host starts and ends proxies as it sees fit, as a serverless one does.
-    pub is_transient: bool,
-    pub now: Timestamp,
-}
 
 pub struct Worker<S: CounterStore> {
     context: Context<S>,
@@ -107,15 +40,14 @@ pub struct Worker<S: CounterStore> {
     /// Whether the next call to the limiter should also carry what could have waited.
     has_just_ticked: bool,
     holds_calls: bool,
-    /// Whether the origin relies on a header that clients must not be able to send.
+    /// The headers that the origin relies on, which clients must not be able to send.
     reserved_headers: Vec<&'static str>,
     /// How often permits are looked at for renewal, if there can be any.
     renewal_interval: Option<Millis>,
     renewed_at: Timestamp,
     /// Whether a policy needs to know when each request's body ends.
     times_origin: bool,
-    /// The resets that the limiter last announced, which have been carried out.
-    resets: Vec<Reset>,
+    resets: Resets,
     /// `None` if the worker fetches no live rules.
     feed: Option<Feed>,
 }
@@ -155,7 +87,7 @@ impl<S: CounterStore> Worker<S> {
             reserved_headers: reserved_headers(&config),
             renewal_interval: renewal_age.map(|age| Millis(age.0 / 4).min(longest_interval)),
             renewed_at: Timestamp::default(),
-            resets: Vec::new(),
+            resets: Resets::default(),
             context: Context {
                 local: LocalLimiter::new(store),
                 client: CentralClient::new(&config, file, setup.random),
@@ -385,7 +317,7 @@ impl<S: CounterStore> Worker<S> {
             Some(SideCall::Report) if reply == Err(CallError::NotUnderstood) => {
                 self.context.telemetry.note_report_not_understood(now);
             }
-            Some(SideCall::Report) => self.carry_out_resets(reply.ok()),
+            Some(SideCall::Report) => self.resets.carry_out(reply.ok(), &mut self.context),
             Some(SideCall::Rules) => {
                 Feed::receive(reply.unwrap_or_default(), self.context.local.store(), now);
                 self.refresh_rules();
@@ -543,18 +475,6 @@ impl<S: CounterStore> Worker<S> {
         }
     }
 
-    /// The response to a report lists the accounts whose usage an operator has cleared lately.
-    fn carry_out_resets(&mut self, response: Option<&[u8]>) {
-        let Some(resets) = response.and_then(wire::decode::<Vec<Reset>>) else { return };
-        let Context { config, local, now, .. } = &mut self.context;
-        for reset in resets.iter().filter(|reset| !self.resets.contains(reset)) {
-            if local.take_on("reset", reset.number, *now) {
-                local.reset(reset.account, config, *now);
-            }
-        }
-        self.resets = resets;
-    }
-
     /// A transient proxy has no tick while it is idle, so a rule may have ended unnoticed.
     fn note_traffic(&mut self) {
         let Some(feed) = &mut self.feed else { return };
@@ -574,7 +494,9 @@ impl<S: CounterStore> Worker<S> {
                 self.actions.push_back(Action::Call(call));
             }
         }
-        self.carry_out_an_unblock();
+        if let Some(feed) = &mut self.feed {
+            carry_out_an_unblock(feed, &mut self.context);
+        }
     }
 
     fn refresh_rules(&mut self) {
@@ -586,26 +508,6 @@ impl<S: CounterStore> Worker<S> {
             client.set_config(&changed);
             telemetry.set_config(&changed);
             *config = changed;
-        }
-    }
-
-    /// One unblock can touch thousands of counters, so a tick carries out only one.
-    fn carry_out_an_unblock(&mut self) {
-        let Context { config, local, now, .. } = &mut self.context;
-        while let Some(rule) = self.feed.as_mut().and_then(Feed::next_unblock) {
-            if !local.take_on("unblock", rule.id.into(), *now) {
-                continue;
-            }
-            match rule.effect {
-                Effect::Unblock(Target::Network(network)) => {
-                    local.unblock_network(network, live::MAX_UNBLOCKED, config, *now);
-                }
-                Effect::Unblock(Target::Account(account)) => {
-                    local.unblock_account(account, config, *now);
-                }
-                _ => {}
-            }
-            return;
         }
     }
 
