@@ -38,6 +38,8 @@ pub struct Assessment {
     /// How long until the request fits the counter. `None` if it fits now.
     pub wait: Option<Millis>,
     pub penalty: PenaltyState,
+    /// Whether the origin has asked for a pause, in which nothing remains.
+    pub is_paused: bool,
     /// Set by [`decide`].
     pub write: Write,
 }
@@ -70,7 +72,7 @@ pub fn decide(counters: &mut [impl AsMut<Assessment>]) -> Outcome {
 
 impl Assessment {
     pub fn new(action: Action, wait: Option<Millis>, penalty: PenaltyState) -> Assessment {
-        Assessment { action, wait, penalty, write: Write::Nothing }
+        Assessment { action, wait, penalty, is_paused: false, write: Write::Nothing }
     }
 
     /// The same during a pause that has this long left. The client has done nothing wrong.
@@ -78,7 +80,7 @@ impl Assessment {
     pub fn paused(self, left: Millis) -> Assessment {
         let penalty =
             if self.penalty == PenaltyState::Liable { PenaltyState::Immune } else { self.penalty };
-        Assessment { wait: self.wait.max(Some(left)), penalty, ..self }
+        Assessment { wait: self.wait.max(Some(left)), penalty, is_paused: true, ..self }
     }
 
     /// Whether the request is over the limit, or its client is blocked.
@@ -99,7 +101,7 @@ impl Assessment {
             action: self.action,
             limit: rule.limit,
             window: rule.window,
-            remaining,
+            remaining: if self.is_paused { 0 } else { remaining },
             reset: self.wait.unwrap_or(reset),
             wait: self.wait,
             delay: Millis::ZERO,

@@ -26,7 +26,7 @@ pub struct Options {
     /// The folder that usage is kept in, `memory` to keep nothing, or a Redis or Valkey that replicas share [default: levee-data, beside the policy file]
     #[arg(long, value_name = "DIR|memory|URL")]
     pub store: Option<String>,
-    /// The most counters that anonymous clients may have in the store. Past it, the least used are evicted
+    /// The most counters that the store keeps in each pool of anonymous clients. Past it, the least used are evicted
     #[arg(long, value_name = "N", default_value_t = Budget::DEFAULT_COUNTERS, value_parser = counter_budget)]
     pub max_anonymous_counters: usize,
     /// Post an event here when an account reaches 80% and 100% of a quota, signed with LEVEE_WEBHOOK_SECRET

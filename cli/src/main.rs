@@ -59,7 +59,7 @@ enum Command {
     /// Show what is left of each limit for an account or an address
     #[command(mut_arg("account", |arg| arg.help("An account's name, or an address")))]
     Usage(admin::About),
-    /// Clear an account's usage, and lift its blocks
+    /// Clear an account's usage, and lift its penalties
     Reset(admin::ResetArguments),
     /// Block or throttle addresses, accounts or kinds of request on every proxy, for a time
     Block(admin::rules::BlockArguments),
@@ -73,7 +73,7 @@ enum Command {
     Audit(admin::audit::Arguments),
     /// Make a named admin token, and its entry for --admin-tokens
     Token(admin::token::Arguments),
-    /// Copy usage from one store to another
+    /// Copy counters, billing history, live rules and the audit log from one store to another
     Copy(store::Arguments),
     /// Write the module, a proxy's config, a table of limits, a month's usage or a JSON Schema
     Export(export::Arguments),

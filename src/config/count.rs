@@ -91,7 +91,9 @@ pub fn count(policy: &Object, rule: Option<Rule>, cost: Option<&Cost>) -> Option
             "cannot work on a queue, which has to pace a request before its answer is known",
         );
     } else if algorithm == Some(Algorithm::Concurrency) {
-        node.reject("cannot work with \"concurrency\", which frees a slot whatever the answer is");
+        node.reject(
+            "cannot work with \"concurrency\", which frees a permit whatever the answer is",
+        );
     } else if cost.is_some_and(|cost| cost.response_header.is_some()) {
         node.reject("cannot work with \"response_header\", as both say what an answer costs");
     } else if cost.is_some_and(|cost| cost.llm().is_some()) {

@@ -104,7 +104,12 @@ pub fn suggestion(given: &str, valid: &[&str]) -> String {
     match valid.iter().filter_map(|name| Some((distance(name)?, name))).min() {
         Some((_, name)) => format!("did you mean \"{name}\"?"),
         None if valid.len() > 32 => "none is like it".into(),
-        None => format!("expected one of: {}", valid.join(", ")),
+        None => {
+            let is_first = |(at, name): &(usize, &&str)| !valid[..*at].contains(name);
+            let names: Vec<&str> =
+                valid.iter().enumerate().filter(is_first).map(|(_, name)| *name).collect();
+            format!("expected one of: {}", names.join(", "))
+        }
     }
 }
 

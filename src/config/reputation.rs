@@ -34,10 +34,9 @@ pub fn read(fields: &Object, policy: &Policy) -> Option<Option<Reputation>> {
     let memory =
         own.optional("memory", DEFAULT_MEMORY, |node| duration::span(node, duration::MAX_WINDOW))?;
     if memory < rule.window.length().times(2) {
-        return own
-            .get("memory")
-            .unwrap_or(node)
-            .fault("needs a \"memory\" of at least two windows to learn over");
+        return own.get("memory").unwrap_or(node).fault(format_args!(
+            "needs a \"memory\" of at least two windows to learn over, and has {memory}"
+        ));
     }
     let identity = policy.identity_for("reputation");
     Some(Some(Reputation { max_limit: max_limit?, multiple: multiple?, memory, identity }))

@@ -125,7 +125,7 @@ fn overage(node: Node, denomination: Denomination) -> Option<Units> {
 fn ttl(node: Node) -> Option<Window> {
     match duration::span(node, duration::MAX_WINDOW)? {
         ttl if ttl < Millis::SECOND => {
-            node.fault("must be at least 1s, to leave time for renewing a slot")
+            node.fault("must be at least 1s, to leave time for renewing a permit")
         }
         ttl => Window::every(ttl),
     }

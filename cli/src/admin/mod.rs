@@ -75,7 +75,7 @@ pub fn reset(ResetArguments { about, policy, reason }: &ResetArguments) -> Resul
         let kept = lookup.not_reset.iter().map(|policy| {
             format!("{policy} was not reset in full, as not all of its counters can be found.\n")
         });
-        let cleared = policy.as_deref().unwrap_or("what is counted by account");
+        let cleared = policy.as_deref().unwrap_or("the account's usage and penalties");
         format!(
             "Cleared {cleared}. Proxies follow within seconds.\n{}\n{}",
             kept.collect::<String>(),

@@ -46,7 +46,7 @@ pub struct BlockArguments {
     /// How long the rule lasts, up to 90d [default: 1h]
     #[arg(long = "for", value_name = "TIME")]
     lasts: Option<String>,
-    /// Throttle each address to this rate, such as 30/1m, instead of blocking it
+    /// Throttle each address or account to this rate, such as 30/1m, instead of blocking it
     #[arg(long, value_name = "N/TIME")]
     limit: Option<String>,
     /// Add the rule even if it covers a trusted proxy or nearly everyone

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use levee::request::address::Prefixes;
 use levee::request::key::Part;
 use levee::{Config, Policy, Rule, Units};
 use serde_json::{Value, json};
@@ -15,8 +16,6 @@ use crate::report::Reason;
 use crate::terminal::counted;
 
 const OUTLIERS_SHOWN: usize = 5;
-const FLOOD: &str = "flood";
-const NETWORK: &str = "network";
 /// The addresses in a network share its limit, so that limit leaves room for this many addresses at
 /// their own.
 const BUSY_ADDRESSES_IN_A_NETWORK: Units = 4;
@@ -32,7 +31,7 @@ pub enum Author {
 /// kept only if the log has no ordinary client to measure.
 pub fn new_policies(routes: Vec<String>) -> Value {
     let mut policies = vec![
-        json!({"name": FLOOD, "limit": 100, "window": "10s"}),
+        json!({"name": "flood", "limit": 100, "window": "10s"}),
         json!({"name": "sustained", "limit": 1_000, "window": "10m"}),
     ];
     let mut names = HashSet::new();
@@ -45,7 +44,7 @@ pub fn new_policies(routes: Vec<String>) -> Value {
         }
         policies.push(json!({"name": name, "route": route, "methods": ["POST"], "limit": 10, "window": "10m"}));
     }
-    policies.push(json!({"name": NETWORK, "ipv4_prefix": 24, "ipv6_prefix": 48, "limit": 400, "window": "10s"}));
+    policies.push(json!({"name": "network", "ipv4_prefix": 24, "ipv6_prefix": 48, "limit": 400, "window": "10s"}));
     policies.into()
 }
 
@@ -115,18 +114,30 @@ impl Tuner<'_> {
         self.author == Author::Tune && policy.routes.iter().any(|route| !is_login(&route.text))
     }
 
-    /// Returns the lowest limit that a policy may get, and the reason. `tuned` has the policies before
-    /// it.
+    /// Returns the lowest limit that a policy may get, and the reason. `tuned` has the policies before it.
     fn floor(&self, policy: &Policy, tuned: &[Value]) -> (Units, String) {
-        let flood = tuned.iter().find(|entry| entry["name"] == FLOOD);
-        match flood.and_then(|entry| entry["limit"].as_u64()) {
-            Some(limit) if self.author == Author::Tune && policy.name == NETWORK => (
+        let window = |policy: &Policy| policy.rule().map(|rule| rule.window);
+        let is_same_by_address = |other: &&Policy| {
+            counts_networks(policy)
+                && other.key.parts == [Part::Ip]
+                && !counts_networks(other)
+                && other.routes == policy.routes
+                && window(other) == window(policy)
+        };
+        let per_address = self.draft.policies.iter().filter(is_same_by_address).find_map(|other| {
+            let entry = tuned.iter().find(|entry| entry["name"] == other.name)?;
+            Some((&other.name, entry["limit"].as_u64()?))
+        });
+        match per_address {
+            Some((name, limit)) => (
                 limit.saturating_mul(BUSY_ADDRESSES_IN_A_NETWORK),
                 format!(
-                    "{BUSY_ADDRESSES_IN_A_NETWORK} times that of {FLOOD}, since neighbours share it"
+                    "{BUSY_ADDRESSES_IN_A_NETWORK} times that of {name}, since neighbours share it"
                 ),
             ),
-            _ => (policy.cost.all().max().unwrap_or(1), "the cost of the dearest request".into()),
+            None => {
+                (policy.cost.all().max().unwrap_or(1), "the cost of the dearest request".into())
+            }
         }
     }
 
@@ -146,11 +157,10 @@ impl Tuner<'_> {
             limit if limit < floor => (floor, floor_basis),
             limit => (limit, format!("{} times a peak of {peak}, rounded up", self.headroom)),
         };
-        let is_network = self.author == Author::Tune && policy.name == NETWORK;
-        let noun = if is_network { "ordinary network" } else { "ordinary client" };
+        let noun = if counts_networks(policy) { "ordinary network" } else { "ordinary client" };
         let (median, most) = (ordinary[ordinary.len() / 2].units, ordinary[0].units);
         let text = format!(
-            "{}: {limit} per {window}, which is {basis}. Of {}, half peak at {median} or less, and the busiest at {most}.",
+            "{}: {limit} per {window}, which is {basis}. Among {}, the median peak is {median} and the highest {most}.",
             policy.name,
             counted(ordinary.len() as u64, noun)
         );
@@ -208,4 +218,8 @@ impl Tuner<'_> {
             shown.join(", ")
         ))
     }
+}
+
+fn counts_networks(policy: &Policy) -> bool {
+    policy.key.parts == [Part::Ip] && policy.key.prefixes.ipv4 < Prefixes::default().ipv4
 }

@@ -43,6 +43,7 @@ function forgedDashboard(limit) {
     has_same_file: false,
     table_percent: 3,
     problems: [MARKUP],
+    adaptive: [{ policy: MARKUP, limit: 9, is_overloaded: true }],
   };
   const overview = {
     ...real.overview,

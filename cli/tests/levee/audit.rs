@@ -79,7 +79,7 @@ fn a_reset_is_listed_with_its_time_name_and_reason_and_survives_a_kill() {
     let page = audited.page("");
     let at = page["entries"][0]["at"].as_i64().unwrap();
     assert!((before..=after).contains(&at));
-    let details = "cleared its usage and blocks; it had used 3 of quota";
+    let details = "cleared its usage and penalties; it had used 3 of quota";
     let entry = json!({"at": at, "by": "olga", "action": "reset", "target": "ann", "details": details, "reason": "a refund & more"});
     assert_eq!(page, json!({"total": 1, "entries": [entry]}));
     let time = jiff::Timestamp::from_second(at / 1_000).unwrap();

@@ -170,6 +170,16 @@ fn with_a_config_it_keeps_the_policies_and_the_options_move_the_numbers() {
 }
 
 #[test]
+fn a_network_in_the_user_s_file_gets_room_for_several_addresses() {
+    let policy = r#"{"policies": [{"name": "one", "limit": 7, "window": "1m"},
+        {"name": "many", "ipv4_prefix": 24, "limit": 7, "window": "1m"}]}"#;
+    let folder = Folder::with(&[("levee.json", policy), ("log", &Day::generate(3, false).log)]);
+    let tuned: Value =
+        serde_json::from_str(&folder.levee("tune --config levee.json log").succeeded()).unwrap();
+    assert!(limits(&tuned)[1].1 >= 4 * limits(&tuned)[0].1, "{tuned}");
+}
+
+#[test]
 fn a_log_that_cannot_be_trusted_is_called_so() {
     let log: String = (0..200)
         .map(|n| format!("{{\"time\": {}, \"ip\": \"10.0.0.{}\"}}\n", 1_798_761_600 + n, n % 2))

@@ -1,7 +1,8 @@
 //! Carries the lanes' calls to the limiter, on Envoy's main thread.
 //!
-//! A call belongs to one of Envoy's configs, and ends with it. New calls go through the newest config,
-//! which is here called the carrier, so a file that has been replaced can still hand over its usage.
+//! A call belongs to one of Envoy's configs, its carrier, and ends with it. That is the lane's own config,
+//! which Envoy keeps for as long as a request waits there. Once that is gone the newest config carries
+//! the lane's calls, so a file that has been replaced can still hand over its usage.
 
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
@@ -22,7 +23,7 @@ static CALLS: Mutex<Calls> =
 static CANCELLED: Condvar = Condvar::new();
 
 struct Calls {
-    /// Those that Envoy has not begun to destroy. The last is the carrier.
+    /// Those that Envoy has not begun to destroy. The last is the newest.
     configs: Vec<Arc<FilterConfig>>,
     waiting: Vec<(Arc<Lane>, Call)>,
     open: Vec<OpenCall>,
@@ -45,6 +46,19 @@ impl Calls {
         self.configs.iter().any(|live| Arc::ptr_eq(live, config))
     }
 
+    fn carrier_of<'a>(&'a self, lane: &'a Lane) -> Option<&'a Arc<FilterConfig>> {
+        Some(lane.file().envoy()).filter(|own| self.is_live(own)).or(self.configs.last())
+    }
+
+    fn take_waiting_for(&mut self, carrier: &Arc<FilterConfig>) -> Vec<(Arc<Lane>, Call)> {
+        let (carried, others) =
+            std::mem::take(&mut self.waiting).into_iter().partition(|(lane, _)| {
+                self.carrier_of(lane).is_some_and(|own| Arc::ptr_eq(own, carrier))
+            });
+        self.waiting = others;
+        carried
+    }
+
     fn position(&self, config: &Arc<FilterConfig>, number: u64) -> Option<usize> {
         self.open.iter().position(|call| call.number == number && Arc::ptr_eq(&call.config, config))
     }
@@ -53,8 +67,8 @@ impl Calls {
 pub fn send(lane: &Arc<Lane>, new: Vec<Call>) {
     let mut calls = locked(&CALLS);
     // With no config left, Envoy is ending or has dropped the filter. The worker gives such a call up by itself.
-    let Some(carrier) = calls.configs.last().cloned() else { return };
-    let is_first = calls.waiting.is_empty();
+    let Some(carrier) = calls.carrier_of(lane).cloned() else { return };
+    let is_first = !calls.waiting.iter().any(|(other, _)| Arc::ptr_eq(other, lane));
     calls.waiting.extend(new.into_iter().map(|call| (Arc::clone(lane), call)));
     drop(calls);
     if is_first {
@@ -65,13 +79,8 @@ pub fn send(lane: &Arc<Lane>, new: Vec<Call>) {
 /// Call this when `config` has woken the main thread.
 pub fn start_waiting(main: MainThread, config: &Arc<FilterConfig>) {
     cancel_orphans(main);
-    let mut calls = locked(&CALLS);
-    if !calls.configs.last().is_some_and(|carrier| Arc::ptr_eq(carrier, config)) {
-        return;
-    }
-    let waiting = std::mem::take(&mut calls.waiting);
-    drop(calls);
-    for (lane, call) in waiting {
+    let carried = locked(&CALLS).take_waiting_for(config);
+    for (lane, call) in carried {
         let format = &lane.file().call_format;
         match config.start_call(main, format.cluster(), &format.headers(call.path), &call) {
             Ok(number) => locked(&CALLS).open.push(OpenCall {
@@ -139,9 +148,9 @@ pub fn add_config(config: &Arc<FilterConfig>) {
 pub fn remove_config(main: Option<MainThread>, config: &Arc<FilterConfig>) {
     let mut calls = locked(&CALLS);
     calls.configs.retain(|other| !Arc::ptr_eq(other, config));
-    let carrier = calls.configs.last().cloned();
+    let newest = calls.configs.last().cloned();
     drop(calls);
-    carrier.iter().for_each(|carrier| carrier.wake_main_thread());
+    newest.iter().for_each(|newest| newest.wake_main_thread());
     if let Some(main) = main {
         cancel_orphans(main);
     } else {

@@ -32,6 +32,7 @@ pub struct File {
     pub memory: Memory,
     pub call_format: CallFormat,
     pub metrics: Metrics<ConfigMetrics>,
+    envoy: Arc<FilterConfig>,
     text: Vec<u8>,
     reports_as: Option<String>,
     panics: Option<(ConfigMetrics, usize)>,
@@ -113,9 +114,14 @@ impl File {
             reports_as: (is_called && !config.central.speaks_rls)
                 .then(|| host_name().trim().into()),
             panics: host.define(MetricKind::Counter, "levee.panics").map(|id| (host, id)),
+            envoy: Arc::clone(envoy),
             text,
             config,
         }
+    }
+
+    pub fn envoy(&self) -> &Arc<FilterConfig> {
+        &self.envoy
     }
 
     pub fn new_worker(&self) -> Option<Worker<NativeTable>> {

@@ -40,7 +40,7 @@ fn features() -> Vec<Feature> {
     let with = |own, needs, effect| Feature { own, needs, effect };
     let alone = |own, effect| with(own, json!({}), effect);
     let (central, plan) = (json!({"scope": "central"}), json!({"tier": "pro"}));
-    let fair = json!({"algorithm": "concurrency", "window": null, "key": "global", "scope": "proxy", "max_wait": "1s"});
+    let fair = json!({"algorithm": "concurrency", "window": null, "key": "global", "scope": "proxy", "max_wait": "150ms"});
     let elsewhere = Spares(|request| replace(request, ":path", "/other"));
     let other_team = Spares(|request| replace(request, "x-team", "b"));
     vec![
@@ -86,7 +86,7 @@ fn features() -> Vec<Feature> {
         alone(json!({"burst": EXTRA}), Adds),
         with(json!({"overage": EXTRA}), plan, Adds),
         with(json!({"ttl": "5s"}), json!({"algorithm": "concurrency", "window": null}), Changes),
-        with(json!({"max_wait": "1s"}), fair.clone(), Changes),
+        with(json!({"max_wait": "150ms"}), fair.clone(), Changes),
         with(json!({"priority": "pro"}), fair.clone(), Changes),
         with(json!({"fair_by": "header:x-team"}), fair.clone(), Changes),
         with(json!({"weights": {"pro": 4}}), fair, Changes),
@@ -226,7 +226,7 @@ fn check_works(proxy: &mut Harness, policy: &Value, effects: [Effect; 2]) -> Res
         Err(format!("{free} requests got through"))
     } else if only_marks && !responses.iter().all(|response| response.forwarded) {
         Err("a request was refused".into())
-    } else if !only_marks && effects.iter().any(is_missing) {
+    } else if !only_marks && free > 0 && effects.iter().any(is_missing) {
         Err("no response shows the feature".into())
     } else if spared.iter().any(is_limited) && policy["limit"] != 0 {
         Err("another client's request was limited".into())

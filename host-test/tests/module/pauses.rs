@@ -18,6 +18,7 @@ fn pause_after(proxy: &mut Harness, request: Request) -> Option<u64> {
     let next = proxy.send(Request::get("/"));
     let pause = next.number("retry-after");
     assert_eq!(next.status, if pause.is_some() { 429 } else { 200 });
+    assert_eq!(next.number("x-ratelimit-remaining") == Some(0), pause.is_some());
     proxy.advance(seconds(pause.unwrap_or(0)));
     assert!(proxy.send(Request::get("/")).forwarded);
     pause

@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use levee::Policy;
 use levee::account::AccountId;
 use levee::request::address;
 use levee::request::key::{self, address_label};
@@ -50,7 +51,7 @@ pub struct Lookup {
 
 /// An error is a status and its reason. That never quotes `name`, which may be a key typed by mistake.
 impl Service {
-    /// Clears an account's usage and blocks, under one policy or under all, and adds that to the audit log.
+    /// Clears an account's usage and penalties, under one policy or under all, and adds that to the audit log.
     pub(super) async fn reset(
         &self,
         operator: &Operator,
@@ -98,7 +99,7 @@ impl Service {
         }
         let target =
             if name.starts_with(HASHED) { self.account_name(account) } else { name.into() };
-        let details = cleared(&before, only);
+        let details = cleared(&before, query.rules.written_policies(), only);
         self.record_change(
             operator,
             Change { action: "reset".into(), target: target.clone(), details, reason },
@@ -240,17 +241,20 @@ fn narrow_to(query: &mut UsageQuery, name: &str) -> Result<(), (u16, String)> {
 }
 
 /// Says what a reset cleared, from the account's statement before it.
-fn cleared(before: &Statement, only: Option<&str>) -> String {
+fn cleared(before: &Statement, policies: &[Policy], only: Option<&str>) -> String {
     let used: Vec<String> = (before.limits.iter())
         .filter(|line| only.is_none_or(|name| name == line.policy))
+        .filter(|line| {
+            policies.iter().any(|policy| policy.name == line.policy && policy.counts_accounts())
+        })
         .filter_map(|line| {
             Some(format!("{} of {}", line.used.filter(|used| !used.is_zero())?, line.policy))
         })
         .collect();
     let scope = only.map(|name| format!(" under {name}")).unwrap_or_default();
     if used.is_empty() {
-        format!("cleared its usage and blocks{scope}")
+        format!("cleared its usage and penalties{scope}")
     } else {
-        format!("cleared its usage and blocks{scope}; it had used {}", used.join(", "))
+        format!("cleared its usage and penalties{scope}; it had used {}", used.join(", "))
     }
 }
