@@ -201,7 +201,7 @@ fn read(file: &Object, lacks: &str, check_zone: ZoneCheck) -> Option<Config> {
 
     let mut policies = policies?;
     let counts_tokens_by_key = plans.as_ref().is_some_and(|plans| plans.identity.is_none())
-        && policies.iter().any(|policy| policy.needs_caller && policy.llm().is_some());
+        && policies.iter().any(|policy| policy.needs_caller && policy.cost.llm().is_some());
     if counts_tokens_by_key && file.get("api_key").is_none() {
         file.get("policies")?.note(
             "read API keys only from x-api-key, but OpenAI's SDKs send a bearer token; \

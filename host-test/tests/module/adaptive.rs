@@ -141,6 +141,27 @@ fn clients_that_leave_at_once_and_a_broken_route_shed_nobody() {
 }
 
 #[test]
+fn a_route_that_is_slow_or_fails_slowly_sheds_nobody_on_an_origin_with_room() {
+    let slow = Request::get("/report").takes(seconds(2));
+    let broken = Request::get("/broken").takes(seconds(1)).origin_status(502);
+    let long_poll = Request::get("/poll").takes(seconds(30));
+    for noise in [slow, broken, long_poll] {
+        let mut proxy = Setup::new(policy(ADAPTIVE)).workers(2).start().unwrap();
+        let quick = Request::get("/").takes(millis(10));
+        let mut tickets = Vec::new();
+        for nth in 0..3_000 {
+            proxy.advance(millis(10));
+            tickets.push(proxy.begin(&quick));
+            if nth >= 1_000 && nth % 2 == 0 {
+                tickets.push(proxy.begin(&noise));
+            }
+        }
+        let shed = tickets.into_iter().filter(|ticket| !proxy.finish(*ticket).forwarded).count();
+        assert_eq!(shed, 0, "{}", noise.path);
+    }
+}
+
+#[test]
 fn each_key_has_a_limit_of_its_own() {
     let mut proxy =
         Harness::new(policy(&format!(r#"{ADAPTIVE}, "key": "header:host", "limit": 2"#)));

@@ -20,6 +20,9 @@ use crate::time::{Millis, Timestamp};
 /// [`SMALLEST_HEALTHY_LIMIT`]. So ordinary bursts never wait.
 const HEADROOM: f32 = 4.0;
 const SMALLEST_HEALTHY_LIMIT: f32 = 32.0;
+/// An origin that has slowed under more traffic is likely to be overloaded. Its first raise is just
+/// enough to tell, because all that is added may join its queue.
+const CAREFUL_RAISE: f32 = 1.6;
 /// With two, one slow request cannot hold up all others.
 const SMALLEST_LIMIT: f32 = 2.0;
 /// An overloaded origin gets this many times the requests that it needs, so that it never runs dry.
@@ -69,6 +72,8 @@ pub struct AdaptiveLimit {
     reference: Option<Round>,
     /// The round that showed overload, until a lower limit has proved it right.
     suspect: Option<Round>,
+    /// The round that showed overload, for as long as that lasts.
+    first_overloaded: Round,
     observed: Observations,
     round_started_at: u64,
     /// Whether requests that were admitted under a higher limit are still in flight.
@@ -210,6 +215,21 @@ impl AdaptiveLimit {
         round.fails_more_than(self.usual_failure_share)
     }
 
+    /// Whether some requests hang or take long, while the origin serves the others as quickly as ever.
+    /// Those others have met no queue, so the fault is one route's and not the load's.
+    fn is_held_up_by_a_few(&self, round: Round) -> bool {
+        let is_quick = round.throughput > 0.0 && round.served_time < 2.0 * self.baseline;
+        let has_slow_failures = self.has_unusual_failures(round) && !round.is_rejecting;
+        let is_baseline_sure = self.usual_in_flight > 0.0;
+        let has_stragglers = round.latency > 4.0 * self.baseline * self.spread();
+        is_quick && is_baseline_sure && (has_slow_failures || has_stragglers)
+    }
+
+    /// Whether the round had requests that were far slower than any that the origin usually gets.
+    fn has_new_slow_requests(&self, round: Round) -> bool {
+        round.slow_time() > 8.0 * self.baseline * self.usual_spread.max(1.0)
+    }
+
     fn follow_healthy(&mut self, round: Round, is_enforced: bool) {
         if self.baseline == 0.0 {
             if round.mostly_fails() && round.in_flight > SMALLEST_HEALTHY_LIMIT / 2.0 {
@@ -221,7 +241,11 @@ impl AdaptiveLimit {
         }
         // Failures that come with no more load than usual have another cause, such as a broken route.
         let is_busier = round.in_flight > 1.25 * self.usual_in_flight + SMALLEST_LIMIT;
-        if is_busier && self.has_unusual_failures(round) {
+        if self.is_held_up_by_a_few(round) && self.was_saturated {
+            self.limit = self.limit.max(2.0 * round.in_flight);
+            return;
+        }
+        if is_busier && self.has_unusual_failures(round) && !self.is_held_up_by_a_few(round) {
             return self.enter_overload(round, is_enforced);
         }
         if self.was_saturated {
@@ -233,6 +257,11 @@ impl AdaptiveLimit {
         };
         if self.reference.take_if(is_no_slower).is_some() {
             self.baseline = round.latency;
+        }
+        // A queue evens the times out, so times that have grown more unequal show new slow routes instead.
+        if round.spread > 2.0 * self.usual_spread.max(1.0) {
+            self.baseline = toward(self.baseline, round.latency, 0.3);
+            self.usual_spread = toward(self.usual_spread, round.spread, 0.2);
         }
         if round.throughput > 0.0 && (round.latency < TOLERANCE * self.baseline || !is_busier) {
             // A queue that grows slowly must not be learnt, so a rise needs the usual load.
@@ -252,10 +281,15 @@ impl AdaptiveLimit {
     fn raise(&mut self, round: Round, is_enforced: bool) {
         let is_recent = |best: &Round| round.ended_at.abs_diff(best.ended_at) < COMPARABLE_FOR.0;
         let is_slow = round.latency > TOLERANCE * self.baseline;
-        match self.reference.filter(is_recent) {
+        let recent = self.reference.filter(is_recent);
+        match recent {
             Some(best) if round.in_flight > TOLERANCE * best.in_flight => {
                 let margin = if self.usual_in_flight == 0.0 { 0.7 } else { 0.9 };
-                if is_slow && round.power() <= margin * best.power() {
+                // More calls to a slow route raise the mean latency too, but only a queue makes them slower.
+                let is_another_mix = self.has_new_slow_requests(best)
+                    && round.throughput > 0.0
+                    && round.slow_time() < 1.25 * best.slow_time();
+                if is_slow && round.power() <= margin * best.power() && !is_another_mix {
                     return self.enter_overload(round, is_enforced);
                 }
                 if round.power() > TOLERANCE * best.power() {
@@ -264,7 +298,16 @@ impl AdaptiveLimit {
             }
             _ => self.reference = Some(round),
         }
-        let factor = if is_slow || self.usual_in_flight == 0.0 { 2.0 } else { HEADROOM };
+        let has_more_traffic = round.throughput * self.baseline > self.usual_in_flight;
+        let factor = if self.usual_in_flight == 0.0 {
+            2.0
+        } else if !is_slow {
+            HEADROOM
+        } else if has_more_traffic && recent.is_none() {
+            CAREFUL_RAISE
+        } else {
+            2.0
+        };
         self.limit = self.limit.max(factor * round.in_flight);
     }
 
@@ -273,7 +316,7 @@ impl AdaptiveLimit {
         (self.phase, self.last_full_at) = (Phase::Overloaded, now.0);
         (self.capacity, self.reference, self.suspect) =
             (round.throughput, Some(round), Some(round));
-        self.next_probe_at = self.probe_after(now);
+        (self.first_overloaded, self.next_probe_at) = (round, self.probe_after(now));
         if self.has_unusual_failures(round) {
             self.back_off(round);
         } else if self.usual_in_flight == 0.0 && is_enforced {
@@ -292,6 +335,11 @@ impl AdaptiveLimit {
         if round.throughput == 0.0 && round.is_rejecting {
             return true;
         }
+        let is_route_broken = self.is_held_up_by_a_few(round) && self.has_unusual_failures(round);
+        if is_route_broken || self.is_route_slow(round) {
+            self.limit = self.first_overloaded.in_flight;
+            return true;
+        }
         // While most requests fail, the origin may still be working off its queue.
         let is_telling = |first: &mut Round| {
             round.in_flight < 0.6 * first.in_flight
@@ -308,6 +356,17 @@ impl AdaptiveLimit {
             self.limit = first.in_flight;
         }
         is_no_better
+    }
+
+    /// Whether a new slow route is as slow at half the load, while quick requests have met no queue at either.
+    /// The mean cannot show that, because fair queuing favours quick requests as the limit falls.
+    fn is_route_slow(&self, round: Round) -> bool {
+        let first = self.first_overloaded;
+        self.has_new_slow_requests(round)
+            && round.spread > 3.0 * self.spread()
+            && first.spread > 1.0
+            && round.in_flight < 0.6 * first.in_flight
+            && round.slow_time() > 0.5 * first.slow_time()
     }
 
     fn leave_overload(&mut self) {

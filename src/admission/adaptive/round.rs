@@ -10,6 +10,8 @@ use crate::time::{Millis, Timestamp};
 const HANDOVER: f32 = 1.5;
 /// The share of failures, above the usual one, that shows overload.
 const FAILURE_MARGIN: f32 = 0.1;
+/// An origin that has no room says so at once. An error that took this long counts as a timeout.
+const SLOW_REJECTION: Millis = Millis(500);
 
 /// How an origin has dealt with one request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +60,8 @@ pub(super) struct Round {
     /// that have yet to end, so an origin that stalls shows at once.
     pub latency: f32,
     pub responses: f32,
+    /// The mean milliseconds of the requests that were served, or 0 if there were none.
+    pub served_time: f32,
     /// How unequal the responses' times were. It is 1 for times that are as random as the gaps between arrivals.
     pub spread: f32,
     pub failure_share: f32,
@@ -81,8 +85,8 @@ impl Observations {
         }
         let count = match result {
             OriginResult::Served => &mut self.served,
-            OriginResult::TimedOut => &mut self.timed_out,
-            OriginResult::Rejected => &mut self.rejected,
+            OriginResult::Rejected if took < SLOW_REJECTION => &mut self.rejected,
+            OriginResult::Rejected | OriginResult::TimedOut => &mut self.timed_out,
         };
         *count = count.saturating_add(1);
     }
@@ -127,6 +131,7 @@ impl Observations {
             throughput: self.served as f32 / length.0.max(1) as f32,
             latency: self.busy as f32 / done.max(1.0) + HANDOVER,
             responses: self.responses(),
+            served_time: self.durations / self.served.max(1) as f32,
             spread: self.squares * self.served as f32
                 / (2.0 * self.durations * self.durations).max(1.0),
             failure_share: failures / self.responses().max(1.0),
@@ -141,6 +146,12 @@ impl Round {
     /// The throughput for the latency. It is highest at the load that just keeps the origin busy.
     pub fn power(&self) -> f32 {
         self.in_flight / (self.latency * self.latency)
+    }
+
+    /// The milliseconds that a served request took, with each weighted by its own time. Unlike the mean,
+    /// this follows the slow requests, however many quick ones are mixed with them.
+    pub fn slow_time(&self) -> f32 {
+        2.0 * self.spread * self.served_time
     }
 
     /// Whether failures were more frequent than `usual`, by more than chance would explain.
