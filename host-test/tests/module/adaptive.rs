@@ -157,7 +157,7 @@ fn a_route_that_is_slow_or_fails_slowly_sheds_nobody_on_an_origin_with_room() {
             }
         }
         let shed = tickets.into_iter().filter(|ticket| !proxy.finish(*ticket).forwarded).count();
-        assert_eq!(shed, 0, "{}", noise.path);
+        assert_eq!(shed, 0, "{:?}", noise.headers);
     }
 }
 
