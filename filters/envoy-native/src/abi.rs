@@ -330,8 +330,11 @@ pub struct FilterConfig {
 }
 
 impl FilterConfig {
+    /// Envoy can call back into the module inside `act`, so a thread may come here while it holds the lock.
+    /// It must not then wait behind a thread that is clearing the config, so that config counts as gone.
     fn with<T>(&self, act: impl FnOnce(Ptr) -> T) -> T {
-        act(self.config.read().unwrap_or_else(PoisonError::into_inner).0)
+        let config = self.config.try_read();
+        act(config.as_ref().map_or(null_mut(), |config| config.0))
     }
 
     fn clear(&self) {
