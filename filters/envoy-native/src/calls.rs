@@ -15,7 +15,7 @@ use crate::abi::{FilterConfig, MainThread};
 use crate::lane::Lane;
 use crate::locked;
 
-/// How long a worker that destroys a config waits for the main thread to cancel that config's calls.
+/// The time that the main thread gets to end a destroyed config's calls, on top of their own timeouts.
 const CANCELLING_TAKES: Duration = Duration::from_secs(2);
 
 static CALLS: Mutex<Calls> =
@@ -37,6 +37,7 @@ struct OpenCall {
     lane: Option<Arc<Lane>>,
     id: CallId,
     sent_at: Instant,
+    timeout: Duration,
     head: ResponseHead,
     body: Vec<u8>,
 }
@@ -89,6 +90,7 @@ pub fn start_waiting(main: MainThread, config: &Arc<FilterConfig>) {
                 lane: Some(lane),
                 id: call.id,
                 sent_at: Instant::now(),
+                timeout: Duration::from_millis(call.timeout.0),
                 head: ResponseHead::default(),
                 body: Vec::new(),
             }),
@@ -154,9 +156,12 @@ pub fn remove_config(main: Option<MainThread>, config: &Arc<FilterConfig>) {
     if let Some(main) = main {
         cancel_orphans(main);
     } else {
-        let has_calls =
-            |calls: &mut Calls| calls.open.iter().any(|call| Arc::ptr_eq(&call.config, config));
-        drop(CANCELLED.wait_timeout_while(locked(&CALLS), CANCELLING_TAKES, has_calls));
+        let is_own = |call: &&OpenCall| Arc::ptr_eq(&call.config, config);
+        let calls = locked(&CALLS);
+        let longest = calls.open.iter().filter(is_own).map(|call| call.timeout).max();
+        let patience = longest.unwrap_or_default() + CANCELLING_TAKES;
+        let has_calls = |calls: &mut Calls| calls.open.iter().any(|call| is_own(&call));
+        drop(CANCELLED.wait_timeout_while(calls, patience, has_calls));
     }
 }
 

@@ -29,7 +29,7 @@ export function fleetCard({ proxies, limiters }) {
     ["Last heard", "word"],
     ["Policy file", "word"],
     ["Table used", "number"],
-    ["Adaptive limit", "word"],
+    ["Adaptive limit", "text"],
     ["Problems", "text"],
   ];
   const rows = growingTable("members", members, undefined, columns, (member) => ({
