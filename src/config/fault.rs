@@ -105,9 +105,12 @@ pub fn suggestion(given: &str, valid: &[&str]) -> String {
         Some((_, name)) => format!("did you mean \"{name}\"?"),
         None if valid.len() > 32 => "none is like it".into(),
         None => {
-            let is_first = |(at, name): &(usize, &&str)| !valid[..*at].contains(name);
-            let names: Vec<&str> =
-                valid.iter().enumerate().filter(is_first).map(|(_, name)| *name).collect();
+            let mut names = Vec::new();
+            for name in valid {
+                if !names.contains(name) {
+                    names.push(*name);
+                }
+            }
             format!("expected one of: {}", names.join(", "))
         }
     }
