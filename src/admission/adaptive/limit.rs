@@ -410,13 +410,14 @@ impl AdaptiveLimit {
         self.limit = self.limit_for_capacity().min(growth * self.limit);
     }
 
-    /// For a round with failures. If half the load has not made them rarer, they have another cause.
+    /// For a round with failures. If half the load has made them no rarer and the origin no quicker, they have another cause.
     /// That cannot be told while most requests fail, since the origin may still be working off its queue.
     fn back_off(&mut self, round: Round) {
         match self.reference.filter(|first| self.has_unusual_failures(*first)) {
             Some(first) if round.in_flight < 0.5 * first.in_flight => {
                 self.reference = Some(round);
-                let is_no_better = round.failure_share > 0.7 * first.failure_share;
+                let is_no_better = round.failure_share > 0.7 * first.failure_share
+                    && round.latency > 0.5 * first.latency;
                 if is_no_better && !round.mostly_fails() {
                     self.usual_failure_share = round.failure_share;
                     self.baseline = self.baseline.max(round.latency.min(first.latency));

@@ -53,8 +53,10 @@ impl Company {
         let replicas = [(); 2].map(|()| free_address());
         let limiters = replicas.map(|address| {
             let (admin, store) = (free_address(), valkey.url());
+            // Strangers fill the store up to its budget, so a soak has to reach that early to see a leak.
             let arguments = format!(
-                "serve --config levee.json --keys keys.json --store {store} --listen {address} --admin {admin}"
+                "serve --config levee.json --keys keys.json --store {store} --listen {address} --admin {admin} \
+                 --max-anonymous-counters 10000"
             );
             Limiter { process: commands.serve(&arguments), admin, arguments }
         });
