@@ -20,9 +20,10 @@ const POLICIES = 14;
 const headers = { authorization: `Bearer ${token}` };
 const real = await (await fetch(`${url}api/dashboard`, { headers })).json();
 let turn = 0;
+let isStill = false;
 
 function forgedDashboard(limit) {
-  turn++;
+  if (!isStill) turn++;
   const first = turn % 2 ? NAMES : NAMES.toReversed();
   const others = Array.from({ length: CLIENTS - NAMES.length }, (_, index) => `192.0.2.${index}`);
   const row = (name) => ({
@@ -87,9 +88,13 @@ await check(async () => {
   await refreshed();
   assert.equal(await page.evaluate(() => `${getSelection()}`), selected);
 
-  // A click that spans a refresh lands on the row where it began.
+  // A click that spans a refresh lands on the row where it began. Until it begins, the rows must not
+  // move from under the pointer.
+  isStill = true;
+  await refreshed();
   await page.hover("#clients [data-key^='Acme, Inc.'] .link");
   await page.mouse.down();
+  isStill = false;
   await page.waitForResponse((response) => response.url().includes("api/dashboard"));
   await new Promise((resolve) => setTimeout(resolve, 500));
   await page.mouse.up();

@@ -85,7 +85,7 @@ fn replay_and_tune_go_by_conditions_and_leave_out_those_that_the_log_cannot_test
     assert_eq!(summary["policies"]["country"]["lacks"], "the header cf-ipcountry");
 
     let tuned = folder.levee("tune --config levee.json --report page.html access.log");
-    assert!(tuned.err.contains("Of 30 ordinary clients"), "{}", tuned.err);
+    assert!(tuned.err.contains("Among 30 ordinary clients"), "{}", tuned.err);
     let proposal = tuned.succeeded();
     assert!(proposal.contains("s3cret") && proposal.contains("*bot*"));
     assert!(!std::fs::read_to_string(folder.path("page.html")).unwrap().contains("s3cret"));

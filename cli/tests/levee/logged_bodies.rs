@@ -76,7 +76,7 @@ fn a_policy_is_left_out_unless_the_log_has_bodies_of_its_own_requests() {
         tuned.contains("user is kept as it is, because the log lacks the bodies of its requests")
     );
     // A denial that depends on the body hides no client from the other policies.
-    assert!(tuned.contains("Of 3 ordinary clients"), "{tuned}");
+    assert!(tuned.contains("Among 3 ordinary clients"), "{tuned}");
 }
 
 #[test]
