@@ -30,8 +30,9 @@ fn an_idle_limiter_follows_a_failover_before_any_request_needs_it() {
     let replicas =
         Replicas::start(1, &format!("--store redis+sentinel://{}/main", sentinel.address));
     primary.kill();
+    // Sentinel closes the replica's connections as it promotes it.
     wait_until("the replica is promoted", || {
-        replica.ask::<String>("INFO replication").contains("role:master")
+        replica.try_ask::<String>("INFO replication").is_ok_and(|info| info.contains("role:master"))
     });
     replica.ask::<()>("CONFIG RESETSTAT");
     wait_until("the limiter writes to it, and is healthy", || {
