@@ -158,7 +158,11 @@ fn run_envoy(
         if should_stop() {
             return Ok(());
         }
-        envoy.ensure_running()?;
+        // An old Envoy rejects the config before the native module can say what it needs.
+        envoy.ensure_running().context(match build {
+            Build::Native => "cannot start with --native, which needs Envoy 1.40 or later",
+            Build::Wasm => "cannot start",
+        })?;
         std::thread::sleep(BRIEFLY);
     }
     let scheme = if renewal.is_some() { "https" } else { "http" };
