@@ -56,7 +56,8 @@ async fn call(proxy: SocketAddr, path: &str) -> HeaderMap {
         .header("content-type", "application/grpc")
         .header("te", "trailers");
     let (response, mut upload) = client.send_request(request.body(()).unwrap(), false).unwrap();
-    upload.send_data(EMPTY_MESSAGE, true).unwrap();
+    // A refusal can close the stream before the message has been sent, and its response still arrives.
+    let _ = upload.send_data(EMPTY_MESSAGE, true);
     let (head, mut body) = response.await.unwrap().into_parts();
     while let Some(message) = body.data().await {
         message.unwrap();
