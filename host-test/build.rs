@@ -25,6 +25,13 @@ fn variable(name: &str) -> PathBuf {
 
 fn main() {
     println!("cargo::rerun-if-env-changed=LEVEE_WASM_TOOLCHAIN");
+    // Clippy runs nothing, so it is spared minutes of compiling. Any file will do for `include_bytes`.
+    if cfg!(clippy) {
+        let stand_in = variable("CARGO_MANIFEST_PATH");
+        return ["LEVEE_MODULE", "LEVEE_NATIVE_MODULE"]
+            .iter()
+            .for_each(|result| println!("cargo::rustc-env={result}={}", stand_in.display()));
+    }
     let wasm = Module::wasm();
     if !printed_path(&wasm.rustc, "target-libdir").is_dir() {
         return println!(
@@ -98,8 +105,6 @@ impl Module {
             .current_dir(if is_checkout { core } else { join_archives(&core, source, &out) })
             .env("CARGO_ENCODED_RUSTFLAGS", flags(&self.rustc).join("\x1f"))
             .env("RUSTC", &self.rustc)
-            // Clippy's wrapper does not suit this build.
-            .env_remove("RUSTC_WORKSPACE_WRAPPER")
             .status();
         assert!(status.is_ok_and(|status| status.success()), "building {package} failed");
         println!(
