@@ -76,13 +76,15 @@ impl Tuner<'_> {
             .collect();
         let is_all_in_shadow = file["mode"] == "shadow";
         let mut outcome = Outcome { reasons: Vec::new(), withdrawn: Vec::new() };
-        let mut entries = Vec::new();
+        let all_peaks = std::mem::take(peaks);
+        let is_suspect = |peak: &&Peak| suspects.contains(&peak.client);
+        let (left_out, ordinary): (Vec<Vec<&Peak>>, Vec<Vec<&Peak>>) =
+            all_peaks.iter().map(|clients| clients.iter().partition(is_suspect)).unzip();
+        let (mut entries, mut kept) = (Vec::new(), HashSet::new());
         let drafts = policy_json::policies(file).iter().cloned().zip(&self.draft.policies);
-        for ((mut entry, policy), clients) in drafts.zip(std::mem::take(peaks)) {
-            let (left_out, ordinary): (Vec<&Peak>, Vec<&Peak>) =
-                clients.iter().partition(|peak| suspects.contains(&peak.client));
-            let floor = self.floor(policy, &entries);
-            let mut reason = match self.measured(policy, &ordinary, floor) {
+        for (index, (mut entry, policy)) in drafts.enumerate() {
+            let floor = self.floor(policy, &ordinary);
+            let mut reason = match self.measured(policy, &ordinary[index], floor) {
                 Some((limit, reason)) => {
                     entry["limit"] = limit.into();
                     if !is_all_in_shadow {
@@ -97,13 +99,17 @@ impl Tuner<'_> {
                     ));
                     continue;
                 }
-                None => self.unmeasured(policy, &clients),
+                None => self.unmeasured(policy, &all_peaks[index]),
             };
-            reason.cautions.extend(self.left_out(&left_out));
+            reason.cautions.extend(self.left_out(&left_out[index]));
             outcome.reasons.push(reason);
             entries.push(entry);
-            peaks.push(clients);
+            kept.insert(index);
         }
+        let numbered = all_peaks.into_iter().enumerate();
+        peaks.extend(
+            numbered.filter_map(|(index, clients)| kept.contains(&index).then_some(clients)),
+        );
         file["policies"] = entries.into();
         outcome
     }
@@ -114,19 +120,23 @@ impl Tuner<'_> {
         self.author == Author::Tune && policy.routes.iter().any(|route| !is_login(&route.text))
     }
 
-    /// Returns the lowest limit that a policy may get, and the reason. `tuned` has the policies before it.
-    fn floor(&self, policy: &Policy, tuned: &[Value]) -> (Units, String) {
+    /// Returns the lowest limit that a policy may get, and the reason. `ordinary` has each policy's peaks.
+    fn floor(&self, policy: &Policy, ordinary: &[Vec<&Peak>]) -> (Units, String) {
         let window = |policy: &Policy| policy.rule().map(|rule| rule.window);
-        let is_same_by_address = |other: &&Policy| {
+        let is_same_by_address = |(other, _): &(&Policy, _)| {
             counts_networks(policy)
                 && other.key.parts == [Part::Ip]
                 && !counts_networks(other)
                 && other.routes == policy.routes
                 && window(other) == window(policy)
         };
-        let per_address = self.draft.policies.iter().filter(is_same_by_address).find_map(|other| {
-            let entry = tuned.iter().find(|entry| entry["name"] == other.name)?;
-            Some((&other.name, entry["limit"].as_u64()?))
+        let others = self.draft.policies.iter().zip(ordinary);
+        let per_address = others.filter(is_same_by_address).find_map(|(other, peaks)| {
+            match self.measured(other, peaks, self.floor(other, ordinary)) {
+                Some((limit, _)) => Some((&other.name, limit)),
+                None if self.is_a_guess(other) => None,
+                None => Some((&other.name, other.rule()?.limit)),
+            }
         });
         match per_address {
             Some((name, limit)) => (

@@ -171,12 +171,17 @@ fn with_a_config_it_keeps_the_policies_and_the_options_move_the_numbers() {
 
 #[test]
 fn a_network_in_the_user_s_file_gets_room_for_several_addresses() {
-    let policy = r#"{"policies": [{"name": "one", "limit": 7, "window": "1m"},
-        {"name": "many", "ipv4_prefix": 24, "limit": 7, "window": "1m"}]}"#;
-    let folder = Folder::with(&[("levee.json", policy), ("log", &Day::generate(3, false).log)]);
-    let tuned: Value =
-        serde_json::from_str(&folder.levee("tune --config levee.json log").succeeded()).unwrap();
-    assert!(limits(&tuned)[1].1 >= 4 * limits(&tuned)[0].1, "{tuned}");
+    let one = json!({"name": "one", "limit": 7, "window": "1m"});
+    let many = json!({"name": "many", "ipv4_prefix": 24, "limit": 7, "window": "1m"});
+    let log = Day::generate(3, false).log;
+    for (policies, address, network) in [([&one, &many], 0, 1), ([&many, &one], 1, 0)] {
+        let file = json!({"policies": policies}).to_string();
+        let folder = Folder::with(&[("levee.json", &file), ("log", &log)]);
+        let tuned: Value =
+            serde_json::from_str(&folder.levee("tune --config levee.json log").succeeded())
+                .unwrap();
+        assert!(limits(&tuned)[network].1 >= 4 * limits(&tuned)[address].1, "{tuned}");
+    }
 }
 
 #[test]
