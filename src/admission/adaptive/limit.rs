@@ -70,10 +70,10 @@ pub struct AdaptiveLimit {
     rejects_at: Option<f32>,
     /// The round that later ones are compared with, to see what a change of the limit has done.
     reference: Option<Round>,
-    /// The round that showed overload, until a lower limit has proved it right.
-    suspect: Option<Round>,
     /// The round that showed overload, for as long as that lasts.
     first_overloaded: Round,
+    /// Whether a lower limit has yet to prove that round right.
+    is_overload_in_doubt: bool,
     observed: Observations,
     round_started_at: u64,
     /// Whether requests that were admitted under a higher limit are still in flight.
@@ -241,11 +241,12 @@ impl AdaptiveLimit {
         }
         // Failures that come with no more load than usual have another cause, such as a broken route.
         let is_busier = round.in_flight > 1.25 * self.usual_in_flight + SMALLEST_LIMIT;
-        if self.is_held_up_by_a_few(round) && self.was_saturated {
-            self.limit = self.limit.max(2.0 * round.in_flight);
-            return;
-        }
-        if is_busier && self.has_unusual_failures(round) && !self.is_held_up_by_a_few(round) {
+        if self.is_held_up_by_a_few(round) {
+            if self.was_saturated {
+                self.limit = self.limit.max(2.0 * round.in_flight);
+                return;
+            }
+        } else if is_busier && self.has_unusual_failures(round) {
             return self.enter_overload(round, is_enforced);
         }
         if self.was_saturated {
@@ -314,9 +315,9 @@ impl AdaptiveLimit {
     fn enter_overload(&mut self, round: Round, is_enforced: bool) {
         let now = Timestamp(round.ended_at);
         (self.phase, self.last_full_at) = (Phase::Overloaded, now.0);
-        (self.capacity, self.reference, self.suspect) =
-            (round.throughput, Some(round), Some(round));
-        (self.first_overloaded, self.next_probe_at) = (round, self.probe_after(now));
+        (self.capacity, self.reference) = (round.throughput, Some(round));
+        (self.first_overloaded, self.is_overload_in_doubt) = (round, true);
+        self.next_probe_at = self.probe_after(now);
         if self.has_unusual_failures(round) {
             self.back_off(round);
         } else if self.usual_in_flight == 0.0 && is_enforced {
@@ -341,12 +342,14 @@ impl AdaptiveLimit {
             return true;
         }
         // While most requests fail, the origin may still be working off its queue.
-        let is_telling = |first: &mut Round| {
-            round.in_flight < 0.6 * first.in_flight
-                && round.throughput > 0.0
-                && !round.mostly_fails()
-        };
-        let Some(first) = self.suspect.take_if(is_telling) else { return false };
+        let first = self.first_overloaded;
+        let is_telling = round.in_flight < 0.6 * first.in_flight
+            && round.throughput > 0.0
+            && !round.mostly_fails();
+        if !(is_telling && self.is_overload_in_doubt) {
+            return false;
+        }
+        self.is_overload_in_doubt = false;
         let is_no_better = round.latency > 0.75 * first.latency
             && round.failure_share >= 0.6 * first.failure_share;
         if is_no_better {
