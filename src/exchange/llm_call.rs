@@ -4,7 +4,7 @@ use super::reservations::Reservations;
 use crate::config::LlmCost;
 use crate::prelude::*;
 use crate::request::body::llm::{
-    Charge, Forward, Prices, RequestReader, RequestRewriter, ResponseReader, UsageChunk,
+    Api, Charge, Forward, Prices, RequestReader, RequestRewriter, ResponseReader, UsageChunk,
     readable_encodings,
 };
 use crate::request::{self, Stream};
@@ -31,7 +31,11 @@ impl LlmCall {
     pub fn start(stream: &impl Stream, asks_for_usage: bool) -> LlmCall {
         let (request, content_length) = (RequestReader::new(stream), request::body_length(stream));
         let encodings: Vec<&[u8]> = stream.headers("accept-encoding").collect();
+        // AWS's signature may cover that header.
+        let is_signed = request.endpoint().api() == Api::Bedrock
+            && stream.header("authorization").starts_with(b"AWS4-");
         if let Some(readable) = readable_encodings(&String::from_utf8_lossy(&encodings.join(&b',')))
+            && !is_signed
         {
             stream.set_request_header("accept-encoding", &readable);
         }

@@ -57,6 +57,18 @@ fn the_default_is_reserved_where_the_origin_may_find_no_maximum() {
 }
 
 #[test]
+fn only_the_maximum_that_ollama_obeys_lowers_its_reservation() {
+    for (body, output) in [
+        (r#"{"options":{"num_predict":20}}"#, 20),
+        (r#"{"max_tokens":20}"#, DEFAULT_OUTPUT),
+        (r#"{"num_predict":20}"#, DEFAULT_OUTPUT),
+        (r#"{"options":{"max_tokens":20,"num_predict":null}}"#, DEFAULT_OUTPUT),
+    ] {
+        assert_eq!(Headers::post("/api/chat").estimate(body).output, output, "{body}");
+    }
+}
+
+#[test]
 fn repeated_keys_take_the_costliest_reading() {
     assert_eq!(estimate(r#"{"max_tokens":900,"max_tokens":1,"n":1,"n":3}"#).output, 2_700);
     assert_eq!(estimate(r#"{"max_tokens":1,"Max_Tokens":9000}"#).output, 9_000);
@@ -109,6 +121,7 @@ fn a_picture_is_not_counted_by_its_length() {
         with_part(json!({"image": {"format": "png", "source": {"bytes": data}}})),
         json!({"contents": [{"parts": [{"inlineData": {"data": data, "mimeType": "image/png"}}]}]}),
         json!({"messages": [{"images": [data]}]}),
+        json!({"inputImage": data}),
     ] {
         let input = estimate(&body).input;
         assert!((1_600..1_700).contains(&input), "{input} for {:.90}", body.to_string());

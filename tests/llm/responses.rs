@@ -170,6 +170,17 @@ fn ollama_without_a_prompt_count_is_charged_the_estimated_input() {
 }
 
 #[test]
+fn loading_a_model_in_ollama_costs_nothing() {
+    for (reason, is_free) in
+        [("load", true), ("unload", true), ("unloaded", false), ("stop", false)]
+    {
+        let body = format!(r#"{{"response":"","done":true,"done_reason":"{reason}"}}"#);
+        let (charge, _) = read_all(reader(JSON, ""), &cut(body.as_bytes(), &[2]));
+        assert_eq!(charge == Charge::Nothing, is_free, "{reason}");
+    }
+}
+
+#[test]
 fn reasoning_that_only_the_total_includes_is_output() {
     let body = r#"{"usage":{"prompt_tokens":10,"completion_tokens":5,"total_tokens":115}}"#;
     assert_eq!(charge(JSON, body), Charge::Reported(usage(10, 105)));

@@ -183,6 +183,20 @@ fn the_origin_is_offered_only_encodings_that_can_be_read() {
 }
 
 #[test]
+fn only_a_call_to_bedrock_keeps_the_encodings_that_aws_s_signature_covers() {
+    for (path, offered) in [("/model/m/invoke", "br, gzip"), ("/v1/responses", "gzip")] {
+        let request = Request::post(path, "{}")
+            .header("accept-encoding", "br, gzip")
+            .header("authorization", "AWS4-HMAC-SHA256 SignedHeaders=accept-encoding;host");
+        let received = Harness::new(policy(BUDGET)).send(request).received.unwrap();
+        assert!(
+            received.headers.contains(&("accept-encoding".into(), offered.as_bytes().into())),
+            "{path}"
+        );
+    }
+}
+
+#[test]
 fn a_refusal_tells_slow_down_from_out_of_budget() {
     for (window, code) in [("1d", "insufficient_quota"), ("30s", "rate_limit_exceeded")] {
         let mut proxy = Harness::new(policy(&BUDGET.replace("1d", window)));

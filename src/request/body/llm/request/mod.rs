@@ -117,7 +117,7 @@ impl RequestReader {
             return Estimate { input, model, ..Estimate::default() };
         }
         let is_complete = self.body.format == Format::Json { is_complete: true };
-        let maximum = self.body.output.maximum(default_output, is_complete);
+        let maximum = self.body.output.maximum(self.endpoint.api(), default_output, is_complete);
         let output = maximum.unwrap_or(default_output).saturating_mul(self.body.output.answers());
         Estimate { input, output, model, output_is_default: maximum.is_none(), is_free }
     }

@@ -6,8 +6,10 @@ pub enum Name {
     Other,
     Model,
     Prompt,
-    /// An object that holds the maximum, in Gemini, Bedrock and Ollama.
+    /// An object that holds the maximum, in Gemini and Bedrock.
     Settings,
+    /// The same in Ollama.
+    Options,
     /// The most tokens in one answer. The number tells the APIs' different fields apart.
     Maximum(u8),
     /// A maximum in another letter case, which servers written in Go obey and others ignore.
@@ -48,12 +50,11 @@ impl Name {
     pub fn of(key: &[u8]) -> Name {
         match key {
             b"prompt" => Name::Prompt,
-            b"generationConfig" | b"generation_config" | b"inferenceConfig" | b"options" => {
-                Name::Settings
-            }
+            b"generationConfig" | b"generation_config" | b"inferenceConfig" => Name::Settings,
             b"textGenerationConfig" => Name::Settings,
+            b"options" => Name::Options,
             b"n" | b"best_of" | b"candidateCount" | b"candidate_count" => Name::Answers,
-            b"image_url" => Name::Image,
+            b"image_url" | b"inputImage" => Name::Image,
             b"images" => Name::Images,
             b"input_audio" | b"audio" | b"audio_url" | b"video" | b"video_url" => Name::LongMedia,
             b"document" => Name::LongMedia,

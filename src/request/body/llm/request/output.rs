@@ -4,8 +4,8 @@ use core::mem;
 
 use super::name::Name;
 use crate::prelude::*;
-use crate::request::body::llm::decimal;
 use crate::request::body::llm::json::{MAX_NAME_BYTES, Token};
+use crate::request::body::llm::{Api, decimal};
 
 #[derive(Debug, Default)]
 pub struct Output {
@@ -16,6 +16,8 @@ pub struct Output {
     /// Whether the origin might find no maximum, although the request has one.
     may_be_unlimited: bool,
     has_settings: bool,
+    /// Ollama's own API obeys `options.num_predict`, and ignores every other maximum.
+    has_ollama_maximum: bool,
     choices: u64,
     /// OpenAI's Completions takes a list of prompts, and answers each.
     prompts: u64,
@@ -26,7 +28,7 @@ pub struct Output {
 impl Output {
     pub fn read(&mut self, token: Token, path: &[Name]) {
         match (token, path) {
-            (Token::Key { .. }, [Name::Settings]) => {
+            (Token::Key { .. }, [Name::Settings | Name::Options]) => {
                 // A second object may replace the first, with its maximum.
                 self.may_be_unlimited |= mem::replace(&mut self.has_settings, true);
             }
@@ -36,8 +38,15 @@ impl Output {
             (
                 _,
                 [name @ (Name::Maximum(_) | Name::DoubtfulMaximum | Name::Answers)]
-                | [Name::Settings, name @ (Name::Maximum(_) | Name::DoubtfulMaximum | Name::Answers)],
-            ) => self.read_value(token, *name),
+                | [
+                    Name::Settings | Name::Options,
+                    name @ (Name::Maximum(_) | Name::DoubtfulMaximum | Name::Answers),
+                ],
+            ) => {
+                self.has_ollama_maximum |= matches!(token, Token::Word(word) if word != b"null")
+                    && path == [Name::Options, Name::of(b"num_predict")];
+                self.read_value(token, *name);
+            }
             _ => {}
         }
     }
@@ -75,8 +84,9 @@ impl Output {
     }
 
     /// The most tokens in one answer, or `None` if `default` is to be reserved.
-    pub fn maximum(&self, default: u64, has_read_all: bool) -> Option<u64> {
+    pub fn maximum(&self, api: Api, default: u64, has_read_all: bool) -> Option<u64> {
         let is_certain = has_read_all
+            && (api != Api::Ollama || self.has_ollama_maximum)
             && !self.may_be_unlimited
             && self.fields_set != 0
             && self.fields_set & self.fields_null == 0;

@@ -154,7 +154,8 @@ impl ResponseReader {
     /// in the background keeps at least its reservation.
     pub fn charge(&self, estimate: &Estimate) -> Charge {
         let report = &self.report;
-        if estimate.is_free || (!self.is_success && !report.has_counts()) {
+        let has_done_no_work = !self.is_success || report.has_run_no_model();
+        if estimate.is_free || (has_done_no_work && !report.has_counts()) {
             return Charge::Nothing;
         }
         let usage = report.usage();
@@ -163,7 +164,7 @@ impl ResponseReader {
             return Charge::Reported(usage);
         }
 
-        // Ollama leaves out the input's count when all of the prompt was in its cache.
+        // Older releases of Ollama leave out the input's count when all of the prompt was cached.
         let input = if usage.input > 0 { usage.input } else { estimate.input };
         let output = if has_final_output {
             usage.output

@@ -29,6 +29,8 @@ pub enum Name {
     Repetition,
     FinishReason,
     Done,
+    /// Why Ollama has ended its response.
+    DoneReason,
     Background,
     Error,
 }
@@ -82,6 +84,7 @@ impl Name {
                 Name::FinishReason
             }
             b"done" => Name::Done,
+            b"done_reason" => Name::DoneReason,
             b"background" => Name::Background,
             b"error" => Name::Error,
             _ => Name::Other,

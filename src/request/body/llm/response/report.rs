@@ -16,6 +16,8 @@ use crate::request::body::llm::usage::{ModelName, Usage};
 
 /// A call has one model, and perhaps an advisor and a few fallbacks.
 const MAX_TURN_MODELS: usize = 8;
+/// Enough to tell `unload` from any longer word.
+const MAX_REASON_BYTES: usize = 7;
 
 /// How to make an event look as it would without `include_usage`.
 #[derive(Debug, Default)]
@@ -52,6 +54,8 @@ pub struct Report {
     text_tokens: u64,
     counted_text_tokens: u64,
     is_background: bool,
+    /// The start of Ollama's `done_reason`.
+    done_reason: Vec<u8>,
     model_name: ModelName,
     model: Option<String>,
     turn_models: Vec<String>,
@@ -129,6 +133,10 @@ impl Report {
             [Name::Repetition | Name::Response | Name::Error, _, ..] => {}
             [Name::Response] | [.., Name::Generated] | [_, .., Name::NestedText] => {
                 self.document.text.add(piece);
+            }
+            [Name::DoneReason] => {
+                self.done_reason
+                    .extend(piece.iter().take(MAX_REASON_BYTES - self.done_reason.len()));
             }
             [Name::FinishReason] | [_, _, Name::FinishReason] => {
                 self.document.is_finished |= !piece.is_empty();
@@ -222,6 +230,11 @@ impl Report {
 
     pub fn has_counts(&self) -> bool {
         !self.counts.is_empty()
+    }
+
+    /// Whether Ollama has merely loaded or unloaded a model, as it does for an empty prompt.
+    pub fn has_run_no_model(&self) -> bool {
+        matches!(self.done_reason.as_slice(), b"load" | b"unload")
     }
 
     pub fn has_final_output(&self) -> bool {
