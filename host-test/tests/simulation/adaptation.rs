@@ -2,6 +2,7 @@
 //! and one quota covers them all.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::UNIX_EPOCH;
 
 use levee_host_test::{Harness, Outage, Request, Response, Setup};
 use rand::seq::IndexedRandom;
@@ -76,6 +77,7 @@ pub fn simulate(seed: u64) {
             check_pauses(&setting, &sent),
             check_values(&setting, &sent),
             check_reputation(&setting, &sent),
+            check_headroom_is_earned(&setting, &mut fleet),
         ]);
     }
     if let Err(fault) = checks.into_iter().collect::<Result<(), String>>() {
@@ -182,9 +184,13 @@ fn check_permits_are_free(setting: &Setting, fleet: &mut Harness) -> Result<(), 
     // After a step back of the clock, a dead worker's permits lapse a `ttl` after they are next seen.
     fleet.send(&request);
     fleet.advance(millis(6_000));
+    // Clients that leave before their responses give their permits back at once.
+    for _ in 0..setting.limit {
+        fleet.send(request.clone().leaves_after(millis(2 * SETTLING)));
+    }
     let tickets: Vec<_> = (0..setting.limit + 2).map(|_| fleet.begin(&request)).collect();
     let free = tickets.into_iter().filter(|ticket| fleet.finish(*ticket).forwarded).count() as u64;
-    fleet.advance(millis(20_000));
+    fleet.advance(millis(2_000));
     ensure(free == setting.limit, || format!("{free} permits are free in the end"))
 }
 
@@ -287,5 +293,19 @@ fn check_reputation(setting: &Setting, all: &[Sent]) -> Result<(), String> {
         let admitted = requests.iter().filter(|sent| sent.response.forwarded).count() as u64;
         let most = if counter[0] == 0 { setting.limit } else { 2 * setting.limit };
         ensure(admitted <= most, || format!("{counter:?} admitted {admitted}"))
+    })
+}
+
+/// A client that has used its limit in each window, and never passed it, gets `max_limit` and no more.
+fn check_headroom_is_earned(setting: &Setting, fleet: &mut Harness) -> Result<(), String> {
+    let request = Request::get("/earning").key("0");
+    let mut admitted_in_next_window = |requests: u64| {
+        let now = fleet.now().duration_since(UNIX_EPOCH).unwrap().as_millis() as u64;
+        fleet.advance(millis(WINDOW - now % WINDOW));
+        fleet.admitted(requests as usize, &request) as u64
+    };
+    let admitted = [1, 1, 1, 1, 4].map(|times| admitted_in_next_window(times * setting.limit));
+    ensure(admitted == [1, 1, 1, 1, 2].map(|times| times * setting.limit), || {
+        format!("a steady client got {admitted:?}")
     })
 }

@@ -17,6 +17,8 @@ const KEYS: &str = r#"{"keys": [{"key": "k", "account": "acme", "tier": "pro"}],
 /// The policies that bill the account, each on a route of its own name.
 const BILLED: [&str; 4] = ["events", "points", "tokens", "messages"];
 const ATTACKER: &str = "203.0.113.9";
+/// Its block ends a second after it has reached every worker.
+const SUSPECT: &str = "203.0.113.10";
 /// How long a live rule may take to reach every worker.
 const RULE_DELAY: Duration = Duration::from_secs(5);
 
@@ -54,7 +56,7 @@ pub fn simulate(seed: u64) {
         workers: random.random_range(1..3),
         holds_headers: random.random(),
         logins: random.random_range(1..5),
-        limit: *[30, 200, 5_000].choose(&mut random).unwrap(),
+        limit: *[12, 30, 200, 5_000].choose(&mut random).unwrap(),
         is_stormy: seed.is_multiple_of(3),
     };
     let setup = Setup::new(file(&setting, 0)).keys(KEYS).seed(seed).live_rules();
@@ -97,8 +99,7 @@ fn overage(setting: &Setting) -> u64 {
 impl World {
     fn live(&mut self) -> Result<(), String> {
         let (mut open, mut messages) = (Vec::new(), 0);
-        let attacker = Target::Network(format!("{ATTACKER}/32").parse().unwrap());
-        self.fleet.add_rule(Effect::Block(attacker), Duration::from_secs(3_600));
+        self.block(ATTACKER, Duration::from_secs(3_600));
         for spell in 1..8 {
             self.disturb(spell);
             messages += self.chat()?;
@@ -111,14 +112,21 @@ impl World {
         self.fleet.set_outage(None);
         let finish = |(ticket, sent)| Sent { response: self.fleet.finish(ticket), ..sent };
         let sent: Vec<Sent> = open.into_iter().map(finish).collect();
+        self.block(SUSPECT, RULE_DELAY + millis(1_000));
         self.fleet.advance(RULE_DELAY);
         sent.iter().try_for_each(|sent| self.check_ending(sent))?;
         self.check_denials()?;
+        self.check_block_ends()?;
         if self.setting.is_stormy {
             return Ok(());
         }
         self.check_logins(&sent)?;
         self.check_bill(&sent, messages)
+    }
+
+    fn block(&mut self, address: &str, lasts: Duration) {
+        let target = Target::Network(format!("{address}/32").parse().unwrap());
+        self.fleet.add_rule(Effect::Block(target), lasts);
     }
 
     fn disturb(&mut self, spell: usize) {
@@ -197,7 +205,8 @@ impl World {
             frame::from_client(frame::FIN | frame::PING, ""),
             frame::from_client(frame::FIN | frame::CONTINUATION, "b"),
         ];
-        let kinds = [frame::message("hello"), frame::message([0x81; 130]), fragments.concat()];
+        let long = frame::message(vec![0x81; self.random.random_range(120..400)]);
+        let kinds = [frame::message("hello"), long, fragments.concat()];
         let count = self.random.random_range(0..8);
         let bytes: Vec<u8> =
             (0..count).flat_map(|_| kinds.choose(&mut self.random).unwrap().clone()).collect();
@@ -241,6 +250,16 @@ impl World {
         ensure(statuses == [403, 403, 200, 200], || format!("denials gave {statuses:?}"))
     }
 
+    /// A proxy ends a rule by itself, without the limiter.
+    fn check_block_ends(&mut self) -> Result<(), String> {
+        let request = Request::get("/").from(SUSPECT);
+        let during = self.fleet.send(&request).status;
+        self.fleet.set_outage(Some(Outage::Refused));
+        self.fleet.advance(millis(1_100));
+        let statuses = [during, self.fleet.send(&request).status];
+        ensure(statuses == [403, 200], || format!("a block that ends gave {statuses:?}"))
+    }
+
     fn check_logins(&self, sent: &[Sent]) -> Result<(), String> {
         let mut by_user: BTreeMap<u64, Vec<bool>> = BTreeMap::new();
         for login in sent.iter().filter(|sent| sent.policy == "logins") {
@@ -272,10 +291,13 @@ impl World {
             ensure(used == units && used <= most && over == used.saturating_sub(limit), || {
                 format!("{policy} served {units}, and billed {used} with {over} of overage")
             })?;
-            let is_marked = served.clone().any(|sent| sent.response.overage == [policy]);
-            ensure(is_marked == (over > 0), || {
-                format!("{policy} marked wrongly, with {over} of overage")
-            })?;
+            let (marked, unmarked): (Vec<&Sent>, Vec<&Sent>) =
+                served.partition(|sent| sent.response.overage == [policy]);
+            let within: u64 = unmarked.iter().map(|sent| sent.units).sum();
+            // The first marked request is the first that did not fit.
+            let was_needed = marked.iter().any(|sent| within + sent.units > limit);
+            let is_right = within <= limit && (marked.is_empty() || was_needed);
+            ensure(is_right, || format!("{policy} marked all but {within} units of {used}"))?;
             let billing_day = periods.iter().all(|period| period.month() == Some((2026, 12)));
             ensure(billing_day, || {
                 format!("{policy} has a period that did not begin on December 20")
