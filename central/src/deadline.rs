@@ -1,6 +1,6 @@
 //! How long the limiter may take over a call.
 //!
-//! Requests stop waiting at `central.timeout`. The proxy keeps the call open for a grace period
+//! Requests stop waiting at `central.timeout`. The proxy expects a response for a grace period
 //! after that, because a late response still settles charges and leases.
 
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ pub struct Deadline {
     began: Instant,
     /// How long the call's requests wait.
     timeout: Duration,
-    /// How much longer the proxy accepts a late response.
+    /// How much longer the proxy expects a late response.
     grace: Duration,
 }
 

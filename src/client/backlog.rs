@@ -78,6 +78,7 @@ pub struct Backlog {
     syncs: Syncs,
     own_rules: OwnRules,
     late: LateCharges,
+    late_permits: Vec<(StreamId, CounterRef)>,
     /// Whether something should go without waiting for a tick.
     is_urgent: bool,
     /// Whether the policy file has been replaced, so that nothing is gathered any more.
@@ -95,6 +96,7 @@ impl Backlog {
             syncs: Syncs::default(),
             own_rules: Recent::new(OWN_RULES),
             late: LateCharges::default(),
+            late_permits: Vec::new(),
             is_urgent: false,
             is_retired: false,
             retried_at: Timestamp::default(),
@@ -332,6 +334,30 @@ impl Backlog {
     pub(super) fn repeat_releases(&mut self, items: &[Item], dates: &[Timestamp]) {
         for (item, expires_at) in items.iter().zip(dates).filter(|(item, _)| item.frees_permits()) {
             self.outbox.retry_later(Entry { item: item.clone(), expires_at: *expires_at });
+        }
+    }
+
+    /// Takes the items of a late call that has ended. It may have taken permits after their requests had freed them.
+    pub(super) fn note_late_permits(&mut self, items: &[Item]) {
+        let takes_permits = |hit: &&Hit| {
+            hit.cost > 0 && self.config.policies.get(hit.policy).is_some_and(Policy::holds_permits)
+        };
+        for item in items {
+            let counters = item
+                .hits
+                .iter()
+                .filter(takes_permits)
+                .map(|hit| CounterRef::of(item.principal, hit));
+            self.late_permits.extend(counters.map(|counter| (StreamId(item.request), counter)));
+        }
+    }
+
+    /// Frees those permits again. A request that still runs keeps its own, and frees them when it ends.
+    pub fn free_late_permits(&mut self, is_running: impl Fn(StreamId) -> bool, now: Timestamp) {
+        while let Some((stream, counter)) = self.late_permits.pop() {
+            if !is_running(stream) {
+                self.free_permit(stream, CentralPermit::granted(counter, now), now);
+            }
         }
     }
 

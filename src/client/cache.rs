@@ -186,7 +186,11 @@ impl Cache {
             (_, Some(Note::Identified(identity))) => Some(*identity),
             _ => None,
         };
-        if let (Some(identity), Some(key)) = (identity, item.principal.credential.key()) {
+        // Later responses may have overtaken an overdue one. Only its leases matter, which have to go back.
+        let is_overdue = around.now - sent_at > self.config.central.overdue_after();
+        if let (Some(identity), Some(key)) = (identity, item.principal.credential.key())
+            && !is_overdue
+        {
             if let Some(account) = identity.account {
                 // A key in steady use whose account still has no terms has nothing to tell the other workers.
                 let is_as_before = reply.terms.is_none()
@@ -212,6 +216,9 @@ impl Cache {
             let reference = CounterRef::of(item.principal.resolved(result.identity), hit);
             let is_billed = form.ends_leases() && policy.is_billed() && account.is_some();
             self.leases.learn(key, (reference, is_billed), counter, hit.want > 0, sent_at, now);
+            if is_overdue {
+                continue;
+            }
             // A guess's refusal has had its wait cut short, so it is not the address's own.
             if !result.is_guess && !policy.syncs() {
                 self.learn_refusal(key, policy, hit, counter, sent_at, now);

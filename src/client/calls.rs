@@ -5,12 +5,13 @@ use super::protocol::Form;
 use crate::config::Central;
 use crate::prelude::*;
 use crate::time::{Millis, Timestamp};
-use crate::wire::{Item, MAX_ITEMS};
+use crate::wire::{Item, LONGEST_CALL, MAX_ITEMS};
 
 /// The calls of each kind that a worker waits for at once. Late ones do not count.
 const MAX_AWAITED_CALLS: usize = 4;
 /// The calls of each kind that may be open, late ones included, and their items. Past either limit
-/// the worker decides alone until some have ended.
+/// the worker decides alone until some have ended or are overdue. While as many are overdue,
+/// new calls end when they would become overdue.
 const MAX_OPEN_CALLS: usize = 128;
 const MAX_OPEN_ITEMS: usize = 32 * MAX_ITEMS;
 /// With a round trip of 300 ms, this many calls sync 13,000 counters a second.
@@ -47,8 +48,8 @@ pub struct Call {
 pub enum CallKind {
     /// It may change counters, so it goes only to a limiter that is known to respond.
     Charges,
-    /// The same under a file with `sync_every`, when no request waits for it. It is never late, because
-    /// the limiter may be far away.
+    /// The same under a file with `sync_every`, when no request waits for it. It is never late, only
+    /// overdue, because the limiter may be far away.
     Syncs,
     /// It asks whose some keys are, or with no items just whether the limiter responds.
     Probe,
@@ -84,13 +85,23 @@ enum Wait {
     UntilEnded,
     /// Its requests have stopped waiting.
     Late,
+    /// A working limiter would have responded by now. It holds up no other call any more.
+    Overdue,
 }
 
 impl Wait {
+    fn is_late(&self) -> bool {
+        matches!(self, Wait::Late | Wait::Overdue)
+    }
+
+    fn is_overdue(&self) -> bool {
+        matches!(self, Wait::Overdue)
+    }
+
     fn patience(&self) -> Option<&Patience> {
         match self {
             Wait::Usual(patience) | Wait::Extended(patience) => Some(patience),
-            Wait::UntilEnded | Wait::Late => None,
+            Wait::UntilEnded | Wait::Late | Wait::Overdue => None,
         }
     }
 }
@@ -99,6 +110,8 @@ struct Entry {
     id: CallId,
     call: OpenCall,
     wait: Wait,
+    /// When the host ends it.
+    ends_after: Millis,
 }
 
 pub struct Calls {
@@ -106,7 +119,7 @@ pub struct Calls {
     entries: Vec<Entry>,
     last_number: u32,
     timeout: Millis,
-    call_timeout: Millis,
+    overdue_after: Millis,
     speaks_rls: bool,
 }
 
@@ -116,7 +129,7 @@ impl Calls {
             entries: Vec::new(),
             last_number: 0,
             timeout: central.timeout,
-            call_timeout: central.call_timeout(),
+            overdue_after: central.overdue_after(),
             speaks_rls: central.speaks_rls,
         }
     }
@@ -131,9 +144,7 @@ impl Calls {
 
     /// Whether so many calls of this kind are unanswered that requests should not wait for another.
     pub fn is_full(&self, kind: CallKind) -> bool {
-        let items = || self.of_kind(kind).map(|entry| entry.call.items.len()).sum::<usize>();
-        !self.speaks_rls
-            && (self.of_kind(kind).count() >= MAX_OPEN_CALLS || items() >= MAX_OPEN_ITEMS)
+        !self.speaks_rls && are_too_many(self.of_kind(kind))
     }
 
     /// One probe at a time is enough to find out whether a failed limiter is back.
@@ -167,7 +178,8 @@ impl Calls {
         items.filter(|item| item.purpose.is_awaited())
     }
 
-    pub fn open(&mut self, call: OpenCall, now: Timestamp) -> CallId {
+    /// Also returns the time after which the host should end the call.
+    pub fn open(&mut self, call: OpenCall, now: Timestamp) -> (CallId, Millis) {
         self.last_number = self.last_number.wrapping_add(1);
         let id = CallId::Main(self.last_number);
         let wait = if self.speaks_rls || call.kind == CallKind::Syncs {
@@ -175,14 +187,22 @@ impl Calls {
         } else {
             Wait::Usual(Patience::new(self.timeout, now))
         };
-        self.entries.push(Entry { id, call, wait });
-        id
+        let overdue = self.entries.iter().filter(|entry| entry.wait.is_overdue());
+        let ends_after = if self.speaks_rls {
+            self.timeout
+        } else if call.kind == CallKind::Probe || are_too_many(overdue) {
+            self.overdue_after
+        } else {
+            LONGEST_CALL
+        };
+        self.entries.push(Entry { id, call, wait, ends_after });
+        (id, ends_after)
     }
 
     /// Returns the call, and whether its requests had stopped waiting for it.
     pub fn close(&mut self, id: CallId) -> Option<(OpenCall, bool)> {
         let entry = self.entries.remove(self.entries.iter().position(|entry| entry.id == id)?);
-        Some((entry.call, matches!(entry.wait, Wait::Late)))
+        Some((entry.call, entry.wait.is_late()))
     }
 
     pub fn next_timeout(&self, now: Timestamp) -> Option<Millis> {
@@ -223,17 +243,39 @@ impl Calls {
         Some(&entry.call)
     }
 
-    /// A call that the host should have ended by now.
-    pub fn forgotten_by_host(&self, now: Timestamp) -> Option<CallId> {
-        let longest = self.call_timeout + HOST_LATENESS;
-        self.entries.iter().find(|entry| now - entry.call.sent_at > longest).map(|entry| entry.id)
+    /// Marks as overdue, and returns, a call that stays open past the limiter's own deadline. Also tells
+    /// whether it was late already.
+    pub fn next_overdue(&mut self, now: Timestamp) -> Option<(&OpenCall, bool)> {
+        let entry = self.entries.iter_mut().find(|entry| {
+            matches!(entry.wait, Wait::Late | Wait::UntilEnded)
+                && entry.ends_after > self.overdue_after
+                && now - entry.call.sent_at > self.overdue_after
+        })?;
+        let was_late = entry.wait.is_late();
+        entry.wait = Wait::Overdue;
+        Some((&entry.call, was_late))
     }
 
+    /// A call that the host should have ended by now.
+    pub fn forgotten_by_host(&self, now: Timestamp) -> Option<CallId> {
+        let is_forgotten =
+            |entry: &&Entry| now - entry.call.sent_at > entry.ends_after + HOST_LATENESS;
+        self.entries.iter().find(is_forgotten).map(|entry| entry.id)
+    }
+
+    /// Overdue calls are left out.
     fn of_kind(&self, kind: CallKind) -> impl Iterator<Item = &Entry> {
-        self.entries.iter().filter(move |entry| entry.call.kind == kind)
+        let entries = self.entries.iter().filter(move |entry| entry.call.kind == kind);
+        entries.filter(|entry| !entry.wait.is_overdue())
     }
 
     fn awaited(&self, kind: CallKind) -> impl Iterator<Item = &Entry> {
-        self.of_kind(kind).filter(|entry| !matches!(entry.wait, Wait::Late))
+        self.of_kind(kind).filter(|entry| !entry.wait.is_late())
     }
+}
+
+fn are_too_many<'e>(entries: impl Iterator<Item = &'e Entry>) -> bool {
+    let (calls, items) =
+        entries.fold((0, 0), |(calls, items), entry| (calls + 1, items + entry.call.items.len()));
+    calls >= MAX_OPEN_CALLS || items >= MAX_OPEN_ITEMS
 }

@@ -104,7 +104,6 @@ pub(crate) struct Surroundings<'a, S: CounterStore> {
 }
 
 pub(crate) struct CentralClient {
-    config: Arc<Config>,
     protocol: Protocol,
     breaker: CircuitBreaker,
     calls: Calls,
@@ -125,7 +124,6 @@ impl CentralClient {
     /// `file` is the text of `config`, and `worker` a random number that tells this worker from all others.
     pub fn new(config: &Arc<Config>, file: &[u8], worker: u64) -> CentralClient {
         CentralClient {
-            config: Arc::clone(config),
             protocol: Protocol::new(Arc::clone(config), file, worker),
             breaker: CircuitBreaker::default(),
             calls: Calls::new(&config.central),
@@ -271,8 +269,8 @@ impl CentralClient {
         let open = self.next_charges(is_tick, now).or_else(|| self.next_probe(is_tick, now))?;
         stats.add(Stat::Call, 1);
         let (path, body, form) = self.protocol.encode(&open.items, self.cache.terms(), now);
-        let id = self.calls.open(OpenCall { form, ..open }, now);
-        Some(Call { id, path, body, timeout: self.config.central.call_timeout() })
+        let (id, timeout) = self.calls.open(OpenCall { form, ..open }, now);
+        Some(Call { id, path, body, timeout })
     }
 
     pub fn handle_timeout(&mut self, around: &mut Surroundings<impl CounterStore>) {
@@ -282,6 +280,7 @@ impl CentralClient {
         if self.calls.tick(now) {
             self.stop_waiting_for_late_calls(around);
         }
+        self.work_around_overdue_calls(around);
         while let Some(lost) = self.calls.forgotten_by_host(now) {
             self.handle_reply(lost, Err(CallError::Lost), around);
         }
@@ -296,6 +295,9 @@ impl CentralClient {
         around: &mut Surroundings<impl CounterStore>,
     ) {
         let Some((open, is_late)) = self.calls.close(id) else { return };
+        if is_late {
+            self.backlog.note_late_permits(&open.items);
+        }
         match self.protocol.decode(&open.items, open.form, reply, around.stats, around.now) {
             Reply::Results(replies) => {
                 self.note_response(is_late, around);
@@ -387,6 +389,22 @@ impl CentralClient {
             }
             around.stats.add(Stat::CallFailed, 1);
             self.release_stranded(kind, true, around.now);
+        }
+    }
+
+    /// What is safe to send twice goes again now. The rest has to wait until the call ends.
+    /// If the call then fails, some of it goes a third time, which does no harm either.
+    fn work_around_overdue_calls(&mut self, around: &mut Surroundings<impl CounterStore>) {
+        while let Some((open, was_late)) = self.calls.next_overdue(around.now) {
+            for (item, date) in open.items.iter().zip(&open.dates) {
+                let unconfirmed = Some(Failure::Unconfirmed);
+                self.backlog.take_result(item.clone(), unconfirmed, *date, around.now);
+            }
+            if !was_late {
+                self.breaker.fail(CallError::Lost, around.now);
+                around.stats.add(Stat::CallFailed, 1);
+                self.release_stranded(CallKind::Syncs, false, around.now);
+            }
         }
     }
 

@@ -9,7 +9,7 @@ use crate::prelude::*;
 use crate::terms::Terms;
 use crate::{Config, Millis, Policy, Rule, Units};
 
-/// How long a call to the limiter runs on after its requests have stopped waiting.
+/// How long the limiter may go on with a call after its requests have stopped waiting.
 pub const GRACE: Millis = Millis(4_000);
 
 /// The callers that a policy applies to.
@@ -66,9 +66,9 @@ pub struct Central {
 }
 
 impl Central {
-    /// How long a call runs. Its requests wait only for `timeout`.
-    pub fn call_timeout(&self) -> Millis {
-        if self.speaks_rls { self.timeout } else { self.timeout + GRACE }
+    /// How long a working limiter may take over a call. Its requests wait only for `timeout`.
+    pub fn overdue_after(&self) -> Millis {
+        self.timeout + GRACE
     }
 }
 

@@ -59,6 +59,9 @@ pub const MAX_ITEMS: usize = 1_024;
 pub const MAX_CALL_BYTES: usize = 2 * crate::config::MAX_FILE_BYTES;
 /// How long the limiter gives the key directory for one lookup.
 pub const LOOKUP_TIMEOUT: Millis = Millis(2_000);
+/// How long a call that may change counters stays open. A limiter that was frozen or cut off for less
+/// than this still carries it out and says so, and so no usage is lost with it.
+pub const LONGEST_CALL: Millis = Millis(30_000);
 /// How long after its first sending a [`Purpose::Sync`] may be sent again. The limiter keeps its number that long.
 pub const RESENT_FOR: Millis = Millis::HOUR;
 
@@ -75,7 +78,7 @@ pub struct Call<Items = Vec<Item>> {
     pub timeout: Millis,
     /// Carried out in order.
     pub items: Items,
-    /// How long after that the proxy still takes the response. Zero from 0.1.0, which reads no [`Note`] either.
+    /// How long after that the proxy still expects the response. Zero from 0.1.0, which reads no [`Note`] either.
     #[serde(deserialize_with = "form_or_default")]
     pub grace: Millis,
     /// For each hit whose [`Hit::optional`] is not 0: its item's position, its own there, and that number.

@@ -463,6 +463,8 @@ impl<S: CounterStore> Worker<S> {
                 self.change(id, |exchange, context| exchange.update(id, update, context));
             }
         }
+        let is_running = |id| self.exchanges.contains_key(&id);
+        self.context.client.backlog().free_late_permits(is_running, self.context.now);
     }
 
     fn take_usage_page(&mut self, stream: StreamId, response: Option<&[u8]>) {

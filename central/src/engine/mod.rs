@@ -33,8 +33,8 @@ use self::rules::{Placed, Rules};
 use self::store::{Key, Store};
 use crate::directory::Resolution;
 
-/// More than the longest `central.timeout`, and the time for which a call runs on after it.
-const LONGEST_CALL: Millis = Millis(20_000);
+/// A frozen replica may read a sum as long after another has counted it as a call stays open. This is well past that.
+const READ_LATE_FOR: Millis = levee::wire::LONGEST_CALL.times(2);
 
 pub struct Engine {
     store: Store,
@@ -415,7 +415,7 @@ impl Engine {
                 }
                 Purpose::Charge(age) => Change::Charge(hit.cost, Some(now - age)),
                 Purpose::Sync(age, sequence) => {
-                    let expiry = now + counter.rule.memory().min(RESENT_FOR) + LONGEST_CALL;
+                    let expiry = now + counter.rule.memory().min(RESENT_FOR) + READ_LATE_FOR;
                     let is_durable = counter.is_durable();
                     if !self.store.take_sequence(counter.key, worker, sequence, expiry, is_durable)
                     {

@@ -85,10 +85,10 @@ layered_runtime:
     - name: levee
       static_layer: { envoy.reloadable_features.dynamic_modules_strip_custom_stat_prefix: true }";
 
-const RLS_OPTIONS: &str = "
-  # Each request is a call, and one that finds no room is admitted.
+pub const ROOM_FOR_CALLS: &str = "
+  # A call that finds no room fails, and those to a frozen replica keep theirs for a while.
   circuit_breakers:
-    thresholds: [{ max_requests: 100000, max_pending_requests: 100000 }]";
+    thresholds: [{ max_connections: 100000, max_pending_requests: 100000, max_requests: 100000 }]";
 
 const CONNECTION_FILTER: &str = "\
 # Closes blocked and excess connections before any TLS handshake. Keep it first.
@@ -172,11 +172,12 @@ impl LimiterCluster<'_> {
             Speaks::Levee => ("http/1.1", String::new()),
             // Until a server has announced its limit on streams, Envoy would open more than the server
             // accepts.
-            _ => ("h2", HTTP2.replace("{}", "{ max_concurrent_streams: 100 }") + RLS_OPTIONS),
+            _ => ("h2", HTTP2.replace("{}", "{ max_concurrent_streams: 100 }")),
         };
         let checks =
             if self.is_checked { format!("{HEALTH_CHECKS}{check}") } else { String::new() };
-        let cluster = cluster(&string(self.name), self.replicas, &checks) + &options;
+        let cluster =
+            cluster(&string(self.name), self.replicas, &checks) + &options + ROOM_FOR_CALLS;
         match self.authority_file {
             Some(authority) => cluster + &upstream_tls(self.replicas, protocol, authority),
             None => cluster,

@@ -16,7 +16,7 @@ use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::endpoint::Endpoint;
-use crate::envoy::config::{HTTP2, tcp_address};
+use crate::envoy::config::{HTTP2, ROOM_FOR_CALLS, tcp_address};
 use crate::envoy::module::{self, Build};
 use crate::input_file::PolicyFile;
 use crate::terminal::printable_json;
@@ -210,6 +210,7 @@ impl Arguments {
             limiter => config.has_limiter().then(|| tcp_address(&self.limiter)),
             cluster => quoted(&config.central.cluster),
             own_cluster => config.has_limiter() && !is_of_mesh(file),
+            room_for_calls => ROOM_FOR_CALLS.trim_start(),
             http2 => config.central.speaks_rls.then(|| HTTP2.trim_start()),
             topology => (!topology.is_empty()).then(|| Value::from(topology).to_string()),
             proxy_protocol => self.proxy_protocol,

@@ -92,7 +92,7 @@ fn a_killed_limiter_leaves_the_api_up_and_login_closed_and_is_paid_back() {
 }
 
 #[test]
-fn a_frozen_limiter_hangs_nothing_and_charges_nothing_twice() {
+fn a_frozen_limiter_hangs_nothing_and_charges_each_request_once() {
     let policy = plans(5, 100).replace("10s", "1s");
     let mut limiter = Limiter::start(&policy);
     let site = limiter.site(&policy, 1);
@@ -102,11 +102,12 @@ fn a_frozen_limiter_hangs_nothing_and_charges_nothing_twice() {
     Connection::open(site.address, None).write(&Request::get("/").key("k-free"));
     assert_eq!(admitted(site.address, 10, &pro()), 10);
     assert_eq!(site.send(&login()).status, 503);
+    // The call that holds the first of the ten becomes overdue.
+    std::thread::sleep(std::time::Duration::from_secs(6));
     limiter.process.signal(Signal::SIGCONT);
 
     wait_until("login is back", || site.send(&login()).forwarded);
-    // The first of the ten may have been in a call that timed out, and that the limiter then dropped.
-    assert!((84..=85).contains(&admitted(site.address, 100, &pro())));
+    assert_eq!(admitted(site.address, 100, &pro()), 85);
     let faults = if is_native() { "wasmcustom.levee.panics" } else { "wasm.levee.vm_reload" };
     assert_eq!(site.envoy.stat(faults), Some(0));
 }

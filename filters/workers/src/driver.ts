@@ -74,9 +74,11 @@ export class Driver {
   #carry(invocation: Invocation): void {
     for (const call of this.guest.outbox.splice(0)) {
       const answer = invocation.mayCall ? send(call, invocation.env) : Promise.resolve(NEVER_SENT);
+      const sentAt = Date.now();
       invocation.calls += 1;
       invocation.extend(
         answer.then((answer) => {
+          invocation.noteCallEnded(Date.now() - sentAt);
           this.guest.endCall(call.token, answer);
           this.attend(invocation);
         }),

@@ -5,6 +5,9 @@ import { Memory } from "./memory.js";
 import { FAULT } from "./reply.js";
 import type { Stream } from "./stream.js";
 
+/** A call must end within the 30 s for which `waitUntil` keeps an invocation alive. */
+const LONGEST_CALL = 20_000;
+
 interface Exports {
   memory: WebAssembly.Memory;
   malloc(size: number): number;
@@ -164,8 +167,9 @@ export class Guest implements Instance {
 
   post(call: Omit<Call, "token">): number {
     const token = this.#nextId();
-    this.outbox.push({ ...call, token });
-    this.deadlines.set(token, Date.now() + call.timeout);
+    const timeout = Math.min(call.timeout, LONGEST_CALL);
+    this.outbox.push({ ...call, token, timeout });
+    this.deadlines.set(token, Date.now() + timeout);
     return token;
   }
 

@@ -5,7 +5,7 @@ const FAIR_CALLS = 4;
 const FAIR_LINGER = 1_000;
 /** The free plan allows 50 subrequests, and most of them belong to the handler. */
 const MAX_CALLS = 16;
-/** Time for leases to go back and a report to go out. With a call's 10 s, it is within waitUntil's 30. */
+/** Time for leases to go back and a report to go out. With a call's 20 s, it is within waitUntil's 30. */
 const MAX_LINGER = 8_000;
 
 /**
@@ -45,6 +45,11 @@ export class Invocation {
   /** Leaves room to tell the limiter how a long response has ended, whatever was spent while it lasted. */
   allowSettlement(): void {
     this.#maxCalls = Math.max(MAX_CALLS, this.calls + 2 * FAIR_CALLS);
+  }
+
+  /** A slow call uses up the time that `waitUntil` gives, even while no timer runs. */
+  noteCallEnded(took: number): void {
+    if (!this.isHeld) this.#lingered = Math.max(this.#lingered, took);
   }
 
   /** Lets work finish even if the request is answered or cancelled first. */

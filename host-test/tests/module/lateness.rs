@@ -69,6 +69,43 @@ fn a_request_that_was_turned_away_is_refunded_what_its_late_call_charged() {
 }
 
 #[test]
+fn calls_that_take_twenty_seconds_are_still_settled_and_hold_up_no_others() {
+    for on_failure in ["local", "closed"] {
+        let fields = format!(r#""window": "month", "on_failure": "{on_failure}""#);
+        let mut fleet = start(two_plans(USAGE, 2, 20_000, &fields));
+        let mut admitted = admitted_steadily(&mut fleet, &with_key("pro"), 5, 2);
+        // Some calls get through, as when one of several replicas is frozen.
+        for _ in 0..300 {
+            for round_trip in [20_000, 2] {
+                set_round_trip(&mut fleet, round_trip);
+                admitted += u64::from(fleet.send(with_key("pro")).forwarded);
+                fleet.advance(millis(10));
+            }
+        }
+        fleet.advance(seconds(5));
+        assert_eq!(admitted_steadily(&mut fleet, &with_key("pro"), 5, 1), 200, "{on_failure}");
+        assert_eq!(charged(&mut fleet, "pro"), admitted + 200, "{on_failure}");
+    }
+}
+
+#[test]
+fn a_permit_that_a_late_call_takes_is_kept_only_while_its_request_runs() {
+    let fields = r#""scope": "central", "algorithm": "concurrency", "limit": 1, "ttl": "1h""#;
+    for (round_trip, runs_on) in [(3_800, false), (20_000, false), (20_000, true)] {
+        let mut fleet = Setup::new(policy(fields)).proxies(2).start().unwrap();
+        assert!(fleet.send(Request::get("/").on_proxy(0)).forwarded);
+        fleet.advance(seconds(1));
+        set_round_trip(&mut fleet, round_trip);
+        let takes = if runs_on { seconds(60) } else { millis(100) };
+        fleet.begin(Request::get("/").on_proxy(0).takes(takes));
+        fleet.advance(millis(10));
+        set_round_trip(&mut fleet, 2);
+        fleet.advance(seconds(25));
+        assert_eq!(fleet.send(Request::get("/").on_proxy(1)).forwarded, !runs_on, "{round_trip}");
+    }
+}
+
+#[test]
 fn the_origin_s_cost_is_charged_whether_it_or_the_late_answer_comes_first() {
     let fields = r#""window": "month", "cost": {"default": 10, "response_header": "x-cost"}"#;
     for (takes, cost) in [(20, 3), (20, 40), (900, 3), (900, 40), (900, 10)] {

@@ -20,7 +20,7 @@ struct Setting {
     workers: usize,
     interval: u64,
     limit: usize,
-    /// Whether calls are lost, and the limiter goes away and is killed. The bound is then not checked.
+    /// Whether calls are lost or overdue, and the limiter goes away and is killed. The bound is then not checked.
     is_stormy: bool,
 }
 
@@ -86,7 +86,8 @@ fn live(
                 fleet.kill_limiter();
                 fleet.start_limiter();
             }
-            _ => fleet.set_outage(None),
+            5 => fleet.set_delay(millis(0)..=millis(10_000)),
+            _ => recover(fleet),
         }
         let (first, gap) = (random.random_range(0..proxies), *[2, 30, 300].choose(random).unwrap());
         let used = first..=random.random_range(first..proxies);
@@ -104,12 +105,17 @@ fn live(
     Ok(sent)
 }
 
+fn recover(fleet: &mut Harness) {
+    fleet.set_outage(None);
+    fleet.set_delay(millis(0)..=millis(JITTER));
+}
+
 fn admitted(sent: &[Sent]) -> usize {
     sent.iter().filter(|sent| sent.is_admitted).count()
 }
 
 fn check_bill(sent: &[Sent], fleet: &mut Harness) -> Result<(), String> {
-    fleet.set_outage(None);
+    recover(fleet);
     fleet.set_loss(0.0);
     fleet.advance(millis(70_000));
     let billed: u64 = fleet.billed("acme", "quota").iter().map(|period| period.used()).sum();

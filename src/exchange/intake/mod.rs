@@ -105,7 +105,7 @@ impl Intake {
             key_parts: has_key.then(|| subject_hash(&self.subject)),
             wants_html: caller.request.header("accept").starts_with(b"text/html"),
             // Nothing can stand in for the limiter here, so the page waits for a slow one.
-            timeout: config.central.call_timeout(),
+            timeout: config.central.overdue_after(),
         };
         Exchange::ask_usage(stream, question, holds, context)
     }
