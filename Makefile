@@ -11,6 +11,8 @@ WASM_CRATES = --package levee-filter --package levee-empty-filter
 NATIVE = --release --locked --workspace
 # The integration tests that start no server.
 QUICK_TESTS = $(basename $(notdir $(wildcard tests/*.rs central/tests/*.rs))) worker module simulation
+# Tests with real servers spend most of their time waiting for timers.
+MORE_THREADS = RUST_TEST_THREADS=$$(($$(nproc) + 1))
 # The tests in real Envoy that run a second time, on the native module.
 ON_BOTH_MODULES = abuse:: adaptation:: agreement:: bodies:: bursts:: certificates:: company:: fleet:: grpc:: \
 	live_rules:: llm:: overload::envoy_ regions:: rls:: websockets::
@@ -60,8 +62,8 @@ test: lint dist
 	@scripts/install-faketime >/dev/null
 	@scripts/install-prometheus >/dev/null
 	@scripts/install-nginx >/dev/null
-	cargo test $(NATIVE)
-	LEVEE_TEST_NATIVE=1 cargo test $(NATIVE) --test levee -- $(ON_BOTH_MODULES) --skip ::in_wasm_
+	$(MORE_THREADS) cargo test $(NATIVE)
+	$(MORE_THREADS) LEVEE_TEST_NATIVE=1 cargo test $(NATIVE) --test levee -- $(ON_BOTH_MODULES) --skip ::in_wasm_
 	$(WITH_NODE) npm test --prefix filters/workers
 	scripts/try-installs archive oci
 

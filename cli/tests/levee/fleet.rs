@@ -107,7 +107,8 @@ fn a_frozen_limiter_hangs_nothing_and_charges_each_request_once() {
     limiter.process.signal(Signal::SIGCONT);
 
     wait_until("login is back", || site.send(&login()).forwarded);
-    assert_eq!(admitted(site.address, 100, &pro()), 85);
+    // The login that went through counts toward the quota too.
+    assert_eq!(admitted(site.address, 100, &pro()), 100 - 5 - 10 - 1);
     let faults = if is_native() { "wasmcustom.levee.panics" } else { "wasm.levee.vm_reload" };
     assert_eq!(site.envoy.stat(faults), Some(0));
 }

@@ -116,6 +116,8 @@ fn run(seed: u64, trouble: Trouble) {
             proxy.advance(seconds(1));
         }
     }
+    // A replaced file stays until its calls to a limiter that hung have ended.
+    proxy.advance(seconds(30));
     assert!(proxy.roots() <= 2 * (3 + 2), "seed {seed}: an old file lingers");
 }
 

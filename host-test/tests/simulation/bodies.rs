@@ -80,7 +80,7 @@ fn file(setting: &Setting, version: usize) -> String {
     ];
     for (policy, name) in policies.iter_mut().zip(BILLED) {
         (policy["name"], policy["route"]) = (name.into(), format!("/{name}/*").into());
-        (policy["tier"], policy["limit"]) = ("*".into(), setting.limit.into());
+        (policy["tier"], policy["limit"]) = ("*".into(), limit_of(name, setting).into());
         policy["window"] = "billing_month".into();
     }
     // The mark of overage is a header, so it needs headers that wait for the body.
@@ -90,6 +90,11 @@ fn file(setting: &Setting, version: usize) -> String {
         json!({"name": "bots", "when": {"header:user-agent": "*bot*"}, "unless": {"query:team": "ours"}, "action": "deny"}),
     ]);
     json!({"exempt": format!("10.0.0.{version}"), "policies": policies}).to_string()
+}
+
+/// A call to a model that is larger than the whole limit would never be tried.
+fn limit_of(policy: &str, setting: &Setting) -> u64 {
+    if policy == "tokens" { setting.limit.max(30) } else { setting.limit }
 }
 
 fn overage(setting: &Setting) -> u64 {
@@ -275,8 +280,8 @@ impl World {
 
     /// The bill is what the origin served. It stays within the limit, and the rest is marked and billed as overage.
     fn check_bill(&self, sent: &[Sent], messages: u64) -> Result<(), String> {
-        let limit = self.setting.limit;
         for policy in BILLED {
+            let limit = limit_of(policy, &self.setting);
             let served =
                 sent.iter().filter(|sent| sent.policy == policy && sent.response.forwarded);
             let units = if policy == "messages" {
