@@ -192,6 +192,10 @@ impl Record {
         let recovery = RECOVERY + self.setting.all_lookups();
         // An idle worker sends what is not urgent on its next tick.
         let mut told_by = to + 200 + self.setting.settling() + self.setting.lookup_wait();
+        // What is spent from a lease is billed when the lease ends.
+        if self.setting.plan == Plan::Leased {
+            told_by += LEASE;
+        }
         for trouble in &self.troubles {
             if trouble.from > told_by {
                 break;
