@@ -142,6 +142,18 @@ impl Cache {
         Some((grant, status))
     }
 
+    /// Gives back what [`Cache::spend_lease`] took for a request that is then refused.
+    pub fn refund_to_lease(&mut self, taken: Grant, backlog: &mut Backlog, now: Timestamp) {
+        let CounterRef { principal, policy, parts } = taken.counter();
+        let is_back = self.config.policies.get(policy).is_some_and(|own| {
+            let subject = own.subject(parts, principal.credential.account(), principal.address);
+            self.leases.put_back(&(policy, Hashed(subject)), &taken)
+        });
+        if !is_back {
+            backlog.post(taken.into_refund(), now);
+        }
+    }
+
     pub fn has_leases(&self) -> bool {
         !self.leases.is_empty()
     }

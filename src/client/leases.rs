@@ -35,6 +35,10 @@ impl Grant {
         self.since.is_within(self.lasts, now)
     }
 
+    pub fn counter(&self) -> CounterRef {
+        self.counter
+    }
+
     pub fn into_refund(self) -> Item {
         self.counter.item(Purpose::Refund(self.receipt), self.units)
     }
@@ -127,6 +131,18 @@ impl Leases {
             LimitStatus { remaining: status.remaining.saturating_add(holding), ..status },
             renewal,
         ))
+    }
+
+    /// Returns units to the grant that they were taken from, if that has yet to be billed. A refund
+    /// would lower the account's figure by units that are not in it.
+    pub fn put_back(&mut self, key: &CounterKey, taken: &Grant) -> bool {
+        let is_source = |grant: &&mut Grant| {
+            (grant.receipt, grant.since) == (taken.receipt, taken.since)
+                && grant.billed_of.is_some_and(|leased| taken.units <= leased - grant.units)
+        };
+        let source =
+            self.leases.get_mut(key).and_then(|lease| lease.grants.iter_mut().find(is_source));
+        source.map(|grant| grant.units += taken.units).is_some()
     }
 
     /// The `want` and `holding` of a hit that is being sent. `cost` is that of a typical request.

@@ -289,7 +289,8 @@ impl Holds {
                     charge.settle(stream, actual, context);
                 }
                 Hold::Lease(grant) if ending == Ending::Refused => {
-                    context.client.backlog().post(grant.into_refund(), now)
+                    let (cache, backlog) = context.client.cache_and_backlog();
+                    cache.refund_to_lease(grant, backlog, now);
                 }
                 Hold::Lease(_) | Hold::Ticket(_) | Hold::PauseWatch(_) => {}
                 Hold::Permit(permit) => {

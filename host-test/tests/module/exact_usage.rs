@@ -55,6 +55,23 @@ fn killed_proxies_leave_the_figure_a_little_short_and_cost_the_quota_little() {
 }
 
 #[test]
+fn leased_units_that_refused_requests_give_back_are_not_billed() {
+    let mut fleet = fleet(
+        r#"{"policies": [{"name": "quota", "tier": "*", "limit": 1000000, "window": "month"},
+            {"scope": "central", "key": "global", "algorithm": "concurrency", "limit": 1}]}"#,
+    );
+    fleet.begin(with_key("pro").takes(seconds(10)));
+    fleet.advance(millis(100));
+    for _ in 0..2_000 {
+        assert_eq!(fleet.send(with_key("pro")).status, 429);
+        fleet.advance(millis(1_000 / RATE));
+    }
+    fleet.advance(seconds(20));
+    let billed: u64 = fleet.billed("acme", "quota").iter().map(|period| period.used()).sum();
+    assert_eq!(billed, 1);
+}
+
+#[test]
 fn leases_that_end_during_an_outage_are_billed_afterwards() {
     let mut fleet = quota(MONTHLY);
     send(&mut fleet, 1_000);
