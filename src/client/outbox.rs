@@ -71,7 +71,8 @@ impl Outbox {
         let mut entry =
             core::iter::from_fn(|| self.due.pop_front()).find(|entry| entry.expires_at > now)?;
         if let Purpose::Pause(left) = &mut entry.item.purpose {
-            *left = entry.expires_at - now;
+            // A clock that has stepped back must not make a pause longer than the origin asked for.
+            *left = (*left).min(entry.expires_at - now);
         }
         Some(entry)
     }

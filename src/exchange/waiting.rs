@@ -99,7 +99,7 @@ impl Exchange {
         stream: StreamId,
         mut decision: Decision,
         delay: Millis,
-        holds: Holds,
+        mut holds: Holds,
         context: &mut Context<impl CounterStore>,
     ) -> Exchange {
         if let Some(turn) = context.queue.hold(stream, delay, context.now) {
@@ -107,6 +107,7 @@ impl Exchange {
         }
         context.count(Stat::QueueFull);
         decision.outcome = Outcome::Limited;
+        holds.refund_central(stream, context);
         for status in &mut decision.statuses {
             if status.action == Action::Refuse && status.delay > Millis::ZERO {
                 *status = status.turned_away(status.delay);

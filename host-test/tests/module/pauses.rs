@@ -147,6 +147,19 @@ fn a_pause_that_begins_in_an_outage_reaches_the_fleet_afterwards() {
 }
 
 #[test]
+fn a_step_back_of_the_clock_does_not_lengthen_a_pause_that_has_yet_to_be_reported() {
+    let mut fleet =
+        fleet(policy(&format!(r#"{ROOMY}, "scope": "central", "obey_retry_after": true"#)));
+    fleet.set_outage(Some(Outage::Refused));
+    fleet.send(asking(429, "600").on_proxy(0));
+    fleet.set_clock(fleet.now() - seconds(1_000));
+    fleet.set_outage(None);
+    fleet.advance(seconds(20));
+    let pause = fleet.send(Request::get("/").on_proxy(1)).number("retry-after");
+    assert!(pause.is_some_and(|pause| pause <= 600), "{pause:?}");
+}
+
+#[test]
 fn a_central_queue_is_held_although_the_limiter_has_lost_its_counter() {
     let store = tempfile::tempdir().unwrap();
     let setup = Setup::new(policy(&format!(r#"{QUEUE}, "scope": "central""#))).proxies(2);
@@ -167,6 +180,23 @@ fn requests_that_wait_under_another_policy_are_not_forwarded_in_a_pause() {
     proxy.begin(asking(429, "30").takes(millis(100)));
     let waiting = at_once(&mut proxy, 5, &Request::get("/"));
     assert!(waiting.iter().all(|response| response.number("retry-after") == Some(30)));
+}
+
+#[test]
+fn a_request_that_a_pause_stops_after_its_call_is_not_billed() {
+    let mut fleet = Setup::new(format!(
+        r#"{{"policies": [{{"name": "quota", "tier": "*", "limit": 400, "window": "month"}},
+            {{{ROOMY}, "scope": "central", "obey_retry_after": true}}]}}"#
+    ))
+    .keys(KEYS)
+    .start()
+    .unwrap();
+    fleet.set_delay(millis(10)..=millis(10));
+    fleet.begin(asking(429, "30").key("pro").takes(millis(100)));
+    fleet.advance(millis(105));
+    assert_eq!(fleet.send(with_key("pro")).status, 429);
+    fleet.advance(seconds(5));
+    assert_eq!(fleet.billed("acme", "quota")[0].used(), 1);
 }
 
 #[test]

@@ -97,6 +97,20 @@ fn a_worker_holds_at_most_ten_thousand() {
 }
 
 #[test]
+fn a_request_that_finds_the_worker_full_is_not_billed() {
+    let setup = levee_host_test::Setup::new(
+        r#"{"policies": [{"name": "quota", "tier": "*", "limit": 100000, "window": "month", "strict": true},
+            {"algorithm": "leaky_bucket", "limit": 500, "window": "1s", "burst": 20000}]}"#,
+    );
+    let mut proxy = setup.keys(KEYS).start().unwrap();
+    let answers = at_once(&mut proxy, 10_100, &with_key("pro"));
+    let served = answers.iter().filter(|answer| answer.forwarded).count() as u64;
+    proxy.advance(seconds(5));
+    assert!(proxy.counter("levee.queue_full") > Some(0));
+    assert_eq!(proxy.billed("acme", "quota")[0].used(), served);
+}
+
+#[test]
 fn a_shadow_holds_nobody_and_without_the_limiter_a_proxy_paces_alone() {
     for mut proxy in in_both_scopes(r#""mode": "shadow","#, PACED) {
         let answers = at_once(&mut proxy, 7, &Request::get("/").on_worker(0));

@@ -23,7 +23,7 @@ use crate::matching::Match;
 use crate::prelude::*;
 use crate::request::StreamId;
 use crate::telemetry::Stat;
-use crate::time::Timestamp;
+use crate::time::{Millis, Timestamp};
 use crate::wire::{
     CounterRef, CounterResult, Credential, Hit, Item, ItemResult, Principal, Purpose,
 };
@@ -68,6 +68,8 @@ pub(crate) struct Inquiry {
     body_round: BodyRound,
     has_fields_in_url: bool,
     needs_permits: bool,
+    /// Whether one of its policies can be paused, or has a paced queue that may be full.
+    may_be_turned_away: bool,
 }
 
 impl Inquiry {
@@ -90,6 +92,7 @@ impl Inquiry {
             body_round: BodyRound::NotNeeded,
             has_fields_in_url: false,
             needs_permits: false,
+            may_be_turned_away: false,
         }
     }
 
@@ -175,7 +178,9 @@ impl Inquiry {
 
     /// Whether something after the limiter can still refuse the request, so that its charges must be held.
     fn may_yet_be_refused(&self) -> bool {
-        self.awaits_body_round() || (self.needs_permits && self.decision.is_admitted())
+        let has_more_to_pass =
+            self.needs_permits || self.may_be_turned_away || self.decision.delay() > Millis::ZERO;
+        self.awaits_body_round() || (has_more_to_pass && self.decision.is_admitted())
     }
 
     fn is_decided(&self) -> bool {
@@ -247,6 +252,7 @@ impl Inquiry {
                 self.decision.add_denial(hit.policy, policy);
                 return false;
             }
+            self.may_be_turned_away |= policy.obedience.is_some() || policy.queues();
             let is_limited = config.plans.rule_for(policy, identity.account, terms).is_some();
             if !is_limited {
                 self.decision.add_uncounted(hit.policy);
