@@ -273,6 +273,7 @@ fn envoy_config(arguments: &EnvoyArguments, output: Option<&Path>) -> Result<Str
         access_log: access_log.map(|file| AccessLog { file, client_ip: &config.client_ip }),
         filter,
         earlier_filter,
+        calls_filter: module.calls_filter().filter(|_| may_change && has_limiter),
         connection_filter,
         listener_filters: module.listener_filters().filter(|_| closes_connections),
         build,

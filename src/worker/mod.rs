@@ -9,10 +9,9 @@ mod interface;
 
 use alloc::collections::VecDeque;
 use alloc::sync::Arc;
-use core::hash::BuildHasherDefault;
 
 use hashbrown::{HashMap, HashSet};
-use rustc_hash::FxHasher;
+use rustc_hash::FxBuildHasher;
 
 use self::clearings::{Resets, carry_out_an_unblock};
 pub use self::interface::{Action, Event, Interest, Setup};
@@ -35,7 +34,7 @@ pub struct Worker<S: CounterStore> {
     intake: Intake,
     sockets: Sockets,
     address_audit: AddressAudit,
-    exchanges: HashMap<StreamId, Exchange, BuildHasherDefault<FxHasher>>,
+    exchanges: HashMap<StreamId, Exchange, FxBuildHasher>,
     actions: VecDeque<Action>,
     /// Whether the next call to the limiter should also carry what could have waited.
     has_just_ticked: bool,
@@ -538,7 +537,8 @@ impl<S: CounterStore> Worker<S> {
 
     /// Call this when the policy file has been replaced. The worker then sends its last report, and leaves
     /// the live rules to the worker that has the new file.
-    pub fn retire(&mut self) {
+    pub fn retire(&mut self, now: Timestamp) {
+        self.context.now = now;
         self.feed = None;
         self.context.client.retire();
         self.context.telemetry.retire();

@@ -44,6 +44,7 @@ static_resources:
                   $EARLIER_FILTER
                   - name: levee
                     $FILTER
+                  $CALLS_FILTER
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router

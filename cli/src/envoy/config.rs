@@ -23,6 +23,8 @@ pub struct Bootstrap<'a> {
     pub filter: String,
     /// A whole entry of `http_filters` that goes before Levee's.
     pub earlier_filter: Option<String>,
+    /// From [`Module::calls_filter`].
+    pub calls_filter: Option<String>,
     pub connection_filter: Option<String>,
     /// From [`Module::listener_filters`].
     pub listener_filters: Option<String>,
@@ -147,6 +149,7 @@ impl Bootstrap<'_> {
                 ("$LISTEN", &listen),
                 ("$ACCEPT_FILTERS", self.listener_filters.as_deref().unwrap_or_default()),
                 ("$CONNECTION_FILTER", &connection_filter),
+                ("$CALLS_FILTER", self.calls_filter.as_deref().unwrap_or_default()),
                 ("$EARLIER_FILTER", self.earlier_filter.as_deref().unwrap_or_default()),
                 ("$FILTER", &self.filter),
                 ("$DEFAULT_HOST", &string(default_host)),

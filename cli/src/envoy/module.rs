@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use levee::Config;
 use levee::request::key::Part;
-use levee_native::{CERTIFICATE_STATE, CLAIMS_STATE};
+use levee_native::{CALLS_FILTER, CERTIFICATE_STATE, CLAIMS_STATE};
 use serde::{Deserialize, Serialize};
 
 use super::config::{fill, string};
@@ -41,12 +41,10 @@ pub struct Module {
 impl Module {
     /// Returns the config of the native module as the filter of this type.
     pub(super) fn native_filter(&self, type_url: &str, policy: Option<&str>) -> String {
-        // The system would look for a bare name among its own libraries.
-        let path = string(Path::new(".").join(&self.path));
         let file = policy.map_or(String::new(), |policy| fill(NATIVE_FILE, &[("$POLICY", policy)]));
         fill(
             include_str!("native.yaml"),
-            &[("$TYPE", type_url), ("$MODULE", &path), ("$FILE", &file)],
+            &[("$TYPE", type_url), ("$MODULE", &self.library()), ("$FILE", &file)],
         )
     }
 
@@ -60,6 +58,17 @@ impl Module {
     pub fn facts_filter(&self) -> Option<String> {
         let keys = [("$CLAIMS", CLAIMS_STATE), ("$CERTIFICATE", CERTIFICATE_STATE)];
         (self.build == Build::Native).then(|| fill(include_str!("facts.yaml"), &keys))
+    }
+
+    /// Returns the filter that keeps the native module's calls open through a reload.
+    pub fn calls_filter(&self) -> Option<String> {
+        let values = [("$NAME", CALLS_FILTER), ("$MODULE", &self.library())];
+        (self.build == Build::Native).then(|| fill(include_str!("calls.yaml"), &values))
+    }
+
+    /// The system would look for a bare name among its own libraries.
+    fn library(&self) -> String {
+        string(Path::new(".").join(&self.path))
     }
 }
 

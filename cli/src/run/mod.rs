@@ -143,6 +143,7 @@ fn run_envoy(
         }),
         filter: Filter::Http.in_file(&discovery.filter_file(Filter::Http), build),
         earlier_filter: None,
+        calls_filter: files.module.calls_filter(),
         connection_filter: Some(
             Filter::Connections.in_file(&discovery.filter_file(Filter::Connections), build),
         ),

@@ -96,6 +96,27 @@ fn reloads_under_load_drop_no_request_and_keep_the_counters() {
 }
 
 #[test]
+fn a_reload_while_the_limiter_is_frozen_loses_no_usage() {
+    let policy = r#"{"central": {"timeout": "1s"}, "usage_path": "/usage",
+        "policies": [{"name": "quota", "tier": "*", "limit": 1000, "window": "366d", "strict": true}]}"#;
+    let mut limiter = Limiter::start(policy);
+    let site = site(&format!("--reload-dir live --limiter {}", limiter.address), policy);
+    let request = Request::get("/").key("k-pro");
+    assert_eq!(admitted(site.address, 5, &request), 5);
+
+    limiter.process.signal(Signal::SIGSTOP);
+    assert_eq!(admitted(site.address, 10, &request), 10);
+    apply(&site, &policy.replace("1s", "2s"), 1);
+    assert_eq!(admitted(site.address, 10, &request), 10);
+    limiter.process.signal(Signal::SIGCONT);
+
+    let page = || serde_json::from_str(&site.send(&Request::get("/usage").key("k-pro")).body);
+    wait_until("every request is counted", || {
+        page().is_ok_and(|page: Value| page["limits"][0]["used"] == 25)
+    });
+}
+
+#[test]
 fn an_open_connection_keeps_its_permit_through_a_reload() {
     let policy = |limit| {
         format!(

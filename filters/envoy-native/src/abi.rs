@@ -488,7 +488,8 @@ fn call_headers(own: Ptr, number: u64, headers: &[Header]) {
     calls_of(own, |config| calls::take_headers(config, number, headers));
 }
 
-type OwnConfig = (Arc<Plugin>, Arc<FilterConfig>);
+/// The filter that only carries calls has no plugin.
+type OwnConfig = (Option<Arc<Plugin>>, Arc<FilterConfig>);
 
 hooks! {
     program_init() -> *const c_char {
@@ -508,15 +509,19 @@ hooks! {
         let (name, file) = (name.get().to_vec(), file.get().to_vec());
         let scheduler = Shared(call!(envoy => http_filter_config_scheduler_new()));
         let config = Arc::new(FilterConfig { config: RwLock::new(Shared(envoy)), scheduler });
+        if name == calls::CALLS_FILTER.as_bytes() && file.is_empty() {
+            calls::add_config_for_calls(&config);
+            return give::<OwnConfig>((None, config));
+        }
         let Some(plugin) = guarded(|| Plugin::start(MAIN, &config, name, file)).flatten() else {
             config.clear();
             return null_mut();
         };
-        give::<OwnConfig>((plugin, config))
+        give::<OwnConfig>((Some(plugin), config))
     }
     http_filter_config_destroy(own: Ptr) {
         with(own, |(plugin, config): &OwnConfig| {
-            guarded(|| plugin.retire());
+            guarded(|| plugin.iter().for_each(Plugin::retire));
             guarded(|| calls::remove_config(IS_MAIN_THREAD.get().then_some(MAIN), config));
             config.clear();
         });
@@ -543,7 +548,7 @@ hooks! {
 
     http_filter_new(config: Ptr, envoy: Ptr) -> Ptr {
         with(config, |(plugin, _): &OwnConfig| {
-            let stream = HttpStream::new(plugin, Filter(Cell::new(envoy)));
+            let stream = HttpStream::new(plugin.as_deref(), Filter(Cell::new(envoy)));
             Rc::into_raw(Rc::new(stream)).cast_mut().cast()
         })
     }

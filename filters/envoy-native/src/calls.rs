@@ -1,6 +1,7 @@
 //! Carries the lanes' calls to the limiter, on Envoy's main thread.
 //!
-//! A call belongs to one of Envoy's configs, its carrier, and ends with it. That is the lane's own config,
+//! A call belongs to one of Envoy's configs, its carrier, and ends with it. The best carrier is the
+//! config of [`CALLS_FILTER`], which a reload leaves alone. Without one it is the lane's own config,
 //! which Envoy keeps for as long as a request waits there. Once that is gone the newest config carries
 //! the lane's calls, so a file that has been replaced can still hand over its usage.
 
@@ -15,16 +16,25 @@ use crate::abi::{FilterConfig, MainThread};
 use crate::lane::Lane;
 use crate::locked;
 
+/// The `filter_name` of a filter that has no policy file, and is only there to carry calls.
+pub const CALLS_FILTER: &str = "levee-calls";
+
 /// The time that the main thread gets to end a destroyed config's calls, on top of their own timeouts.
 const CANCELLING_TAKES: Duration = Duration::from_secs(2);
 
-static CALLS: Mutex<Calls> =
-    Mutex::new(Calls { configs: Vec::new(), waiting: Vec::new(), open: Vec::new() });
+static CALLS: Mutex<Calls> = Mutex::new(Calls {
+    with_files: Vec::new(),
+    for_calls: Vec::new(),
+    waiting: Vec::new(),
+    open: Vec::new(),
+});
 static CANCELLED: Condvar = Condvar::new();
 
 struct Calls {
-    /// Those that Envoy has not begun to destroy. The last is the newest.
-    configs: Vec<Arc<FilterConfig>>,
+    /// The configs with a policy file that Envoy has not begun to destroy. The last is the newest.
+    with_files: Vec<Arc<FilterConfig>>,
+    /// The same for the configs of [`CALLS_FILTER`].
+    for_calls: Vec<Arc<FilterConfig>>,
     waiting: Vec<(Arc<Lane>, Call)>,
     open: Vec<OpenCall>,
 }
@@ -43,12 +53,17 @@ struct OpenCall {
 }
 
 impl Calls {
+    fn live_configs(&self) -> impl Iterator<Item = &Arc<FilterConfig>> {
+        self.with_files.iter().chain(&self.for_calls)
+    }
+
     fn is_live(&self, config: &Arc<FilterConfig>) -> bool {
-        self.configs.iter().any(|live| Arc::ptr_eq(live, config))
+        self.live_configs().any(|live| Arc::ptr_eq(live, config))
     }
 
     fn carrier_of<'a>(&'a self, lane: &'a Lane) -> Option<&'a Arc<FilterConfig>> {
-        Some(lane.file().envoy()).filter(|own| self.is_live(own)).or(self.configs.last())
+        let own = || Some(lane.file().envoy()).filter(|own| self.is_live(own));
+        self.for_calls.last().or_else(own).or(self.with_files.last())
     }
 
     fn take_waiting_for(&mut self, carrier: &Arc<FilterConfig>) -> Vec<(Arc<Lane>, Call)> {
@@ -139,8 +154,13 @@ pub fn end(config: &Arc<FilterConfig>, number: u64, is_whole: bool) {
     file.metrics.time_call(id, took);
 }
 
-pub fn add_config(config: &Arc<FilterConfig>) {
-    locked(&CALLS).configs.push(Arc::clone(config));
+pub fn add_config_with_file(config: &Arc<FilterConfig>) {
+    locked(&CALLS).with_files.push(Arc::clone(config));
+    config.wake_main_thread();
+}
+
+pub fn add_config_for_calls(config: &Arc<FilterConfig>) {
+    locked(&CALLS).for_calls.push(Arc::clone(config));
     config.wake_main_thread();
 }
 
@@ -149,10 +169,11 @@ pub fn add_config(config: &Arc<FilterConfig>) {
 /// If no config is left through which to wake that thread, this waits for the calls to end by themselves.
 pub fn remove_config(main: Option<MainThread>, config: &Arc<FilterConfig>) {
     let mut calls = locked(&CALLS);
-    calls.configs.retain(|other| !Arc::ptr_eq(other, config));
-    let newest = calls.configs.last().cloned();
+    calls.with_files.retain(|other| !Arc::ptr_eq(other, config));
+    calls.for_calls.retain(|other| !Arc::ptr_eq(other, config));
+    let others: Vec<_> = calls.live_configs().cloned().collect();
     drop(calls);
-    newest.iter().for_each(|newest| newest.wake_main_thread());
+    others.iter().for_each(|other| other.wake_main_thread());
     if let Some(main) = main {
         cancel_orphans(main);
     } else {

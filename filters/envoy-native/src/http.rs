@@ -59,9 +59,10 @@ pub struct HttpStream {
 }
 
 impl HttpStream {
-    pub fn new(plugin: &Plugin, filter: Filter) -> HttpStream {
+    /// Without a plugin, the filter lets everything through.
+    pub fn new(plugin: Option<&Plugin>, filter: Filter) -> HttpStream {
         HttpStream {
-            lane: RefCell::new(plugin.lane(filter.worker()).cloned()),
+            lane: RefCell::new(plugin.and_then(|plugin| plugin.lane(filter.worker())).cloned()),
             filter,
             ticket: Cell::new(None),
             phase: Cell::new(Phase::New),
@@ -168,7 +169,8 @@ impl HttpStream {
     /// Filters run in the same order for both streams, so the first that was handed over is this one's.
     fn take_over_redirect(&self) -> bool {
         let first = REDIRECTED.with_borrow_mut(|all| {
-            (!all.is_empty() && self.filter.has_state(REDIRECTS_SO_FAR)).then(|| all.remove(0))
+            let may_take = !all.is_empty() && self.lane.borrow().is_some();
+            (may_take && self.filter.has_state(REDIRECTS_SO_FAR)).then(|| all.remove(0))
         });
         let Some(request) = first else { return false };
         self.lane.replace(Some(Arc::clone(&request.lane)));

@@ -124,8 +124,9 @@ impl Lane {
 
     pub fn retire(self: &Arc<Lane>) {
         self.with(|state| {
-            state.retired_at = Some(now());
-            state.worker.retire();
+            let now = now();
+            state.retired_at = Some(now);
+            state.worker.retire(now);
             state.worker.flush_stats();
         });
     }
@@ -196,7 +197,7 @@ impl Lane {
         (state.next_tick_at, state.first_in_batch) = (None, None);
         if let Some(mut worker) = self.file.new_worker() {
             if state.retired_at.is_some() {
-                worker.retire();
+                worker.retire(now());
             }
             state.worker = worker;
         }

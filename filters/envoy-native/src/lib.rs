@@ -29,6 +29,7 @@ mod timer;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
+pub use calls::CALLS_FILTER;
 use levee::Timestamp;
 pub use memory::{Memory, NativeTable};
 pub use stream::{CERTIFICATE_STATE, CLAIMS_STATE};

@@ -70,7 +70,7 @@ impl Plugin {
         for lane in replaced.iter().flat_map(|old| &old.lanes) {
             lane.precede(plugin.lane(0)?);
         }
-        calls::add_config(envoy);
+        calls::add_config_with_file(envoy);
         plugin.lanes.iter().for_each(Lane::tick);
         Some(plugin)
     }

@@ -169,7 +169,7 @@ impl Root {
     /// its ticks have handed them over.
     pub fn retire(&mut self, now: Timestamp) {
         self.retired_at = Some(now);
-        self.worker.retire();
+        self.worker.retire(now);
         self.worker.flush_stats();
         self.carry_out_actions(|| now);
         self.ensure_tick(|| now);
