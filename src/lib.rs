@@ -1,6 +1,6 @@
 //! The core of Levee: policy files, matching, the algorithms and the counter table.
 //!
-//! It does no I/O, reads no clock and knows no host, which `no_std` enforces. It runs inside the
+//! It does no I/O, reads no clock and calls no host, which `no_std` enforces. It runs inside the
 //! proxy, where a panic ends limiting on that worker, which the lints below guard against.
 
 #![no_std]

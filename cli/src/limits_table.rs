@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use levee::config::{Action, Share};
+use levee::config::Action;
 use levee::request::key::Part;
 use levee::request::route::Pattern;
 use levee::{Config, Policy};
@@ -17,7 +17,7 @@ pub fn to_markdown(config: &Config) -> String {
     let policies: Vec<&Policy> = config
         .policies
         .iter()
-        .filter(|policy| policy.enforced != Share::NONE && policy.action == Action::Refuse)
+        .filter(|policy| policy.is_enforced() && policy.action == Action::Refuse)
         .filter(|policy| {
             !policy.denies() && !policy.is_adaptive() && !policy.has_ended(conditions::now())
         })

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::io::Write;
 use std::time::Duration;
 
-use levee::config::Share;
 use levee::{Config, Policy};
 use levee_host_test::Response;
 use serde_json::{Value, json};
@@ -151,7 +150,7 @@ impl Summary {
                     name: policy.name.clone(),
                     key: policy.key.clone(),
                     is_shadow: (config.policies.iter())
-                        .all(|other| other.name != policy.name || other.enforced == Share::NONE),
+                        .all(|other| other.name != policy.name || !other.is_enforced()),
                     gap,
                     refused: Clients::default(),
                     shadow_refused: Clients::default(),

@@ -1,10 +1,9 @@
 //! The requests that wait on one worker for one counter's permits, ordered by tenant and by age.
 
 use alloc::collections::{BTreeMap, BTreeSet};
-use core::hash::BuildHasherDefault;
 
 use hashbrown::HashMap;
-use rustc_hash::FxHasher;
+use rustc_hash::FxBuildHasher;
 
 use super::permit::Ticket;
 use super::shares::Claim;
@@ -34,7 +33,7 @@ pub(super) struct Backlog {
     by_tenant: BTreeSet<[u64; 3]>,
     /// Each tenant after its priority and its tag.
     by_claim: BTreeSet<[u64; 3]>,
-    tenants: HashMap<u64, Tenant, BuildHasherDefault<FxHasher>>,
+    tenants: HashMap<u64, Tenant, FxBuildHasher>,
     weight: f32,
 }
 

@@ -3,10 +3,9 @@
 //! A worker cannot wake another, so while requests wait it looks for free permits every millisecond.
 
 use alloc::collections::VecDeque;
-use core::hash::BuildHasherDefault;
 
 use hashbrown::HashMap;
-use rustc_hash::FxHasher;
+use rustc_hash::FxBuildHasher;
 
 use super::adaptive::{AdaptiveLimit, Origin, OriginResult, Origins};
 use super::backlog::{Backlog, Waiter};
@@ -33,7 +32,7 @@ const WAIT_IN_HEALTH: Millis = Millis(5_000);
 /// Shed requests are told to come back after 1 to this many seconds, so that they do not all return together.
 const LONGEST_RETRY: u64 = 5;
 
-type Map<K, V> = HashMap<K, V, BuildHasherDefault<FxHasher>>;
+type Map<K, V> = HashMap<K, V, FxBuildHasher>;
 
 /// What has become of a request's ticket.
 pub(crate) struct PermitResult {

@@ -231,6 +231,11 @@ impl Share {
 }
 
 impl Policy {
+    /// Whether it is enforced for any share of its clients. Otherwise it is a shadow.
+    pub fn is_enforced(&self) -> bool {
+        self.enforced != Share::NONE
+    }
+
     /// A policy that no file has: each proxy applies `limit` to each address whose request meets `when`.
     pub(crate) fn for_each_address(name: String, when: Condition, limit: Limit) -> Policy {
         let key = Key { parts: vec![Part::Ip], ..Key::default() };

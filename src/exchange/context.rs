@@ -1,10 +1,9 @@
 //! The parts of a worker that its exchanges share.
 
 use alloc::sync::Arc;
-use core::hash::BuildHasherDefault;
 
 use hashbrown::{HashMap, HashSet};
-use rustc_hash::FxHasher;
+use rustc_hash::FxBuildHasher;
 
 use super::HeldBodies;
 use super::llm_call::LlmCall;
@@ -16,7 +15,7 @@ use crate::request::StreamId;
 use crate::telemetry::{Stat, Telemetry};
 use crate::time::Timestamp;
 
-/// Each part keeps its own state private. This only lets an exchange borrow them together.
+/// It lets an exchange borrow the worker's parts together, with the little that no part owns.
 pub(crate) struct Context<S: CounterStore> {
     pub config: Arc<Config>,
     pub local: LocalLimiter<S>,
@@ -25,9 +24,9 @@ pub(crate) struct Context<S: CounterStore> {
     pub queue: Queue,
     pub fair_queues: FairQueues,
     /// Under a file with an adaptive limit, the requests whose bodies have not ended.
-    pub uploads: HashSet<StreamId, BuildHasherDefault<FxHasher>>,
+    pub uploads: HashSet<StreamId, FxBuildHasher>,
     pub bodies: HeldBodies,
-    pub llm_calls: HashMap<StreamId, LlmCall, BuildHasherDefault<FxHasher>>,
+    pub llm_calls: HashMap<StreamId, LlmCall, FxBuildHasher>,
     pub telemetry: Telemetry,
     /// How many requests are decided, and wait only for the host to release them.
     pub ready_requests: usize,

@@ -1,9 +1,7 @@
 //! The request bodies that a worker holds while it waits to read them, within a budget of memory and time.
 
-use core::hash::BuildHasherDefault;
-
 use hashbrown::HashMap;
-use rustc_hash::FxHasher;
+use rustc_hash::FxBuildHasher;
 
 use crate::prelude::*;
 use crate::request::body::Unreadable;
@@ -98,7 +96,7 @@ impl Entry {
 
 pub(crate) struct HeldBodies {
     budget: usize,
-    entries: HashMap<StreamId, Entry, BuildHasherDefault<FxHasher>>,
+    entries: HashMap<StreamId, Entry, FxBuildHasher>,
     /// The sum of the entries' weights.
     weight: usize,
     swept_at: Timestamp,

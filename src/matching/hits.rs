@@ -3,7 +3,7 @@
 
 use super::{Caller, Match, Matcher, Repeated};
 use crate::account::{Account, AccountId, TierId, key_hash, subject_hash};
-use crate::config::{CallerList, Config, Policy, Share};
+use crate::config::{CallerList, Config, Policy};
 use crate::decision::Outcome;
 use crate::prelude::*;
 use crate::request::{self, Request};
@@ -84,7 +84,7 @@ pub(crate) fn needed_credential(
     if !(denies_accounts || may_be_exempt || policies.clone().any(|policy| policy.needs_caller)) {
         return Ok(None);
     }
-    let is_enforced = |policy: &Policy| policy.needs_caller && policy.enforced != Share::NONE;
+    let is_enforced = |policy: &Policy| policy.needs_caller && policy.is_enforced();
     match credential(caller, config) {
         Err(Repeated) if denies_accounts || policies.any(is_enforced) => Err(Repeated),
         credential => Ok(Some(credential.unwrap_or_default())),
@@ -147,7 +147,7 @@ pub(crate) fn for_each_subject<'a>(
                     return Ok(());
                 }
             }
-            Err(Repeated) if policy.enforced != Share::NONE => return Err(Repeated),
+            Err(Repeated) if policy.is_enforced() => return Err(Repeated),
             Err(Repeated) => {
                 count(subject, false);
                 return Ok(());
@@ -166,7 +166,7 @@ pub(crate) fn add_hits<'a>(
 ) -> Result<(), Repeated> {
     let first = hits.len();
     let further = match policy.further_key().map(|(_, key)| caller.fingerprint(key)) {
-        Some(Err(Repeated)) if policy.enforced != Share::NONE => return Err(Repeated),
+        Some(Err(Repeated)) if policy.is_enforced() => return Err(Repeated),
         further => further.and_then(Result::ok),
     };
     let value = further.filter(|found| policy.distinct.is_some() && found.is_whole);

@@ -263,7 +263,7 @@ impl UsageQuery {
         let rule = rule.map(|rule| Rule { limit: earned.unwrap_or(rule.limit), ..rule });
         let reset = status.filter(|_| !policy.holds_permits()).map(|status| status.reset);
         let note = match status {
-            _ if policy.enforced == Share::NONE
+            _ if !policy.is_enforced()
                 || status.is_some_and(|status| status.action == Action::Shadow) =>
             {
                 Some("in shadow".into())

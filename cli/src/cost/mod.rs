@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, anyhow, ensure};
 use levee::Policy;
-use levee::config::{Action, Share, quoted, suggestion};
+use levee::config::{Action, quoted, suggestion};
 use levee::request::body::{Content, ExplainedQuery, GraphQlCost, GraphQlRefusal, Unreadable};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -89,8 +89,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         quotes.iter().map(Quote::to_text).collect::<Vec<_>>().join("\n")
     };
     std::io::stdout().write_all(text.as_bytes())?;
-    let is_refused =
-        |quote: &Quote| quote.refusal.is_some() && quote.policy.enforced != Share::NONE;
+    let is_refused = |quote: &Quote| quote.refusal.is_some() && quote.policy.is_enforced();
     Ok(if quotes.iter().any(is_refused) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
@@ -148,10 +147,10 @@ impl<'a> Quote<'a> {
     }
 
     fn verdict(&self) -> String {
-        let shadow = if self.policy.enforced == Share::NONE {
-            " The policy is in shadow, so it refuses nothing."
-        } else {
+        let shadow = if self.policy.is_enforced() {
             ""
+        } else {
+            " The policy is in shadow, so it refuses nothing."
         };
         match (&self.refusal, capacity(self.policy)) {
             (Some(Refusal { by, status, message }), _) => {

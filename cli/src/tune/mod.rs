@@ -12,7 +12,6 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use levee::config::MAX_FILE_BYTES;
-use levee::config::Share;
 use levee::{Config, Policy};
 use proposal::{Author, Outcome, Tuner};
 use serde_json::{Value, json};
@@ -62,9 +61,8 @@ fn ensure_no_limit_is_lost(output: Option<&Path>, given: Option<&PolicyFile>) ->
     let Some(output) = output.filter(|output| output.is_file()) else { return Ok(()) };
     let Ok((old, _)) = load(output, MAX_FILE_BYTES, Config::parse) else { return Ok(()) };
     let kept = given.map_or(&[][..], |given| &given.config.policies);
-    let is_lost = |old: &&Policy| {
-        old.enforced != Share::NONE && kept.iter().all(|kept| kept.name != old.name)
-    };
+    let is_lost =
+        |old: &&Policy| old.is_enforced() && kept.iter().all(|kept| kept.name != old.name);
     old.policies.iter().find(is_lost).map_or(Ok(()), |lost| {
         bail!(
             "{} enforces the policy {}, which would be lost. Choose another --output, or keep its policies with --config",

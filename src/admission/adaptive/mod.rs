@@ -4,13 +4,11 @@
 mod limit;
 mod round;
 
-use core::hash::BuildHasherDefault;
-
 use hashbrown::HashMap;
 pub(crate) use limit::AdaptiveLimit;
 use round::Observations;
 pub(crate) use round::OriginResult;
-use rustc_hash::FxHasher;
+use rustc_hash::FxBuildHasher;
 
 use crate::config::Action;
 use crate::local::{Counter, CounterId, CounterStore, LocalLimiter};
@@ -27,7 +25,7 @@ const LIMITS_PER_VALUE: usize = 8;
 /// The origins that this worker has requests for, each by the counter of its permits.
 #[derive(Default)]
 pub(super) struct Origins {
-    origins: HashMap<CounterId, Origin, BuildHasherDefault<FxHasher>>,
+    origins: HashMap<CounterId, Origin, FxBuildHasher>,
     /// Each policy whose limit has changed since this was last taken, with that limit.
     changes: Vec<(usize, AdaptiveLimit)>,
 }

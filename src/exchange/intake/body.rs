@@ -2,7 +2,7 @@
 
 use super::Intake;
 use crate::algorithm::Units;
-use crate::config::{BodyCost, Config, Policy, Share};
+use crate::config::{BodyCost, Config, Policy};
 use crate::decision::{Dialect, Outcome};
 use crate::exchange::held_bodies::{Demand, HeldBody};
 use crate::exchange::hold::Holds;
@@ -33,7 +33,7 @@ pub(super) fn hold_body(
     let demand = Demand {
         max_bytes: config.max_body,
         takes_prefix: has_llm_cost,
-        is_enforced: policies.clone().any(is_enforced),
+        is_enforced: policies.clone().any(Policy::is_enforced),
     };
     // A gRPC client may wait for a response before it ends its stream, and its messages say nothing to
     // the reader of LLM requests.
@@ -50,7 +50,7 @@ pub(super) fn hold_body(
 /// The form in which the clients of these policies expect a refusal.
 pub(super) fn dialect(deferred: &[Match], config: &Config, request: &impl Request) -> Dialect {
     let policies = deferred.iter().filter_map(|matched| config.policies.get(matched.policy));
-    for policy in policies.filter(|policy| is_enforced(policy)) {
+    for policy in policies.filter(|policy| policy.is_enforced()) {
         match policy.cost.body {
             Some(BodyCost::GraphQl(_)) => return Dialect::GraphQl,
             Some(BodyCost::Llm(_)) => return Dialect::Llm(Endpoint::of(request).api()),
@@ -68,7 +68,7 @@ pub(super) fn has_fields_in_url(deferred: &[Match], config: &Config, stream: &im
     }
     let policies = deferred.iter().filter_map(|matched| config.policies.get(matched.policy));
     let mut names: Vec<FieldName> = Vec::new();
-    for policy in policies.filter(|policy| is_enforced(policy)) {
+    for policy in policies.filter(|policy| policy.is_enforced()) {
         names.extend(policy.body_fields().cloned());
         match &policy.cost.body {
             Some(BodyCost::Items(field)) => names.extend(field.clone()),
@@ -140,7 +140,7 @@ impl Intake {
             };
             match priced {
                 Ok(units) => matched.cost = units,
-                Err(outcome) if is_enforced(policy) => return Err(outcome),
+                Err(outcome) if policy.is_enforced() => return Err(outcome),
                 Err(_) => {}
             }
             let needed = matched.cost.saturating_sub(matched.optional);
@@ -166,7 +166,7 @@ impl Intake {
             let policies =
                 self.matches.iter().filter_map(|found| config.policies.get(found.policy));
             let mut names: Vec<FieldName> = policies
-                .filter(|policy| is_enforced(policy) == wanted_by_enforced)
+                .filter(|policy| policy.is_enforced() == wanted_by_enforced)
                 .flat_map(Policy::body_fields)
                 .cloned()
                 .collect();
@@ -200,8 +200,4 @@ fn price_graphql(cost: &GraphQlCost, content: Result<Content, Unreadable>) -> Re
         GraphQlRefusal::Unreadable(fault) => fault.into(),
         refusal => Outcome::QueryRefused(refusal),
     })
-}
-
-fn is_enforced(policy: &Policy) -> bool {
-    policy.enforced != Share::NONE
 }

@@ -5,7 +5,7 @@
 
 use crate::algorithm::Units;
 use crate::client::Update;
-use crate::config::{Action, Config, Share};
+use crate::config::{Action, Config};
 use crate::decision::{Decision, Outcome};
 use crate::exchange::Context;
 use crate::exchange::hold::{Ending, Holds};
@@ -56,7 +56,7 @@ impl Counting {
         let enforced = hits.iter().filter_map(|hit| {
             let policy = config.policies.get(hit.policy)?;
             let capacity = policy.rule().map_or(Units::MAX, |rule| rule.capacity());
-            (policy.enforced != Share::NONE).then(|| capacity / hit.cost.max(1))
+            policy.is_enforced().then(|| capacity / hit.cost.max(1))
         });
         let room = enforced.min();
         Counting {

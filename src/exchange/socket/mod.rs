@@ -12,14 +12,13 @@ mod upstream;
 
 use alloc::collections::VecDeque;
 use alloc::sync::Arc;
-use core::hash::BuildHasherDefault;
 
 use closing::Reason;
 use counting::Counting;
 use hashbrown::HashMap;
 use messages::Messages;
 use review::Review;
-use rustc_hash::FxHasher;
+use rustc_hash::FxBuildHasher;
 
 use super::{Context, Step};
 use crate::client::Update;
@@ -91,9 +90,9 @@ impl Rules {
 }
 
 pub(crate) struct Sockets {
-    sockets: HashMap<StreamId, Socket, BuildHasherDefault<FxHasher>>,
+    sockets: HashMap<StreamId, Socket, FxBuildHasher>,
     /// The rounds that wait for the limiter.
-    rounds: HashMap<StreamId, RoundOwner, BuildHasherDefault<FxHasher>>,
+    rounds: HashMap<StreamId, RoundOwner, FxBuildHasher>,
     rules: Rules,
     /// The file that has replaced this worker's.
     successor: Option<Rules>,

@@ -1,7 +1,7 @@
 //! Finds out whether the caller of an open socket has been blocked or denied since its handshake.
 
 use crate::account::{Access, Identity};
-use crate::config::{Action, Config, Policy, Share};
+use crate::config::{Action, Config, Policy};
 use crate::decision::{Assessment, Decision, Outcome, PenaltyState};
 use crate::exchange::Context;
 use crate::local::{CounterStore, Owner};
@@ -119,7 +119,7 @@ impl Review {
 fn can_shut_out(policy: &Policy) -> bool {
     (policy.denies() || policy.penalty.is_some())
         && policy.action == Action::Refuse
-        && policy.enforced != Share::NONE
+        && policy.is_enforced()
         && !policy.reads_body()
 }
 

@@ -1,5 +1,7 @@
 //! Reads the parts of a request that tell who sent it.
 
+mod api_key;
+
 use alloc::borrow::Cow;
 use core::cell::OnceCell;
 use core::net::IpAddr;
@@ -12,8 +14,7 @@ use crate::account::{Account, key_hash};
 use crate::hash::stable_hash;
 use crate::prelude::*;
 use crate::request::key::{
-    ApiKeySource, Key, Part, account_label, address_label, loggable, push_address, push_text,
-    short_hex,
+    Key, Part, account_label, address_label, loggable, push_address, push_text, short_hex,
 };
 use crate::request::letter_case::trimmed_and_folded;
 use crate::request::{self, Request, authorization, route};
@@ -124,73 +125,14 @@ impl<'a, R: Request> Caller<'a, R> {
         *self.address.get_or_init(|| self.config.client_ip.resolve(self.request))
     }
 
-    pub fn has_key_header(&self) -> bool {
-        self.config.api_key.iter().any(|source| {
-            matches!(source, ApiKeySource::Header(name) if self.header_value(name) != Ok(None))
-        })
-    }
-
     /// The address, if anything has asked for it.
     pub fn address_if_used(&self) -> Option<Option<IpAddr>> {
         self.address.get().copied()
     }
 
-    pub fn api_key(&self) -> Result<Option<Cow<'a, [u8]>>, Repeated> {
-        if let Some(key) = self.request.api_key().filter(|key| !key.is_empty()) {
-            return Ok(Some(key.into()));
-        }
-        let mut found = None;
-        for source in &self.config.api_key {
-            let Some(key) = self.api_key_in(source)? else { continue };
-            if found.as_ref().is_some_and(|earlier| *earlier != key) {
-                return Err(Repeated);
-            }
-            found = Some(key);
-        }
-        if found.is_none() && self.is_for_usage_page() {
-            return Ok(self.header_value(request::key::USAGE_KEY_HEADER)?.map(Cow::from));
-        }
-        Ok(found)
-    }
-
     pub(crate) fn is_for_usage_page(&self) -> bool {
         let usage_path = self.config.usage_path.as_ref();
         usage_path.is_some_and(|path| path.as_bytes() == request::path(self.request))
-    }
-
-    fn api_key_in(&self, source: &ApiKeySource) -> Result<Option<Cow<'a, [u8]>>, Repeated> {
-        match source {
-            ApiKeySource::Header(name) if name == authorization::HEADER => {
-                Ok(self.header_value(name)?.map(authorization::usual_spelling))
-            }
-            ApiKeySource::Header(name) => Ok(self.header_value(name)?.map(Cow::from)),
-            ApiKeySource::Query(name) => self.query_key(name),
-            ApiKeySource::Bearer => self.bearer_key(),
-            ApiKeySource::Basic => self.basic_key(),
-        }
-    }
-
-    fn query_key(&self, name: &str) -> Result<Option<Cow<'a, [u8]>>, Repeated> {
-        single(request::query_values(self.request, name))
-    }
-
-    fn bearer_key(&self) -> Result<Option<Cow<'a, [u8]>>, Repeated> {
-        let headers = self.request.headers(authorization::HEADER);
-        let tokens = headers.flat_map(authorization::bearer_tokens);
-        if tokens.clone().all(|token| token.is_none()) {
-            return Ok(None);
-        }
-        single(tokens.map(|token| token.unwrap_or_default().into()))
-    }
-
-    fn basic_key(&self) -> Result<Option<Cow<'a, [u8]>>, Repeated> {
-        let headers = self.request.headers(authorization::HEADER);
-        let mut readings = headers.clone().flat_map(authorization::basic_keys);
-        let Some(key) = readings.next() else { return Ok(None) };
-        if headers.count() > 1 || readings.any(|other| other != key) {
-            return Err(Repeated);
-        }
-        Ok((!key.is_empty()).then(|| key.into()))
     }
 
     /// Another spelling of the name may stand in for the header or repeat its value, as clients do
@@ -301,28 +243,6 @@ impl<'a, R: Request> Caller<'a, R> {
         }
     }
 
-    fn read_every_api_key(&self, each: &mut dyn FnMut(&[u8])) {
-        if let Ok(key) = self.api_key() {
-            return key.into_iter().for_each(|key| each(&key));
-        }
-        let authorizations = || self.request.headers(authorization::HEADER);
-        for source in &self.config.api_key {
-            match source {
-                ApiKeySource::Header(name) => self.read_every_header(name, each),
-                ApiKeySource::Query(name) => {
-                    request::query_values(self.request, name).for_each(|key| each(&key));
-                }
-                ApiKeySource::Bearer => {
-                    let tokens = authorizations().flat_map(authorization::bearer_tokens);
-                    tokens.for_each(|token| each(token.unwrap_or_default()));
-                }
-                ApiKeySource::Basic => {
-                    authorizations().flat_map(authorization::basic_keys).for_each(|key| each(&key));
-                }
-            }
-        }
-    }
-
     /// Replaces `subject` with bytes that differ exactly when the counter does, leaving out the account.
     /// Where an origin could read a cookie or the path in several ways, `reading` picks one, from 0. If a
     /// part is repeated, `subject` is still whole, with the address in that part's place.
@@ -414,13 +334,6 @@ impl<'a, R: Request> Caller<'a, R> {
     fn network(&self, key: &Key) -> Option<IpNet> {
         self.address().map(|address| key.prefixes.group(address))
     }
-}
-
-fn single<'v>(
-    mut values: impl Iterator<Item = Cow<'v, [u8]>>,
-) -> Result<Option<Cow<'v, [u8]>>, Repeated> {
-    let first = values.next().filter(|value| !value.is_empty());
-    values.next().map_or(Ok(first), |_| Err(Repeated))
 }
 
 /// A cookie's value has a plus for each space, and trimming has to find those too.
