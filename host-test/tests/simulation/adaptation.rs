@@ -181,9 +181,10 @@ fn check_endings(all: &[Sent]) -> Result<(), String> {
 
 fn check_permits_are_free(setting: &Setting, fleet: &mut Harness) -> Result<(), String> {
     let request = Request::get("/fair").key("0").on_proxy(0).takes(millis(2 * MAX_WAIT));
-    // After a step back of the clock, a dead worker's permits lapse a `ttl` after they are next seen.
+    // After a step back of the clock, a dead worker's permits lapse up to one and a half times the
+    // `ttl` after they are next seen.
     fleet.send(&request);
-    fleet.advance(millis(6_000));
+    fleet.advance(millis(8_000));
     // Clients that leave before their responses give their permits back at once.
     for _ in 0..setting.limit {
         fleet.send(request.clone().leaves_after(millis(2 * SETTLING)));
