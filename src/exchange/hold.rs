@@ -358,8 +358,12 @@ impl Charge {
         let policy = context.config.policies.get(self.policy);
         let spent =
             Spent { units: actual, at: policy.map_or(now, |policy| policy.date_of_usage(now)) };
+        let is_up_front = || policy.is_some_and(|policy| policy.up_front(self.cost) > 0);
         match self.place {
             Place::Local(charge) if charge.units == actual => {}
+            // The value has counted in the window that admitted it, and must not fill the next one too.
+            Place::Local(charge)
+                if charge.is_for_value() && charge.has_window_ended(now) && is_up_front() => {}
             Place::Local(charge) => context.local.correct(charge, actual, now),
             Place::Central(charged) => context.client.backlog().settle(charged, spent, now),
             Place::Value(Charged { counter, receipt, .. }, value) => {

@@ -401,6 +401,10 @@ impl LocalCharge {
         self.value.is_some()
     }
 
+    pub fn has_window_ended(&self, now: Timestamp) -> bool {
+        now >= self.counter.rule.window.around(self.mark).end
+    }
+
     fn of<V>(reservation: &Reservation<V>) -> LocalCharge {
         LocalCharge {
             counter: reservation.counter(),

@@ -42,7 +42,7 @@ impl<S: CounterStore> LocalLimiter<S> {
             self.replace_value(counter, id, (ADDED, CONFIRMED), now);
             return is_new;
         }
-        let is_own = charge.units > 0 && now < counter.rule.window.around(charge.mark).end;
+        let is_own = charge.units > 0 && !charge.has_window_ended(now);
         is_own && self.replace_value(counter, id, (ADDED, 0), now)
     }
 

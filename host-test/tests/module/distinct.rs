@@ -38,6 +38,18 @@ fn a_value_costs_once_in_a_window_and_stays_admitted() {
 }
 
 #[test]
+fn a_known_value_whose_request_waits_into_the_next_window_does_not_count_there() {
+    let mut proxy = Harness::new(format!(
+        r#"{{"policies": [{{{NAMES}, "key": "account", "scope": "proxy"}},
+            {{"scope": "central", "limit": 100, "window": "1h"}}]}}"#
+    ));
+    proxy.set_delay(millis(10)..=millis(10));
+    assert_eq!(users(&mut proxy, "a"), ".");
+    proxy.advance(seconds(3_600) - millis(25));
+    assert_eq!(users(&mut proxy, "abcde"), "....x");
+}
+
+#[test]
 fn each_request_without_the_part_costs_a_unit() {
     for mut proxy in in_both_scopes("", NAMES) {
         let requests = [user("a"), Request::get("/"), user(""), Request::get("/"), user("a")];
