@@ -13,6 +13,7 @@ mod describe_cost;
 mod endpoint;
 mod envoy;
 mod export;
+mod heap;
 mod input_file;
 mod kubernetes;
 mod limiter;

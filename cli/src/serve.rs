@@ -11,6 +11,7 @@ use levee_central::server::{Port, Protocol, Tls};
 use crate::admin::port::{self, AdminPort};
 use crate::changes::PolicyVersion;
 use crate::endpoint::{bind, listen_address};
+use crate::heap::Heap;
 use crate::input_file::PolicyFile;
 use crate::limiter::{self, Running};
 use crate::watch::{POLL_INTERVAL, Watch};
@@ -127,6 +128,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     admin.announce();
     rls_url.inspect(|url| log::info!("RLS is served on {url}"));
     log::info!("the limiter is listening on {url}");
+    let mut heap = Heap::new();
     while !should_stop() {
         if watch.was_saved() {
             let applied = PolicyFile::load(&arguments.config).and_then(|policy| {
@@ -137,6 +139,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         }
         running.follow_keys();
         admin.follow_files(&running);
+        heap.trim_if_due();
         std::thread::sleep(POLL_INTERVAL);
     }
     running.stop()?;

@@ -22,6 +22,7 @@ use crate::envoy::config::{Bootstrap, Environment, Filter, LimiterCluster, Speak
 use crate::envoy::discovery::{self, Discovery};
 use crate::envoy::module::{Build, Module};
 use crate::envoy::{self, Admin, Envoy, Resource};
+use crate::heap::Heap;
 use crate::input_file::PolicyFile;
 use crate::limiter::{self, Running};
 use crate::output::ensure_spared;
@@ -171,6 +172,7 @@ fn run_envoy(
     log::info!("save {} to apply it, or press Ctrl-C to stop", arguments.config.display());
 
     let (mut version, mut in_force) = (PolicyVersion::of(policy), policy.config.clone());
+    let mut heap = Heap::new();
     while !should_stop() {
         envoy.ensure_running()?;
         if watch.was_saved() {
@@ -195,6 +197,7 @@ fn run_envoy(
             renewal.follow(&admin);
         }
         central.follow_files();
+        heap.trim_if_due();
         std::thread::sleep(POLL_INTERVAL);
     }
     if let Err(error) = admin.drain(&in_force) {
