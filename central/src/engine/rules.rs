@@ -214,6 +214,7 @@ impl Rules {
 
     /// The item that records an admitted request under the policies in which its account is unlimited.
     /// Levee's filter sends such items itself, so this is for callers over RLS.
+    #[cfg(feature = "server")]
     pub(crate) fn unlimited_usage(&self, item: &Item, result: &ItemResult) -> Option<Item> {
         if item.purpose != Purpose::Decide || result.counters.len() == item.hits.len() {
             return None;

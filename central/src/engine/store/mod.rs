@@ -10,6 +10,7 @@ mod record;
 mod senders;
 pub mod sets;
 pub(crate) mod stored_time;
+#[cfg_attr(not(feature = "server"), allow(dead_code, reason = "Redis and copies use most of it"))]
 mod transfer;
 mod upkeep;
 
