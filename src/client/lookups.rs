@@ -22,7 +22,7 @@ const MAX_REQUESTS: usize = 20_000;
 const POLL_INTERVAL: Millis = Millis(10);
 /// A little longer than a lookup can take, so that the worker hears of one that has timed out.
 const LONGEST_WAIT: Millis = Millis(LOOKUP_TIMEOUT.0 + 250);
-/// The most that the time between two polls adds to a wait. So neither a step of the clock nor a
+/// The most that the time between two polls adds to a wait. So neither one step of the clock nor a
 /// busy worker makes a guess of a key whose lookup is still running.
 const LONGEST_STEP: Millis = Millis(100);
 

@@ -181,9 +181,15 @@ impl Record {
     fn has_outwaited_a_lookup(&self, sent: &Sent) -> bool {
         let earliest = sent.at.saturating_sub(LONGEST_LOOKUP_WAIT + self.setting.settling());
         let recent = &self.sent[self.sent.partition_point(|other| other.at < earliest)..];
+        // Each step of the clock can pass for 100 ms of a wait, which has 250 ms to spare.
+        let steps = self.troubles.iter().filter(|trouble| {
+            trouble.fault == Fault::ClockStep
+                && (earliest..=sent.decided_by()).contains(&trouble.from)
+        });
+        let skipped = (100 * steps.count() as u64).saturating_sub(250);
         recent
             .iter()
-            .take_while(|other| other.at + LOOKUP_TIMEOUT < sent.decided_by())
+            .take_while(|other| other.at + LOOKUP_TIMEOUT < sent.decided_by() + skipped)
             .any(|other| other.caller == sent.caller)
     }
 

@@ -105,6 +105,11 @@ impl World {
             (0..FLOOD).for_each(|_| self.send(Caller::Keyless, Route::Watched, (0, 0), 0));
         }
         self.advance(70_000);
+        if self.setting.weather == Weather::Unhinged {
+            // A step of the clock makes a worker look idle. That tries the limiter again only a minute
+            // after a lost call has run out its 30 s.
+            self.advance(30_000);
+        }
         self.outwait_debts_of_invented_keys();
     }
 
