@@ -352,9 +352,10 @@ impl World {
             return None;
         }
         let request = Caller::Regular(0).request(&path(Route::Own(index)), 0).on_proxy(0);
-        // This has the key looked up. After a step back, a dead holder's time also runs from it.
+        // This has the key looked up. After a step back, a dead holder's permits last for up to one and a
+        // half times the `ttl` from then.
         self.fleet.send(&request);
-        self.fleet.advance(millis(limits::TTL));
+        self.fleet.advance(millis(limits::TTL * 3 / 2));
         let request = request.takes(millis(1_000));
         let tickets: Vec<_> = (0..limit.limit + 2).map(|_| self.fleet.begin(&request)).collect();
         Some(tickets.into_iter().filter(|ticket| self.fleet.finish(*ticket).forwarded).count()
