@@ -82,7 +82,8 @@ fn check_stranger(record: &Record, stranger: Caller) -> Result<(), String> {
     }
     let is_known_as_stranger = |sent: &&Sent| {
         stranger == Caller::Keyless
-            || record.faults_at(sent).all(|fault| fault == Fault::StoreFailing)
+            || (record.faults_at(sent).all(|fault| fault == Fault::StoreFailing)
+                && !record.is_endpoint_overtaxed(sent))
     };
     let as_stranger = admitted.filter(is_known_as_stranger).count() as u64;
     ensure(as_stranger <= ANONYMOUS_QUOTA * (1 + record.setting.proxies as u64), || {
