@@ -51,6 +51,6 @@ pub fn run(rounds: usize) {
             }
         });
         let proxy = rounds::start(&variants, vec![proxy::cluster("levee", limiter.address)]);
-        rounds::compare(&proxy, &variants, 32, rounds);
+        rounds::compare_in_slices(&proxy, &variants, 32, rounds, rounds::KEYLESS);
     }
 }

@@ -4,7 +4,7 @@ use levee_host_test::Request;
 use serde_json::{Value, json};
 
 use crate::limiter::{self, Limiter};
-use crate::proxy;
+use crate::proxy::{self, Module};
 use crate::rounds::{self, Variant};
 use crate::traffic::Traffic;
 
@@ -52,7 +52,34 @@ fn policies() -> [(&'static str, u16, Value); 16] {
 }
 
 pub fn run(rounds: usize) {
-    println!("\nFeatures that follow the origin and its clients, 1,000 clients");
+    for module in Module::BOTH {
+        for clients in [1_000, 10_000] {
+            compare_features(module, clients, rounds.div_ceil(2));
+        }
+    }
+    compare_queue_lengths(rounds);
+}
+
+/// All connections but 16 wait in the queue.
+fn compare_queue_lengths(rounds: usize) {
+    println!("\nA fair queue with 16 permits, 10,000 clients");
+    let policy =
+        json!({"algorithm": "concurrency", "key": "global", "limit": 16, "max_wait": "10s"});
+    let traffic = Traffic::even(10_000, 0, 200);
+    let variant = |name, filter| Variant { name, filter, traffic, server: None };
+    let variants = [
+        variant("bare proxy", None),
+        variant("wasm", proxy::levee("wasm", json!({"policies": [policy]}))),
+        variant("native", proxy::native("native", json!({"policies": [policy]}))),
+    ];
+    let proxy = rounds::start(&variants, vec![]);
+    for connections in [32, 320] {
+        rounds::compare_in_slices(&proxy, &variants, connections, rounds, rounds::KEYLESS);
+    }
+}
+
+fn compare_features(module: Module, clients: u32, rounds: usize) {
+    println!("\nFeatures that follow the origin and its clients: {module:?}, {clients} clients");
     // With no policy of its own, the limiter goes by each proxy's file.
     let folder = limiter::files(&json!({"policies": []}), 0);
     let limiter = Limiter::start(folder.path(), &[]);
@@ -63,14 +90,14 @@ pub fn run(rounds: usize) {
             return Variant {
                 name: "bare proxy",
                 filter: None,
-                traffic: Traffic::even(1_000, 0, 200),
+                traffic: Traffic::even(clients, 0, 200),
                 server: None,
             };
         };
         policy["name"] = format!("p{index}").into();
         let server = (policy["scope"] == "central").then(|| limiter.process.id());
-        let filter = proxy::levee(&format!("p{index}"), json!({ "policies": [policy] }));
-        Variant { name, filter, traffic: Traffic::even(1_000, 0, status), server }
+        let filter = module.filter(&format!("p{index}"), json!({ "policies": [policy] }));
+        Variant { name, filter, traffic: Traffic::even(clients, 0, status), server }
     });
     let proxy = rounds::start(&variants, vec![proxy::cluster("levee", limiter.address)]);
     let first = Request::get("/?q=first").header("user-agent", "levee-bench");
@@ -80,5 +107,5 @@ pub fn run(rounds: usize) {
             assert!(levee_test_support::send(*listener, &first).forwarded);
         }
     }
-    rounds::compare(&proxy, &variants, 32, rounds);
+    rounds::compare_in_slices(&proxy, &variants, 32, rounds, rounds::KEYLESS);
 }

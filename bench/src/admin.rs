@@ -46,15 +46,17 @@ pub fn run() {
                 .env("LEVEE_ADMIN_TOKEN", ADMIN_TOKEN);
             assert!(command.output().unwrap().status.success());
         };
-        let errands: [(&str, &(dyn Fn() + Sync)); 6] = [
-            ("nothing", &|| ()),
-            ("dashboard", &|| get("/api/dashboard")),
-            ("/metrics", &|| get("/metrics")),
-            ("levee top", &|| command("top")),
-            ("levee usage", &|| command("usage account-7")),
-            ("levee reset", &|| command("reset account-7")),
+        let month = jiff::Timestamp::now().strftime("%Y-%m").to_string();
+        let errands: [(&str, usize, &(dyn Fn() + Sync)); 7] = [
+            ("nothing", 40, &|| ()),
+            ("dashboard", 40, &|| get("/api/dashboard")),
+            ("/metrics", 40, &|| get("/metrics")),
+            ("levee top", 40, &|| command("top")),
+            ("levee usage", 40, &|| command("usage account-7")),
+            ("levee reset", 40, &|| command("reset account-7")),
+            ("levee export", 3, &|| command(&format!("export usage --period {month}"))),
         ];
-        for (name, errand) in errands {
+        for (name, times, errand) in errands {
             let is_over = AtomicBool::new(false);
             let (mut own, mut calls): (Vec<f64>, Vec<f64>) = std::thread::scope(|threads| {
                 let calls = threads.spawn(|| {
@@ -67,7 +69,7 @@ pub fn run() {
                         .map(|first| timed(|| _ = caller.decide((first..accounts).take(BATCH))))
                         .collect()
                 });
-                let own = (0..40)
+                let own = (0..times)
                     .map(|_| timed(errand))
                     .inspect(|_| std::thread::sleep(Duration::from_millis(50)))
                     .collect();

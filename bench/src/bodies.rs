@@ -4,8 +4,8 @@ use levee_test_support::Origin;
 use serde_json::{Value, json};
 
 use crate::edge::GENEROUS;
-use crate::proxy::Proxy;
-use crate::rounds::{self, Variant};
+use crate::proxy::{Module, Proxy};
+use crate::rounds::{self, Slices, Variant};
 use crate::traffic::Traffic;
 use crate::{judge, plans, proxy};
 
@@ -17,7 +17,9 @@ pub fn run(rounds: usize) {
     for bytes in [1_000, 10_000] {
         requests(bytes, rounds);
     }
-    streams(rounds);
+    for events in [20, 200] {
+        streams(events, rounds);
+    }
 }
 
 /// One body serves every variant: it has a user name, a batch and a GraphQL query.
@@ -32,10 +34,10 @@ fn requests(bytes: usize, rounds: usize) {
     let (always_ok, address) = crate::rls::start();
     let traffic = Traffic::posts(1_000, ROUTE, body);
     let variant = |name, filter| Variant { name, filter, traffic, server: None };
-    let levee = |name, field: &str, value: Value| {
+    let levee = |module: Module, name, field: &str, value: Value| {
         let policy =
             json!({"route": ROUTE, "limit": 1_000 * GENEROUS, "window": "1m", field: value});
-        variant(name, proxy::levee(name, json!({"policies": [policy]})))
+        variant(name, module.filter(name, json!({"policies": [policy]})))
     };
     let variants = [
         variant("bare proxy", None),
@@ -43,29 +45,38 @@ fn requests(bytes: usize, rounds: usize) {
             server: Some(always_ok.id()),
             ..variant("json_to_metadata and ratelimit", peer())
         },
-        levee("Levee, by address", "key", json!("ip")),
-        levee("Levee, by a field", "key", json!("body:user")),
-        levee("Levee, cost.items", "cost", json!({"items": "body:events"})),
-        levee("Levee, cost.graphql", "cost", json!({"graphql": true})),
+        levee(Module::Wasm, "wasm, by address", "key", json!("ip")),
+        levee(Module::Wasm, "wasm, by a field", "key", json!("body:user")),
+        levee(Module::Wasm, "wasm, cost.items", "cost", json!({"items": "body:events"})),
+        levee(Module::Wasm, "wasm, cost.graphql", "cost", json!({"graphql": true})),
+        levee(Module::Native, "native, by address", "key", json!("ip")),
+        levee(Module::Native, "native, by a field", "key", json!("body:user")),
+        levee(Module::Native, "native, cost.items", "cost", json!({"items": "body:events"})),
+        levee(Module::Native, "native, cost.graphql", "cost", json!({"graphql": true})),
     ];
     let proxy = rounds::start(&variants, vec![plans::grpc_cluster("rls", address)]);
-    let [_, peer, _, by_field, ..] = rounds::compare(&proxy, &variants, 32, rounds);
+    let [_, peer, _, by_field, ..] =
+        rounds::compare_in_slices(&proxy, &variants, 32, rounds, rounds::KEYLESS);
     judge("a key from the body against Envoy's two filters", by_field.added / peer.added, 1.0);
     assert!(proxy.envoy.stat("cluster.rls.upstream_rq_total") > Some(0), "the peer should count");
 }
 
 /// The origin sends each event by itself, as a model does.
-fn streams(rounds: usize) {
-    println!("\nA language model's streams of 20 events");
+fn streams(events: u32, rounds: usize) {
+    println!("\nA language model's streams of {events} events");
     let model = Origin::model();
-    let call = json!({"model": "gpt-4o", "stream": true, "max_tokens": 18, "messages": [{"role": "user", "content": "Hi"}]});
+    let call = json!({"model": "gpt-4o", "stream": true, "max_tokens": events - 2, "messages": [{"role": "user", "content": "Hi"}]});
     let traffic = Traffic::posts(1_000, "/v1/chat/completions?paced", call.to_string());
     let variant = |name, filter| Variant { name, filter, traffic, server: None };
     let policy = |cost| json!({"policies": [{"cost": cost, "limit": GENEROUS, "window": "1m"}]});
     let variants = [
         variant("bare proxy", None),
-        variant("Levee, counting requests", proxy::levee("requests", policy(json!(1)))),
-        variant("Levee, counting tokens", proxy::levee("tokens", policy(json!({"llm": "tokens"})))),
+        variant("wasm, counting requests", proxy::levee("requests", policy(json!(1)))),
+        variant("wasm, counting tokens", proxy::levee("tokens", policy(json!({"llm": "tokens"})))),
+        variant(
+            "native, counting tokens",
+            proxy::native("native", policy(json!({"llm": "tokens"}))),
+        ),
     ];
     let filters = variants.each_ref().map(|variant| variant.filter.clone());
     let proxy = Proxy::start_with(
@@ -78,12 +89,13 @@ fn streams(rounds: usize) {
             host["routes"][0]["route"]["cluster"] = "model".into();
         },
     );
-    let [_, _, tokens] = rounds::compare(&proxy, &variants, 32, rounds.div_ceil(4));
-    judge(
-        "reading usage against proxying alone",
-        tokens.total / (tokens.total - tokens.added),
-        1.15,
-    );
+    let slices = Slices { warm_up: 64_000 / events, requests: 6_400 / events, ..rounds::USUAL };
+    let [_, _, wasm, native] =
+        rounds::compare_in_slices(&proxy, &variants, 32, rounds.div_ceil(4), slices);
+    for (module, tokens) in [("wasm", wasm), ("native", native)] {
+        let what = format!("{module}, reading usage against proxying alone");
+        judge(&what, tokens.total / (tokens.total - tokens.added), 1.15);
+    }
     assert_eq!(proxy.envoy.stat("wasmcustom.levee.llm.estimated"), Some(0), "usage should be read");
 }
 

@@ -60,7 +60,7 @@ pub fn run(rounds: usize) {
         judge("native refusing, in all", native_refusing.total / peer_refusing.total, 1.0);
         judge("fifty policies against one", fifty.added / one.added, 1.3);
         judge("reporting against not", reporting.added / one.added, 1.03);
-        requests += u64::from(rounds::WARM_UP) + rounds as u64 * u64::from(rounds::SLICE);
+        requests += rounds::USUAL.total(rounds);
     }
     levee_test_support::wait_until("the filters have counted every request", || {
         let allowed =

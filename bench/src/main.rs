@@ -45,7 +45,7 @@ struct Arguments {
     rls_pid: Option<u32>,
     /// Soak a whole stack on this module instead
     #[arg(long, value_name = "MODULE", conflicts_with = "suites")]
-    soak: Option<soak::Module>,
+    soak: Option<proxy::Module>,
     /// How long the soak lasts
     #[arg(long, default_value_t = 20, requires = "soak", value_parser = clap::value_parser!(u64).range(2..=28))]
     minutes: u64,

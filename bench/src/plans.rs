@@ -7,14 +7,14 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::limiter::{self, Limiter};
-use crate::rounds::{self, Figures, Variant};
+use crate::rounds::{self, Figures, Slices, Variant};
 use crate::traffic::Traffic;
 use crate::{judge, proxy};
 
 const QUIET_KEYS: u32 = 50_000;
-const KNOWN_KEYS: u32 = 3_000;
 /// It takes longer than `sync_every`, and the last sync comes within the time that follows.
-const SYNCED_SLICE: (u32, Duration) = (20_000, Duration::from_millis(600));
+const SYNCED: Slices =
+    Slices { requests: 20_000, aftermath: Duration::from_millis(600), ..rounds::USUAL };
 
 /// The limiters of a run. Each variant has its own, so that its CPU time can be told apart.
 #[derive(Default)]
@@ -59,7 +59,9 @@ pub fn run(rounds: usize, peer: Option<(SocketAddr, u32)>) {
     let (always_ok, address) = crate::rls::start();
     let rls = peer.unwrap_or((address, always_ok.id()));
     exact(rounds, rls);
-    synced(rounds, rls);
+    for keys in [3_000, 30_000] {
+        synced(rounds, keys, rls);
+    }
 }
 
 fn exact(rounds: usize, (rls_address, rls_process): (SocketAddr, u32)) {
@@ -77,7 +79,7 @@ fn exact(rounds: usize, (rls_address, rls_process): (SocketAddr, u32)) {
     let proxy = rounds::start(&variants, limiters.clusters);
     let stat = |name: &str| proxy.envoy.stat(name).unwrap() as f64;
     let rounds = 4 * rounds;
-    let requests = f64::from(rounds::WARM_UP) + rounds as f64 * f64::from(rounds::SLICE);
+    let requests = rounds::USUAL.total(rounds) as f64;
 
     let [_, _, filter, own @ ..] = rounds::compare(&proxy, &variants, 32, rounds);
     judge_against(filter, &variants[3..], own, [0.38, 0.15, 1.2, 0.6]);
@@ -109,28 +111,19 @@ fn exact(rounds: usize, (rls_address, rls_process): (SocketAddr, u32)) {
     );
 }
 
-fn synced(rounds: usize, (rls_address, rls_process): (SocketAddr, u32)) {
+fn synced(rounds: usize, keys: u32, (rls_address, rls_process): (SocketAddr, u32)) {
+    println!("\nThe same with sync_every of 500ms, and {keys} keys");
     let mut limiters = Limiters::default();
     let variants = [
         baseline("bare proxy", None, None),
         baseline("ratelimit filter", ratelimit("rls"), Some(rls_process)),
-        limiters.variant(
-            "wasm, 3,000 keys, sync_every 500ms",
-            proxy::levee,
-            KNOWN_KEYS,
-            Some("500ms"),
-        ),
-        limiters.variant(
-            "native, 3,000 keys, sync_every 500ms",
-            proxy::native,
-            KNOWN_KEYS,
-            Some("500ms"),
-        ),
+        limiters.variant("wasm, sync_every", proxy::levee, keys, Some("500ms")),
+        limiters.variant("native, sync_every", proxy::native, keys, Some("500ms")),
     ];
     limiters.clusters.push(grpc_cluster("rls", rls_address));
     let proxy = rounds::start(&variants, limiters.clusters);
     let [_, filter, own @ ..] =
-        rounds::compare_in_slices(&proxy, &variants, 32, rounds.div_ceil(7), SYNCED_SLICE);
+        rounds::compare_in_slices(&proxy, &variants, 32, rounds.div_ceil(7), SYNCED);
     judge_against(filter, &variants[2..], own, [0.5, 0.25]);
 }
 

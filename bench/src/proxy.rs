@@ -8,6 +8,24 @@ use serde_json::{Value, json};
 
 use crate::machine;
 
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Module {
+    Wasm,
+    Native,
+}
+
+impl Module {
+    pub const BOTH: [Module; 2] = [Module::Wasm, Module::Native];
+
+    /// A filter that tells clients apart by X-Forwarded-For.
+    pub fn filter(self, name: &str, file: Value) -> Option<Value> {
+        match self {
+            Module::Wasm => levee(name, file),
+            Module::Native => native(name, file),
+        }
+    }
+}
+
 pub struct Proxy {
     pub envoy: Envoy,
     /// In the order of the filters.

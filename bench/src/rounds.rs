@@ -12,9 +12,26 @@ use crate::machine::cpu_time;
 use crate::proxy::Proxy;
 use crate::traffic::Traffic;
 
-pub const SLICE: u32 = 400;
-/// As many as the quiet keys, so that the limiter has seen each before it is timed.
-pub const WARM_UP: u32 = 50_000;
+/// How the requests of each variant are cut up.
+#[derive(Clone, Copy)]
+pub struct Slices {
+    /// The requests before any is timed.
+    pub warm_up: u32,
+    pub requests: u32,
+    /// A slice is charged for the work that follows its requests within this time.
+    pub aftermath: Duration,
+}
+
+/// The warm-up has as many requests as there are quiet keys, so that the limiter has seen each before it is timed.
+pub const USUAL: Slices = Slices { warm_up: 50_000, requests: 400, aftermath: Duration::ZERO };
+/// Without keys, a warm-up only has to meet each client and let V8 optimise the module.
+pub const KEYLESS: Slices = Slices { warm_up: 10_000, ..USUAL };
+
+impl Slices {
+    pub fn total(self, rounds: usize) -> u64 {
+        u64::from(self.warm_up) + rounds as u64 * u64::from(self.requests)
+    }
+}
 
 pub struct Variant {
     pub name: &'static str,
@@ -50,16 +67,15 @@ pub fn compare<const N: usize>(
     connections: usize,
     rounds: usize,
 ) -> [Figures; N] {
-    compare_in_slices(proxy, variants, connections, rounds, (SLICE, Duration::ZERO))
+    compare_in_slices(proxy, variants, connections, rounds, USUAL)
 }
 
-/// Each slice has so many requests, and is charged for the work that follows them within `aftermath`.
 pub fn compare_in_slices<const N: usize>(
     proxy: &Proxy,
     variants: &[Variant; N],
     connections: usize,
     rounds: usize,
-    (slice, aftermath): (u32, Duration),
+    Slices { warm_up, requests: slice, aftermath }: Slices,
 ) -> [Figures; N] {
     let mut loads: [Load; N] = std::array::from_fn(|i| {
         Load::connect(proxy.listeners[i], connections, variants[i].traffic)
@@ -67,7 +83,7 @@ pub fn compare_in_slices<const N: usize>(
     for load in &mut loads {
         // One alone first, so that Envoy has learnt how many streams a gRPC server takes.
         load.send(1);
-        load.send(WARM_UP - 1);
+        load.send(warm_up - 1);
     }
     let mut random = rand_pcg::Pcg32::seed_from_u64(1);
     let mut order: [usize; N] = std::array::from_fn(|i| i);

@@ -4,7 +4,6 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use clap::ValueEnum;
 use levee_test_support::allow_open_files;
 use levee_test_support::company::traffic::{BLOCKED_ADDRESS, burst, under_traffic};
 use levee_test_support::company::{Bill, Company};
@@ -12,18 +11,13 @@ use nix::sys::signal::Signal;
 
 use crate::LEVEE;
 use crate::machine::memory;
+use crate::proxy::Module;
 
 /// In seconds. Each failure happens once in a cycle.
 const CYCLE: u64 = 120;
 /// How far the export may be from the origin's bill, as a share of it. docs/guarantees.md lists what
 /// these failures can cost.
 const BILLING_TOLERANCE: f64 = 0.001;
-
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-pub enum Module {
-    Wasm,
-    Native,
-}
 
 /// The megabytes of Envoy, of the limiter that is never killed, and of Valkey.
 type Sizes = [f64; 3];

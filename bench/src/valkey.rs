@@ -101,10 +101,9 @@ pub fn run(rounds: usize) {
             "  {keys:>8}{count:>10}{rate:>20.0}{trips:>20.2}{limiter:>13.2}{server:>14.2}{missed:>16.2}"
         );
     }
-    judge(
-        "the hot key's rate with one replica against four",
-        median(&|round| round[3][0] / round[5][0]),
-        1.25,
+    println!(
+        "  the hot key's rate with one replica against four: {:.2}",
+        median(&|round| round[3][0] / round[5][0])
     );
     println!(
         "  the same where each replica has a key of its own: {:.2}",

@@ -14,16 +14,20 @@ use crate::rounds::quantile;
 const SOCKETS: usize = 16;
 /// How often each socket sends in one round.
 const TURNS: usize = 25;
-const NAMES: [&str; 3] =
-    ["bare tunnel", "Levee, no policy for messages", "Levee, counting messages"];
+const NAMES: [&str; 4] = [
+    "bare tunnel",
+    "wasm, no policy for messages",
+    "wasm, counting messages",
+    "native, counting messages",
+];
 
 pub fn run(rounds: usize) {
     let origin = SocketOrigin::start();
-    let levee = |unit| {
-        let policy = json!({"unit": unit, "limit": 1_000 * GENEROUS, "window": "1m"});
-        proxy::wasm(unit, crate::MODULE, &json!({"policies": [policy]}))
-    };
-    let filters = [None, levee("request"), levee("websocket_message")];
+    let file =
+        |unit| json!({"policies": [{"unit": unit, "limit": 1_000 * GENEROUS, "window": "1m"}]});
+    let wasm = |unit| proxy::wasm(unit, crate::MODULE, &file(unit));
+    let native = proxy::native_as_written("native", &file("websocket_message"));
+    let filters = [None, wasm("request"), wasm("websocket_message"), native];
     let proxy = Proxy::start_with(
         &filters,
         vec![proxy::cluster("sockets", origin.address)],
@@ -42,7 +46,7 @@ pub fn run(rounds: usize) {
             "\nEchoed messages of {bytes} bytes on {SOCKETS} WebSockets, µs of Envoy's CPU for each"
         );
         let costs = measure(&proxy, &vec![7; bytes], rounds);
-        let median = |cost: &dyn Fn(&[f64; 3]) -> f64| {
+        let median = |cost: &dyn Fn(&[f64; 4]) -> f64| {
             quantile(&mut costs.iter().map(cost).collect::<Vec<_>>(), 0.5)
         };
         for (index, name) in NAMES.iter().enumerate() {
@@ -50,24 +54,23 @@ pub fn run(rounds: usize) {
                 (median(&|round| round[index]), median(&|round| round[index] - round[0]));
             println!("  {name:<44}{total:>9.1}{added:>+9.1}");
         }
-        judge(
-            "counted messages against the bare tunnel",
-            median(&|round| round[2] / round[0]),
-            1.15,
-        );
+        for index in [2, 3] {
+            let what = format!("{}, against the bare tunnel", NAMES[index]);
+            judge(&what, median(&|round| round[index] / round[0]), 1.15);
+        }
     }
     let allowed = proxy.envoy.stat("wasmcustom.levee.policy.all-1m.allowed");
-    assert!(allowed > Some((rounds * SOCKETS * TURNS) as u64), "messages should be counted");
+    assert!(allowed > Some((4 * rounds * SOCKETS * TURNS) as u64), "messages should be counted");
 }
 
 /// For each round, what a message costs on each listener.
-fn measure(proxy: &Proxy, payload: &[u8], rounds: usize) -> Vec<[f64; 3]> {
-    let mut clients = [0, 1, 2]
+fn measure(proxy: &Proxy, payload: &[u8], rounds: usize) -> Vec<[f64; 4]> {
+    let mut clients = [0, 1, 2, 3]
         .map(|index| [(); SOCKETS].map(|()| SocketClient::open(proxy.listeners[index], "/")));
-    let (mut random, mut order) = (rand_pcg::Pcg32::seed_from_u64(1), [0, 1, 2]);
+    let (mut random, mut order) = (rand_pcg::Pcg32::seed_from_u64(1), [0, 1, 2, 3]);
     let mut round = || {
         order.shuffle(&mut random);
-        let mut costs = [0.0; 3];
+        let mut costs = [0.0; 4];
         for index in order {
             let before = cpu_time(proxy.envoy.process.id());
             for _ in 0..TURNS {
