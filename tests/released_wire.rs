@@ -183,10 +183,14 @@ fn an_added_field_follows_the_released_bytes_and_is_read_back() {
     assert_eq!(wire::decode::<Call>(&released).unwrap().grace, Millis::ZERO);
 
     let identity = Identity { account: Some(ACCOUNT), access: Access::Exempt };
-    let notes =
-        vec![(0, Note::LookupRunning), (1, Note::Identified(identity)), (2, Note::NotLookedUp)];
+    let notes = vec![
+        (0, Note::LookupRunning),
+        (1, Note::Identified(identity)),
+        (2, Note::NotLookedUp),
+        (3, Note::LookupQueued),
+    ];
     let grown = response_with_notes(notes.clone());
-    let added = [&[3, 0, 0, 1, 1, 1][..], &[0xac; 16], &[77, 1, 2, 2]].concat();
+    let added = [&[4, 0, 0, 1, 1, 1][..], &[0xac; 16], &[77, 1, 2, 2, 3, 4]].concat();
     assert_eq!(grown, [response_with_notes(Vec::new()), added].concat());
     assert!(
         matches!(wire::decode(&grown), Some(CallResponse::Results { notes: read, .. }) if read == notes)

@@ -1,6 +1,6 @@
 //! Gives the memory that a burst has freed back to the system.
 //!
-//! glibc keeps what each of its arenas has once held, so a limiter would seem to grow for hours.
+//! glibc keeps what each of its arenas has once held, so a limiter would seem to grow with each burst.
 
 use std::time::{Duration, Instant};
 

@@ -5,11 +5,13 @@ pub mod certificates;
 mod headers;
 mod metrics;
 mod peer;
+mod role;
 
 pub use calls::{CallFormat, ResponseHead};
 pub use headers::Headers;
 pub use metrics::{MetricHost, MetricKind, Metrics, REJECTED_FILE};
 pub use peer::Peer;
+pub use role::{LimiterRole, REPORT_VARIABLE};
 
 use crate::time::Millis;
 

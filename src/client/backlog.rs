@@ -212,6 +212,11 @@ impl Backlog {
         self.outbox.is_empty() && self.unreported.is_empty() && self.syncs.is_empty()
     }
 
+    /// Whether it has usage under keys that were never looked up. The answer can be a second old.
+    pub(super) fn has_unidentified_usage(&self) -> bool {
+        self.unreported.names_keys()
+    }
+
     pub(super) fn has_due(&self) -> bool {
         self.outbox.has_due()
             || self.syncs.has_due()

@@ -144,11 +144,9 @@ impl Cache {
 
     /// Gives back what [`Cache::spend_lease`] took for a request that is then refused.
     pub fn refund_to_lease(&mut self, taken: Grant, backlog: &mut Backlog, now: Timestamp) {
-        let CounterRef { principal, policy, parts } = taken.counter();
-        let is_back = self.config.policies.get(policy).is_some_and(|own| {
-            let subject = own.subject(parts, principal.credential.account(), principal.address);
-            self.leases.put_back(&(policy, Hashed(subject)), &taken)
-        });
+        let counter = taken.counter();
+        let policy = self.config.policies.get(counter.policy);
+        let is_back = policy.is_some_and(|own| self.leases.put_back(&key_of(counter, own), &taken));
         if !is_back {
             backlog.post(taken.into_refund(), now);
         }
@@ -171,15 +169,14 @@ impl Cache {
 
     /// Adds to an outgoing item how many units the worker would like to lease, and how many it holds.
     pub(super) fn ask_for_leases(&mut self, item: &mut Item, now: Timestamp) {
-        let Principal { credential, address } = item.principal;
-        if !matches!(item.purpose, Purpose::Decide | Purpose::Renew) || credential.key().is_some() {
+        let is_identified = item.principal.credential.key().is_none();
+        if !(is_identified && matches!(item.purpose, Purpose::Decide | Purpose::Renew)) {
             return;
         }
         for hit in &mut item.hits {
             let policy = self.config.policies.get(hit.policy);
             if let Some(policy) = policy.filter(|policy| policy.allows_leases()) {
-                let key =
-                    (hit.policy, Hashed(policy.subject(hit.parts, credential.account(), address)));
+                let key = key_of(CounterRef::of(item.principal, hit), policy);
                 (hit.want, hit.holding) = self.leases.wish(&key, policy, hit.cost, now);
             }
         }
@@ -285,6 +282,12 @@ impl Cache {
             self.refusals.insert(key, refusal, sent_at, wait, now);
         }
     }
+}
+
+/// `policy` is the one that `counter` names.
+fn key_of(counter: CounterRef, policy: &Policy) -> CounterKey {
+    let Principal { credential, address } = counter.principal;
+    (counter.policy, Hashed(policy.subject(counter.parts, credential.account(), address)))
 }
 
 fn lookup(principal: Principal) -> Item {

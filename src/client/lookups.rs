@@ -12,7 +12,7 @@ use crate::account::KeyHash;
 use crate::hash::Hashed;
 use crate::prelude::*;
 use crate::request::StreamId;
-use crate::wire::{Credential, Item, LOOKUP_TIMEOUT, MAX_ITEMS, Principal, Purpose};
+use crate::wire::{Credential, Item, LOOKUP_TIMEOUT, MAX_ITEMS, Note, Principal, Purpose};
 use crate::{Millis, Timestamp};
 
 /// How many requests a worker holds for lookups. They are counted apart from those that wait for a
@@ -26,14 +26,46 @@ const LONGEST_WAIT: Millis = Millis(LOOKUP_TIMEOUT.0 + 250);
 /// busy worker makes a guess of a key whose lookup is still running.
 const LONGEST_STEP: Millis = Millis(100);
 
+/// What the limiter has said of a key's lookup. A state only ever moves down this list.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum LookupState {
+    Unheard,
+    /// It started at once. So if it outlasts the wait, the limiter has been slow or has restarted.
+    Running,
+    /// It has had to wait for its turn, here or at the limiter, which a flood of invented keys can bring about.
+    Queued,
+}
+
+impl LookupState {
+    /// `None` unless the note tells the worker to ask again.
+    pub fn of(note: Option<&Note>) -> Option<LookupState> {
+        match note? {
+            Note::LookupRunning => Some(LookupState::Running),
+            Note::LookupQueued => Some(LookupState::Queued),
+            Note::Identified(_) | Note::NotLookedUp | Note::Terms(_) => None,
+        }
+    }
+}
+
 struct Waiters {
     /// The first request's address. The limiter counts the lookup against it.
     address: Option<IpAddr>,
     /// The value of [`Lookups::polled_for`] at which they stop waiting.
     deadline: Millis,
-    /// Whether the limiter has said that the lookup is running.
-    is_running: bool,
+    state: LookupState,
     requests: Vec<StreamId>,
+}
+
+impl Waiters {
+    fn hear(&mut self, state: LookupState, polled_for: Millis) {
+        let has_time_for_lookup = polled_for + LOOKUP_TIMEOUT <= self.deadline;
+        self.state = match (self.state, state) {
+            (LookupState::Unheard, LookupState::Running) if !has_time_for_lookup => {
+                LookupState::Queued
+            }
+            (former, state) => former.max(state),
+        };
+    }
 }
 
 #[derive(Default)]
@@ -68,7 +100,7 @@ impl Lookups {
         stream: StreamId,
         key: KeyHash,
         address: Option<IpAddr>,
-        is_running: bool,
+        state: LookupState,
         now: Timestamp,
     ) -> bool {
         if self.requests >= MAX_REQUESTS {
@@ -80,8 +112,9 @@ impl Lookups {
         let deadline = self.polled_for + LONGEST_WAIT;
         let waiters = self.by_key.entry(Hashed(key)).or_insert_with(|| {
             self.to_ask.push_back(key);
-            Waiters { address, deadline, is_running, requests: Vec::new() }
+            Waiters { address, deadline, state, requests: Vec::new() }
         });
+        waiters.hear(state, self.polled_for);
         waiters.requests.push(stream);
         self.requests += 1;
         true
@@ -98,15 +131,20 @@ impl Lookups {
         keys.filter_map(item).take(MAX_ITEMS).collect()
     }
 
-    pub fn ask_again_later(&mut self, key: KeyHash) {
+    pub fn note_state(&mut self, key: KeyHash, state: LookupState) {
         if let Some(waiters) = self.by_key.get_mut(&Hashed(key)) {
-            waiters.is_running = true;
+            waiters.hear(state, self.polled_for);
+        }
+    }
+
+    pub fn ask_again_later(&mut self, key: KeyHash) {
+        if self.by_key.contains_key(&Hashed(key)) {
             self.running.push_back(key);
         }
     }
 
     /// Makes the running lookups due to be asked about, and returns the requests that have waited too long.
-    pub fn handle_timeout(&mut self, now: Timestamp) -> Vec<StreamId> {
+    pub fn handle_timeout(&mut self, now: Timestamp) -> Vec<(StreamId, LookupState)> {
         if self.polled_at.is_within(POLL_INTERVAL, now) {
             return Vec::new();
         }
@@ -130,22 +168,28 @@ impl Lookups {
 
     /// Returns the requests whose keys the limiter has said nothing of, and has the rest asked about again.
     pub fn take_unanswered(&mut self) -> Vec<StreamId> {
-        let requests = self.take_if(|waiters| !waiters.is_running);
+        let requests = self.take_if(|waiters| waiters.state == LookupState::Unheard);
         self.running.clear();
         self.to_ask = self.keys().collect();
-        requests
+        without_states(requests)
     }
 
     pub fn take_all(&mut self) -> Vec<StreamId> {
         self.to_ask.clear();
         self.running.clear();
-        self.take_if(|_| true)
+        without_states(self.take_if(|_| true))
     }
 
-    fn take_if(&mut self, is_taken: impl Fn(&Waiters) -> bool) -> Vec<StreamId> {
-        let taken = self.by_key.extract_if(|_, waiters| is_taken(waiters));
-        let requests: Vec<StreamId> = taken.flat_map(|(_, waiters)| waiters.requests).collect();
+    fn take_if(&mut self, is_taken: impl Fn(&Waiters) -> bool) -> Vec<(StreamId, LookupState)> {
+        let mut requests = Vec::new();
+        for (_, waiters) in self.by_key.extract_if(|_, waiters| is_taken(waiters)) {
+            requests.extend(waiters.requests.into_iter().map(|stream| (stream, waiters.state)));
+        }
         self.requests -= requests.len();
         requests
     }
+}
+
+fn without_states(requests: Vec<(StreamId, LookupState)>) -> Vec<StreamId> {
+    requests.into_iter().map(|(stream, _)| stream).collect()
 }

@@ -33,13 +33,14 @@ pub use calls::{Call, CallId};
 use calls::{CallKind, Calls, OpenCall};
 pub(crate) use known_terms::KnownTerms;
 pub(crate) use leases::Grant;
+pub(crate) use lookups::LookupState;
 use lookups::Lookups;
 use protocol::{ItemReply, Protocol, Reply};
 pub(crate) use side_calls::{SideCall, SideCalls};
 
 use crate::account::{AccountId, Identity, KeyHash};
 use crate::config::Config;
-use crate::local::{CounterStore, LocalLimiter};
+use crate::local::{CounterStore, Gap, LocalLimiter};
 use crate::prelude::*;
 use crate::request::StreamId;
 use crate::telemetry::{Stat, Stats};
@@ -66,11 +67,11 @@ pub(crate) enum Update {
     /// The same, and the limiter would not look its key up.
     UndecidedGuess(Cause),
     /// Its key is still being looked up, so it should wait for that.
-    LookupRunning,
+    LookupPending(LookupState),
     Identified(Identity),
     /// The limiter would not look its key up, because its address sends so many unknown ones.
     NotLookedUp,
-    /// Its key's lookup has not ended in the time that a request waits for one.
+    /// Its key's lookup has not ended in time, and a flood may be the cause.
     LookupTimedOut,
     /// No call could take it, so it has to choose its way again.
     Unsent,
@@ -116,6 +117,9 @@ pub(crate) struct CentralClient {
     /// When a call was last late, until the store is seen to be quick again.
     last_late_call_at: Option<Timestamp>,
     last_request_at: Timestamp,
+    /// Whether a call has ended in an error since the last response. A limiter that is only slow causes none.
+    is_cut_off: bool,
+    gaps_noted_at: Timestamp,
     /// Whether any policy has `sync_every`.
     syncs: bool,
 }
@@ -135,6 +139,8 @@ impl CentralClient {
             last_late_call_at: None,
             syncs: config.syncs(),
             last_request_at: Timestamp::default(),
+            is_cut_off: false,
+            gaps_noted_at: Timestamp::default(),
         }
     }
 
@@ -195,6 +201,23 @@ impl CentralClient {
         self.last_request_at = now;
     }
 
+    /// Keeps the limiter's counts from lowering the proxy's copies while they lack this worker's usage.
+    /// Call this after deciding a request alone.
+    pub fn note_gaps(&mut self, local: &mut LocalLimiter<impl CounterStore>, now: Timestamp) {
+        if self.gaps_noted_at.is_within(TICK, now) {
+            return;
+        }
+        let gap = if self.is_cut_off {
+            Gap::Outage
+        } else if self.backlog.has_unidentified_usage() {
+            Gap::UnidentifiedKeys
+        } else {
+            return;
+        };
+        local.note_gap(gap, now);
+        self.gaps_noted_at = now;
+    }
+
     /// How many requests wait for a call to take them.
     pub fn unsent_requests(&self) -> usize {
         self.waiting.len()
@@ -211,17 +234,16 @@ impl CentralClient {
         self.waiting.push_front(item);
     }
 
-    /// Has the limiter say whose a key is. `is_running` tells that it has said so of the key's lookup.
-    /// Returns false if too many requests wait for lookups already.
+    /// Has the limiter say whose a key is. Returns false if too many requests wait for lookups already.
     pub fn look_up(
         &mut self,
         stream: StreamId,
         key: KeyHash,
         address: Option<IpAddr>,
-        is_running: bool,
+        state: LookupState,
         now: Timestamp,
     ) -> bool {
-        self.lookups.add(stream, key, address, is_running, now)
+        self.lookups.add(stream, key, address, state, now)
     }
 
     /// Has usage sent at the next tick, whatever its interval.
@@ -277,6 +299,7 @@ impl CentralClient {
         let now = around.now;
         self.cache.return_ended_leases(&mut self.backlog, now);
         self.backlog.handle_timeout(around.stats, now);
+        self.note_gaps(around.local, now);
         if self.calls.tick(now) {
             self.stop_waiting_for_late_calls(around);
         }
@@ -284,8 +307,13 @@ impl CentralClient {
         while let Some(lost) = self.calls.forgotten_by_host(now) {
             self.handle_reply(lost, Err(CallError::Lost), around);
         }
-        let timed_out = self.lookups.handle_timeout(now);
-        self.updates.extend(timed_out.into_iter().map(|stream| (stream, Update::LookupTimedOut)));
+        for (stream, state) in self.lookups.handle_timeout(now) {
+            let update = match state {
+                LookupState::Running => Update::Undecided(Cause::NotApplied),
+                LookupState::Unheard | LookupState::Queued => Update::LookupTimedOut,
+            };
+            self.updates.push_back((stream, update));
+        }
     }
 
     pub fn handle_reply(
@@ -420,6 +448,7 @@ impl CentralClient {
     /// Any response shows that the limiter is there, however late it comes.
     fn note_response(&mut self, is_late: bool, around: &mut Surroundings<impl CounterStore>) {
         around.stats.add(Stat::LateCall, is_late.into());
+        self.is_cut_off = false;
         if !self.breaker.is_healthy() {
             self.breaker.close();
             self.backlog.retry_now(around.now);
@@ -433,16 +462,18 @@ impl CentralClient {
         is_late: bool,
         around: &mut Surroundings<impl CounterStore>,
     ) {
+        if open.kind == CallKind::Probe {
+            for key in open.items.drain(..).filter_map(|item| item.principal.credential.key()) {
+                self.lookups.ask_again_later(key);
+            }
+        }
         let requests = open.items.extract_if(.., |item| item.purpose.is_awaited() && !is_late);
         for item in requests.collect::<Vec<_>>().into_iter().rev() {
             self.waiting.push_front(item);
         }
-        let ask_again = || ItemReply {
-            result: Err(Failure::NotApplied),
-            note: Some(Note::LookupRunning),
-            terms: None,
-        };
-        self.distribute(open, is_late, core::iter::repeat_with(ask_again), around);
+        let not_applied =
+            || ItemReply { result: Err(Failure::NotApplied), note: None, terms: None };
+        self.distribute(open, is_late, core::iter::repeat_with(not_applied), around);
         self.backlog.retry_now(around.now);
     }
 
@@ -454,6 +485,8 @@ impl CentralClient {
         around: &mut Surroundings<impl CounterStore>,
     ) {
         let kind = open.kind;
+        // A late call's end says nothing new if the limiter has responded since.
+        self.is_cut_off |= !(is_late && self.breaker.is_healthy());
         if !is_late || error.stat() != Stat::CallFailed {
             around.stats.add(error.stat(), 1);
         }
@@ -521,11 +554,16 @@ impl CentralClient {
 
     fn take_lookup(&mut self, item: &Item, reply: ItemReply, is_late: bool) {
         let Credential::Key(key) = item.principal.credential else { return };
+        let pending = LookupState::of(reply.note.as_ref());
+        // Only the news that a key is queued is taken from a late reply, because that can earn it nothing.
+        if let Some(state) = pending.filter(|state| !is_late || *state == LookupState::Queued) {
+            self.lookups.note_state(key, state);
+        }
         if reply.result.is_err() && is_late {
             // The requests that still wait for the key have had it asked about again.
             return;
         }
-        if reply.note == Some(Note::LookupRunning) {
+        if pending.is_some() {
             return self.lookups.ask_again_later(key);
         }
         let update = || match &reply.result {
@@ -543,9 +581,9 @@ fn update_for(reply: ItemReply) -> Update {
         Err(Failure::NotApplied) => Cause::NotApplied,
         Err(Failure::Unconfirmed) => Cause::Unconfirmed,
     };
-    match reply.note {
-        Some(Note::LookupRunning) if cause == Cause::NotApplied => Update::LookupRunning,
-        Some(Note::NotLookedUp) => Update::UndecidedGuess(cause),
+    match LookupState::of(reply.note.as_ref()) {
+        Some(state) if cause == Cause::NotApplied => Update::LookupPending(state),
+        _ if reply.note == Some(Note::NotLookedUp) => Update::UndecidedGuess(cause),
         _ => Update::Undecided(cause),
     }
 }

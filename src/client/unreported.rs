@@ -83,6 +83,10 @@ impl UnreportedUsage {
         !self.due.is_empty()
     }
 
+    pub fn names_keys(&self) -> bool {
+        !self.keyed.is_empty()
+    }
+
     /// With an `interval`, the usage is gathered for up to that long. Returns false if there is no room
     /// for another counter.
     pub fn add(

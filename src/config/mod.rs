@@ -7,6 +7,7 @@ mod calendar;
 mod callers;
 mod condition;
 mod connections;
+mod cost;
 mod count;
 mod distinct;
 pub mod duration;
@@ -30,6 +31,8 @@ mod queues;
 mod reputation;
 mod rls;
 mod rule;
+mod settlement;
+mod subject;
 mod sync;
 mod template;
 mod unit;
@@ -48,15 +51,15 @@ use crate::request::key::{ApiKeySource, Part};
 use crate::sort::sort;
 pub use condition::{Condition, Entry, MAX_WILDCARDS};
 pub use connections::ConnectionLimits;
+pub use cost::Cost;
 pub(crate) use count::ResponseStatus;
 pub use count::{Count, StatusPattern};
 pub use key::part as parse_part;
 pub use overrides::Override;
 pub use plans::{Central, GRACE, IdentityClaims, Plans, Tiers};
 pub(crate) use policy::host_matches;
-pub use policy::{
-    AccountCheck, Action, Cost, Limit, OnFailure, Policy, Scope, Settlement, Share, Stage, Unit,
-};
+pub use policy::{AccountCheck, Action, Limit, OnFailure, Policy, Scope, Share, Stage, Unit};
+pub use settlement::Settlement;
 pub(crate) use template::JSON;
 pub use template::{Body, HeaderStyle, Template};
 

@@ -1,16 +1,14 @@
 //! One limit, and the requests that it applies to.
 
-use core::net::IpAddr;
-
 use super::name;
-use crate::account::{Account, AccountId, Subject, subject_hash};
+use crate::account::{AccountId, TierId};
 use crate::algorithm::{Obedience, Penalty, Reputation};
-use crate::config::{Body, BodyCost, Condition, Count, FairQueue, LlmCost, Tiers};
+use crate::config::{Body, Condition, Cost, Count, FairQueue, Settlement, Tiers};
 use crate::hash::stable_hash;
 use crate::prelude::*;
+use crate::request::body::FieldName;
 use crate::request::body::llm::Measure;
-use crate::request::body::{FieldName, GraphQlCost};
-use crate::request::key::{Key, Part, push_address, push_text};
+use crate::request::key::{Key, Part};
 use crate::request::route::{Fit, Pattern};
 use crate::request::{self, Request};
 use crate::{Algorithm, Amount, Denomination, Millis, Rule, Timestamp, Units};
@@ -91,38 +89,6 @@ pub enum Stage {
     Central,
 }
 
-/// When a policy's charge for a request becomes final.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Settlement {
-    /// As soon as the policy admits the request.
-    AtOnce,
-    /// When the request leaves the queue. One that another policy refuses gives its place back.
-    OnRelease,
-    /// When the response tells whether the request counts, or what it cost.
-    OnResponse,
-    /// The request holds a permit, and frees it when it ends.
-    OnEnd,
-}
-
-impl Settlement {
-    pub(super) fn of(rule: Option<Rule>, cost: &Cost, count: Option<&Count>) -> Settlement {
-        if rule.is_some_and(|rule| rule.holds_permits()) {
-            Settlement::OnEnd
-        } else if cost.response_header.is_some() || cost.llm().is_some() || count.is_some() {
-            Settlement::OnResponse
-        } else if rule.is_some_and(|rule| rule.queues()) {
-            Settlement::OnRelease
-        } else {
-            Settlement::AtOnce
-        }
-    }
-
-    /// Whether the end of one request can make room for another.
-    pub fn can_free_room(self) -> bool {
-        matches!(self, Settlement::OnResponse | Settlement::OnEnd)
-    }
-}
-
 /// Who keeps a policy's counters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
@@ -176,49 +142,6 @@ pub enum Action {
     Tag,
     /// It goes on, and is only reported.
     Shadow,
-}
-
-#[derive(Clone, Debug)]
-pub struct Cost {
-    pub default: Units,
-    /// The most specific first.
-    pub routes: Vec<(Pattern, Units)>,
-    /// The origin's header, or else trailer, whose value replaces what was charged up front.
-    pub response_header: Option<String>,
-    pub body: Option<BodyCost>,
-}
-
-impl Cost {
-    /// The same for every request.
-    pub fn flat(units: Units) -> Cost {
-        Cost { default: units, routes: Vec::new(), response_header: None, body: None }
-    }
-
-    pub fn graphql(&self) -> Option<&GraphQlCost> {
-        match &self.body {
-            Some(BodyCost::GraphQl(graphql)) => Some(graphql),
-            _ => None,
-        }
-    }
-
-    pub fn llm(&self) -> Option<&LlmCost> {
-        match &self.body {
-            Some(BodyCost::Llm(llm)) => Some(llm),
-            _ => None,
-        }
-    }
-
-    pub fn all(&self) -> impl Iterator<Item = Units> {
-        self.routes.iter().map(|(_, cost)| *cost).chain([self.default])
-    }
-
-    /// The least that a request which spends anything spends.
-    pub fn cheapest(&self) -> Units {
-        if self.graphql().is_some() {
-            return 1;
-        }
-        self.all().filter(|&cost| cost > 0).min().unwrap_or(1)
-    }
 }
 
 /// A share of a policy's keys, in hundredths of a percent. A shadow policy enforces on none.
@@ -404,8 +327,18 @@ impl Policy {
         self.until.is_some_and(|until| until <= now)
     }
 
+    /// Whether both its tiers and its conditions let it apply to this caller.
+    pub fn covers_caller(
+        &self,
+        tier: Option<TierId>,
+        account: Option<AccountId>,
+        check: AccountCheck,
+    ) -> bool {
+        self.tiers.cover(tier) && self.covers_account(account, check)
+    }
+
     /// Whether its conditions let it apply to a caller with this account, or with none.
-    pub fn covers_account(&self, account: Option<AccountId>, check: AccountCheck) -> bool {
+    fn covers_account(&self, account: Option<AccountId>, check: AccountCheck) -> bool {
         let spares = |unless: &Condition| {
             (check == AccountCheck::DecidesUnless || unless.names_only_account())
                 && unless.holds_for_account(account)
@@ -521,17 +454,6 @@ impl Policy {
             && self.shape().is_some_and(|rule| rule.algorithm != Algorithm::SlidingLog)
     }
 
-    /// Whether only a valid key or token can have a counter of its own.
-    pub fn counts_accounts(&self) -> bool {
-        self.needs_caller
-            && self.key.parts.iter().any(|part| matches!(part, Part::Account | Part::ApiKey))
-    }
-
-    /// Whether its key is the account alone.
-    pub fn has_one_counter(&self) -> bool {
-        self.key.parts == [Part::Account]
-    }
-
     /// Whether the limiter keeps each account's periods under it, for `levee export usage`.
     pub fn is_billed(&self) -> bool {
         let is_long = |rule: Rule| rule.window.length() >= Millis::DAY && !rule.holds_permits();
@@ -546,76 +468,6 @@ impl Policy {
         let shape = self.shape().filter(|_| self.is_billed())?;
         let algorithm = Algorithm::FixedWindow;
         Some(Rule { algorithm, limit: algorithm.max_units(), burst: 0, ..shape })
-    }
-
-    /// Whether a caller's counter is its own, with nothing in its key that it could choose freely.
-    pub fn is_callers_own(&self) -> bool {
-        self.needs_caller
-            && self.key.parts.iter().all(|part| matches!(part, Part::Account | Part::ApiKey))
-    }
-
-    /// Whether such a subject is one client's alone. `in_parts` says so of the key's other parts.
-    pub fn is_verified(
-        &self,
-        in_parts: bool,
-        account: Option<Account>,
-        address: Option<IpAddr>,
-    ) -> bool {
-        in_parts && (account.is_some() || address.is_some() || !self.counts_accounts())
-    }
-
-    /// Joins who the caller is to the hash of the key's other `parts`.
-    pub fn subject(
-        &self,
-        parts: Option<Subject>,
-        account: Option<Account>,
-        address: Option<IpAddr>,
-    ) -> Subject {
-        match (account, parts) {
-            // The key is just the account, since any other part would have a hash.
-            (Some(account), None) => account.id.0,
-            _ => self.joined_subject(parts, account, address),
-        }
-    }
-
-    /// The subject under which a proxy counts a request that has nothing but this address to tell its
-    /// caller by. `None` if all callers share one counter.
-    pub fn subject_of_address(&self, address: IpAddr) -> Option<Vec<u8>> {
-        if self.key.parts == [Part::Global] {
-            return None;
-        }
-        let mut parts = Vec::new();
-        for part in &self.key.parts {
-            match part {
-                Part::Account => {}
-                Part::Global => push_text(b"", &mut parts),
-                _ => push_address(Some(address), self.key.prefixes, &mut parts),
-            }
-        }
-        if self.stage() == Stage::Arrival {
-            return Some(parts);
-        }
-        let parts = (!parts.is_empty()).then(|| subject_hash(&parts));
-        Some(self.subject(parts, None, Some(address)).into())
-    }
-
-    fn joined_subject(
-        &self,
-        parts: Option<Subject>,
-        account: Option<Account>,
-        address: Option<IpAddr>,
-    ) -> Subject {
-        let has = |part| self.key.parts.contains(&part);
-        let mut joined = Vec::new();
-        match (account, parts) {
-            _ if !self.counts_accounts() => return parts.unwrap_or_default(),
-            (Some(_), Some(parts)) if !has(Part::Account) => return parts,
-            (Some(account), _) => joined.extend(b"+".iter().chain(&account.id.0)),
-            (None, _) => push_address(address, self.key.prefixes, &mut joined),
-        }
-        // An invented key must not earn a counter of its own.
-        joined.extend(parts.filter(|_| account.is_some() || !has(Part::ApiKey)).iter().flatten());
-        subject_hash(&joined)
     }
 
     /// The action for one subject, which is `Shadow` outside the share that `enforce_percent` picks. The hash

@@ -16,7 +16,7 @@ use crate::local::{CounterStore, LocalCharge};
 use crate::prelude::*;
 use crate::request::{Response, StreamId};
 use crate::telemetry::{PolicyStat, Stat};
-use crate::time::Millis;
+use crate::time::{Millis, Timestamp};
 use crate::wire::{CounterRef, Purpose};
 
 pub(crate) enum Hold {
@@ -34,10 +34,12 @@ pub(crate) enum Hold {
 
 /// Units under one policy whose number is not final yet.
 pub(crate) struct Charge {
-    pub policy: usize,
+    policy: usize,
     /// What the request costs if it counts.
-    pub cost: Units,
-    pub place: Place,
+    cost: Units,
+    place: Place,
+    /// Units that have to be reported are dated no earlier than this.
+    earliest_date: Timestamp,
 }
 
 /// Where a charge was made.
@@ -74,8 +76,21 @@ impl Hold {
         if charge.counter.rule.holds_permits() {
             Hold::LocalPermit(charge)
         } else {
-            Hold::Charge(Charge { policy, cost, place: Place::Local(charge) })
+            Hold::charge(policy, cost, Place::Local(charge))
         }
+    }
+
+    pub fn charge(policy: usize, cost: Units, place: Place) -> Hold {
+        Hold::dated_charge(policy, cost, place, Timestamp::default())
+    }
+
+    pub fn dated_charge(
+        policy: usize,
+        cost: Units,
+        place: Place,
+        earliest_date: Timestamp,
+    ) -> Hold {
+        Hold::Charge(Charge { policy, cost, place, earliest_date })
     }
 }
 
@@ -182,6 +197,15 @@ impl Holds {
             }
             _ => true,
         });
+    }
+
+    /// Frees the permits that the proxy itself keeps for the request.
+    pub fn free_local_permits(&mut self, context: &mut Context<impl CounterStore>) {
+        for hold in self.0.extract_if(.., |hold| matches!(hold, Hold::LocalPermit(_))) {
+            if let Hold::LocalPermit(charge) = hold {
+                context.local.correct(charge, 0, context.now);
+            }
+        }
     }
 
     /// Gives back all that the request has been charged under central policies.
@@ -356,8 +380,8 @@ impl Charge {
     fn settle(self, stream: StreamId, actual: Units, context: &mut Context<impl CounterStore>) {
         let now = context.now;
         let policy = context.config.policies.get(self.policy);
-        let spent =
-            Spent { units: actual, at: policy.map_or(now, |policy| policy.date_of_usage(now)) };
+        let date = policy.map_or(now, |policy| policy.date_of_usage(now));
+        let spent = Spent { units: actual, at: date.max(self.earliest_date) };
         let is_up_front = || policy.is_some_and(|policy| policy.up_front(self.cost) > 0);
         match self.place {
             Place::Local(charge) if charge.units == actual => {}

@@ -167,6 +167,7 @@ impl Exchange {
             }
             Phase::Abandoned(mut inquiry) => {
                 if inquiry.update(update, &mut holds, context) != Progress::Decided {
+                    holds.free_local_permits(context);
                     return Some(Exchange { phase: Phase::Abandoned(inquiry), holds });
                 }
                 if inquiry.depends_on_body() || inquiry.needs_permits() {
@@ -347,6 +348,7 @@ impl Exchange {
             | Phase::AwaitingLimiter(inquiry)
             | Phase::Abandoned(inquiry) => {
                 context.bodies.remove(id);
+                self.holds.free_local_permits(context);
                 return Some(Exchange { phase: Phase::Abandoned(inquiry), holds: self.holds });
             }
             Phase::ReadingBody(_) => {

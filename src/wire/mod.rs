@@ -388,7 +388,7 @@ pub enum CallResponse {
 /// directory is failing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Note {
-    /// The lookup is running or waits for its turn, so the proxy should ask again.
+    /// The lookup started at once and is still running, so the proxy should ask again.
     LookupRunning,
     /// The lookup has ended, and it was the store that failed.
     Identified(#[serde(with = "form")] Identity),
@@ -397,6 +397,8 @@ pub enum Note {
     /// The terms of the key's account, if it has any. It follows the item's other note, and is the
     /// only one that an item which succeeded can have.
     Terms(TermsForm),
+    /// The lookup has had to wait for its turn and has not ended, so the proxy should ask again.
+    LookupQueued,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

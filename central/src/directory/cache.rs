@@ -159,7 +159,7 @@ impl KeyCache {
         self.health
     }
 
-    /// Who an item's caller is, as far as is known now. Call it again for a key that is `Running`:
+    /// Who an item's caller is, as far as is known now. Call it again for a key that is pending:
     /// that is how a queued key gets its lookup. `timeout` is how long the item's request waits.
     pub fn resolve(&mut self, item: &Item, timeout: Millis, now: Timestamp) -> Resolution {
         super::resolve(item, |key| {
@@ -171,7 +171,7 @@ impl KeyCache {
         })
     }
 
-    /// What stands in for [`Resolution::Running`] when the caller cannot wait any longer.
+    /// What stands in for a pending resolution when the caller cannot wait any longer.
     pub fn give_up(&self, item: &Item, now: Timestamp) -> Resolution {
         super::resolve(item, |key| match self.valid.get(key) {
             Some(known) => Resolution::Account(known.account),
@@ -289,6 +289,8 @@ impl KeyCache {
             && queued.is_some_and(|queued| now - queued.since >= LONGEST_QUEUING);
         if self.failures_in_a_row >= FAILURES_TO_BE_DOWN || is_overtaxed {
             failed
+        } else if queued.is_some() {
+            Resolution::Queued
         } else {
             Resolution::Running
         }

@@ -68,10 +68,10 @@ impl Endpoint {
         // A proxy that only asks whose a key is does so again in 10 ms, which is better than holding
         // up the other keys in its call.
         let is_awaited = |(item, resolution): (&Item, &Resolution)| {
-            *resolution == Resolution::Running && item.purpose != Purpose::Renew
+            resolution.is_pending() && item.purpose != Purpose::Renew
         };
         loop {
-            self.resolve_running(items, &mut resolutions, deadline);
+            self.resolve_pending(items, &mut resolutions, deadline);
             let is_over = !items.iter().zip(&resolutions).any(is_awaited)
                 || Instant::now() >= stop_waiting_at;
             if is_over {
@@ -82,7 +82,7 @@ impl Endpoint {
         if !deadline.asks_again() {
             let (cache, now) = (self.cache(), self.now());
             for (item, resolution) in items.iter().zip(&mut resolutions) {
-                if *resolution == Resolution::Running {
+                if resolution.is_pending() {
                     *resolution = cache.give_up(item, now);
                 }
             }
@@ -90,7 +90,7 @@ impl Endpoint {
         resolutions
     }
 
-    fn resolve_running(
+    fn resolve_pending(
         self: &Arc<Self>,
         items: &[Item],
         resolutions: &mut [Resolution],
@@ -99,7 +99,7 @@ impl Endpoint {
         let unstarted = {
             let (mut cache, now) = (self.cache(), self.now());
             for (item, resolution) in items.iter().zip(resolutions) {
-                if *resolution == Resolution::Running {
+                if resolution.is_pending() {
                     *resolution = cache.resolve(item, deadline.timeout(), now);
                 }
             }

@@ -32,8 +32,10 @@ pub enum Resolution {
     Anonymous,
     /// Its address has tried too many unknown keys for this one to be looked up.
     NotAsked,
-    /// Its lookup is running, or waits for its turn.
+    /// Its lookup started at once, and is still running.
     Running,
+    /// Its lookup has had to wait for its turn, and has not ended.
+    Queued,
     /// The directory has failed to respond.
     Unavailable,
 }
@@ -45,8 +47,13 @@ impl Resolution {
         match self {
             Resolution::Account(account) => Some(Some(account)),
             Resolution::Anonymous | Resolution::NotAsked => Some(None),
-            Resolution::Running | Resolution::Unavailable => None,
+            Resolution::Running | Resolution::Queued | Resolution::Unavailable => None,
         }
+    }
+
+    /// Whether asking again may tell more.
+    pub fn is_pending(self) -> bool {
+        matches!(self, Resolution::Running | Resolution::Queued)
     }
 
     fn of(account: Option<Account>) -> Resolution {

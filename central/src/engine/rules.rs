@@ -260,9 +260,8 @@ impl Rules {
     }
 
     fn covers(&self, policy: &Policy, hit: &Hit, Identity { account, access }: Identity) -> bool {
-        access == Access::Limited
-            && policy.tiers.cover(self.file.plans.tier_of(account))
-            && policy.covers_account(account.map(|account| account.id), hit.account_check)
+        let (tier, account) = (self.file.plans.tier_of(account), account.map(|account| account.id));
+        access == Access::Limited && policy.covers_caller(tier, account, hit.account_check)
     }
 
     /// `None` for a counter that no client can multiply, which is never evicted.

@@ -329,6 +329,7 @@ fn note(rules: &Rules, item: &Item, resolution: Resolution) -> Option<Note> {
     let Credential::Key(_) = item.principal.credential else { return None };
     match resolution {
         Resolution::Running => Some(Note::LookupRunning),
+        Resolution::Queued => Some(Note::LookupQueued),
         Resolution::NotAsked => Some(Note::NotLookedUp),
         Resolution::Unavailable => None,
         Resolution::Account(_) | Resolution::Anonymous => {

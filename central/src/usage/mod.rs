@@ -198,8 +198,8 @@ impl UsageQuery {
         let line = |(index, policy): (usize, &Policy)| {
             let applies = |(_, item_result): &(&Item, &&ItemResult)| {
                 let account = item_result.identity.account;
-                policy.tiers.cover(plans.tier_of(account))
-                    && policy.covers_account(account.map(|own| own.id), Default::default())
+                let tier = plans.tier_of(account);
+                policy.covers_caller(tier, account.map(|own| own.id), Default::default())
             };
             let (item, item_result) = self.items.iter().zip(&results).find(applies)?;
             let counter_result = item_result

@@ -182,7 +182,7 @@ impl Envoy {
         // stops Envoy cleanly.
         command
             .env("LEVEE_TOKEN", token)
-            .env("LEVEE_REPORT", "1")
+            .env(levee::adapter::REPORT_VARIABLE, "1")
             .stdin(Stdio::null())
             .process_group(0);
         #[cfg(target_os = "linux")]

@@ -510,7 +510,7 @@ hooks! {
         let scheduler = Shared(call!(envoy => http_filter_config_scheduler_new()));
         let config = Arc::new(FilterConfig { config: RwLock::new(Shared(envoy)), scheduler });
         if name == calls::CALLS_FILTER.as_bytes() && file.is_empty() {
-            calls::add_config_for_calls(&config);
+            calls::add_config(calls::Carrier::CallsFilter, &config);
             return give::<OwnConfig>((None, config));
         }
         let Some(plugin) = guarded(|| Plugin::start(MAIN, &config, name, file)).flatten() else {

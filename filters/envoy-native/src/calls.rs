@@ -30,6 +30,12 @@ static CALLS: Mutex<Calls> = Mutex::new(Calls {
 });
 static CANCELLED: Condvar = Condvar::new();
 
+/// What kind of config a carrier is.
+pub enum Carrier {
+    PolicyFile,
+    CallsFilter,
+}
+
 struct Calls {
     /// The configs with a policy file that Envoy has not begun to destroy. The last is the newest.
     with_files: Vec<Arc<FilterConfig>>,
@@ -154,13 +160,11 @@ pub fn end(config: &Arc<FilterConfig>, number: u64, is_whole: bool) {
     file.metrics.time_call(id, took);
 }
 
-pub fn add_config_with_file(config: &Arc<FilterConfig>) {
-    locked(&CALLS).with_files.push(Arc::clone(config));
-    config.wake_main_thread();
-}
-
-pub fn add_config_for_calls(config: &Arc<FilterConfig>) {
-    locked(&CALLS).for_calls.push(Arc::clone(config));
+pub fn add_config(carrier: Carrier, config: &Arc<FilterConfig>) {
+    match carrier {
+        Carrier::PolicyFile => locked(&CALLS).with_files.push(Arc::clone(config)),
+        Carrier::CallsFilter => locked(&CALLS).for_calls.push(Arc::clone(config)),
+    }
     config.wake_main_thread();
 }
 

@@ -2,11 +2,12 @@
 
 use std::sync::{Arc, Mutex};
 
-use levee::adapter::{CallFormat, MetricHost, MetricKind, Metrics};
+use levee::adapter::{CallFormat, LimiterRole, MetricHost, MetricKind, Metrics, REPORT_VARIABLE};
 use levee::worker::Setup;
 use levee::{Config, Policy, Worker};
 
 use crate::abi::{self, ConfigMetrics, FilterConfig, Level, MainThread};
+use crate::calls::Carrier;
 use crate::lane::Lane;
 use crate::memory::{Memory, NativeTable};
 use crate::{calls, faults, locked, now, timer};
@@ -70,7 +71,7 @@ impl Plugin {
         for lane in replaced.iter().flat_map(|old| &old.lanes) {
             lane.precede(plugin.lane(0)?);
         }
-        calls::add_config_with_file(envoy);
+        calls::add_config(Carrier::PolicyFile, envoy);
         plugin.lanes.iter().for_each(Lane::tick);
         Some(plugin)
     }
@@ -102,8 +103,7 @@ impl Plugin {
 
 impl File {
     fn new(config: Config, text: Vec<u8>, name: &[u8], envoy: &Arc<FilterConfig>) -> File {
-        // `levee run` asks for reports this way, whatever the file is.
-        let is_called = config.has_limiter() || std::env::var_os("LEVEE_REPORT").is_some();
+        let role = LimiterRole::of(&config, || std::env::var_os(REPORT_VARIABLE).is_some());
         // Envoy does not tell a module its node's id.
         let host_name = || std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         let host = ConfigMetrics(Arc::clone(envoy));
@@ -111,8 +111,7 @@ impl File {
             memory: Memory::named(config.table_name.as_ref().map_or(name, |own| own.as_bytes())),
             call_format: CallFormat::new(&config, std::env::var("LEVEE_TOKEN").ok().as_deref()),
             metrics: Metrics::define(host.clone(), &config),
-            reports_as: (is_called && !config.central.speaks_rls)
-                .then(|| host_name().trim().into()),
+            reports_as: role.reports_as(|| host_name().trim().into()),
             panics: host.define(MetricKind::Counter, "levee.panics").map(|id| (host, id)),
             envoy: Arc::clone(envoy),
             text,

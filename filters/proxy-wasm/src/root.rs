@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use levee::adapter::{Headers, LINGER, Metrics};
+use levee::adapter::{Headers, LINGER, LimiterRole, Metrics, REPORT_VARIABLE};
 use levee::local::Table;
 use levee::time::TICK;
 use levee::worker::{Action, Event, Interest, Setup, Step};
@@ -58,16 +58,14 @@ impl Root {
         let (secret, random) = host::random().zip(host::random()).ok_or("source of randomness")?;
         let now = host::now();
         let table = Table::open(Shared, &name, config.slots, secret, now).ok_or("shared data")?;
-        // `levee run` asks for reports this way, whatever the file is.
-        let is_called = config.has_limiter() || host::variable("LEVEE_REPORT").is_some();
+        let role = LimiterRole::of(&config, || host::variable(REPORT_VARIABLE).is_some());
         let node = || {
             String::from_utf8_lossy(&host::property(b"xds\0node\0id").unwrap_or_default()).into()
         };
-        let reports_as = (is_called && !config.central.speaks_rls).then(node);
         let mut root = Root {
             id,
             name,
-            limiter: Limiter::new(&config, is_called),
+            limiter: Limiter::new(&config, role != LimiterRole::Absent),
             metrics: Metrics::define(HostMetrics, &config),
             worker: Worker::new(
                 config,
@@ -75,7 +73,7 @@ impl Root {
                 table,
                 Setup {
                     random: u64::from_le_bytes(random),
-                    reports_as,
+                    reports_as: role.reports_as(node),
                     fetches_rules: survey::can_fetch_rules(lacks),
                     is_transient: survey::is_transient(lacks),
                     now,

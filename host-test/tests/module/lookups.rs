@@ -218,3 +218,61 @@ fn customers_that_an_endpoint_cannot_keep_up_with_are_served_and_charged_later()
     assert!(answers.iter().all(|answer| answer.forwarded));
     assert_eq!(["k0", "k500", "k999"].map(|key| charged(&mut fleet, key)), [1; 3]);
 }
+
+#[test]
+fn a_key_whose_lookup_a_restart_of_the_limiter_repeats_gets_the_best_plan() {
+    let file = two_plans(r#""usage_path": "/usage","#, 0, 100, MONTHLY);
+    let mut fleet = behind_endpoint(file, 1_900);
+    let ticket = fleet.begin(with_key("k1"));
+    fleet.advance(seconds(1));
+    fleet.kill_limiter();
+    fleet.start_limiter();
+    assert_eq!(limit(&fleet.finish(ticket)), Some(100));
+    assert_eq!(charged(&mut fleet, "k1"), 1);
+}
+
+#[test]
+fn invented_keys_that_waited_their_turn_gain_nothing_from_a_restart_that_fails_no_call() {
+    let mut fleet = behind_endpoint(two_plans("", 0, 100, MONTHLY), 1_900);
+    let flood = (0..1_000).map(|n| stranger(n).key(&format!("invented-{n}")));
+    let tickets: Vec<_> = flood.map(|request| fleet.begin(request)).collect();
+    fleet.advance(seconds(1));
+    fleet.kill_limiter();
+    fleet.start_limiter();
+    // The limiter runs 128 lookups at once, so only those keys had started theirs.
+    let admitted = tickets.into_iter().filter(|ticket| fleet.finish(*ticket).forwarded).count();
+    assert_eq!(admitted, 128);
+}
+
+#[test]
+fn a_bucket_remembers_an_outage_s_new_keys_whose_requests_also_had_a_queue_to_pass() {
+    let file = r#"{"policies": [
+        {"name": "plan", "tier": "pro", "limit": 100, "window": "month"},
+        {"name": "bucket", "scope": "central", "algorithm": "token_bucket", "limit": 1, "window": "1s", "burst": 49},
+        {"name": "queue", "scope": "central", "algorithm": "leaky_bucket", "limit": 1000, "window": "1s", "burst": 1000}]}"#;
+    let mut fleet = behind_endpoint(file.into(), 10);
+    fleet.set_outage(Some(Outage::Refused));
+    let answers = together(&mut fleet, (0..50).map(|n| with_key(&format!("k{n}"))));
+    assert!(answers.iter().all(|answer| answer.forwarded));
+    fleet.advance(seconds(2));
+    fleet.set_outage(None);
+    fleet.advance(millis(3_500));
+    assert_eq!(fleet.admitted(50, &with_key("k1")), 5);
+}
+
+#[test]
+fn while_the_endpoint_hangs_a_request_without_a_key_wins_its_address_no_new_allowance() {
+    let file = r#"{"policies": [
+        {"name": "plan", "tier": "pro", "limit": 1000, "window": "month"},
+        {"name": "address", "scope": "central", "limit": 10, "window": "month"}]}"#;
+    let mut fleet = Setup::new(file).keys(KEYS).workers(2).start().unwrap();
+    fleet.set_lookup_delay(seconds(60)..=seconds(60));
+    let mut admitted = Vec::new();
+    for round in 0..4 {
+        let answers = together(&mut fleet, (0..20).map(|n| invented(20 * round + n).on_worker(0)));
+        admitted.push(answers.iter().filter(|answer| answer.forwarded).count());
+        fleet.advance(seconds(5));
+        fleet.send(Request::get("/").on_worker(1));
+    }
+    assert_eq!(admitted, [10, 0, 0, 0]);
+}

@@ -268,3 +268,18 @@ fn a_client_that_leaves_while_it_waits_is_never_forwarded_and_holds_up_nobody() 
         [5, 100, 100].map(|patience| fleet.begin(Request::get("/").leaves_after(millis(patience))));
     assert_eq!(tickets.map(|ticket| fleet.finish(ticket).status), [0, 200, 200]);
 }
+
+#[test]
+fn a_worker_that_reaches_the_limiter_first_gives_the_others_no_new_allowance() {
+    let mut fleet = one_proxy(two_plans("", 1, 10, MONTHLY));
+    let on = |worker| with_key("pro").on_worker(worker);
+    assert!(fleet.send(on(0)).forwarded);
+    fleet.set_outage(Some(Outage::Refused));
+    assert_eq!(fleet.admitted(20, &on(0)), 9);
+    fleet.advance(seconds(5));
+    assert_eq!(fleet.admitted(5, &on(0)), 0);
+    fleet.set_outage(None);
+    assert!(fleet.send(on(1)).forwarded, "the limiter has yet to hear of the outage's usage");
+    fleet.advance(millis(1));
+    assert_eq!(fleet.admitted(20, &on(0)), 0);
+}

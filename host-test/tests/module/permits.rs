@@ -169,3 +169,13 @@ fn slots_outlast_a_restart_of_the_limiter() {
         assert!(!is_free(&mut proxy));
     }
 }
+
+#[test]
+fn a_client_that_leaves_frees_the_proxy_s_slot_before_the_limiter_responds() {
+    let central = r#""name": "q", "scope": "central", "limit": 100, "window": "1m""#;
+    let mut proxy = Harness::new(format!(r#"{{"policies": [{{{ONE}}}, {{{central}}}]}}"#));
+    proxy.set_delay(millis(20)..=millis(20));
+    proxy.begin(lasting(9).leaves_after(millis(5)));
+    proxy.advance(millis(10));
+    assert!(is_free(&mut proxy));
+}

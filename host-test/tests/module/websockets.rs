@@ -331,3 +331,23 @@ fn fields_that_make_no_sense_for_messages_are_rejected_with_the_reason() {
         assert!(faults.contains(why), "{faults}");
     }
 }
+
+#[test]
+fn a_refusal_just_after_a_wait_keeps_the_admitted_messages_and_sends_a_close() {
+    let fields = chat(r#""limit": 2, "key": "connection", "scope": "central""#);
+    let mut proxy = Harness::new(policy(&fields));
+    proxy.set_outage(Some(Outage::Partitioned));
+    let mut sockets = Vec::new();
+    // The worker stops waiting for the limiter once three calls have failed.
+    for _ in 0..3 {
+        let socket = open(&mut proxy, handshake());
+        proxy.client_sends(&socket, messages(1));
+        proxy.advance(millis(60));
+        sockets.push(socket);
+    }
+    for _ in 0..2 {
+        proxy.client_sends(&sockets[0], messages(1));
+    }
+    proxy.advance(millis(10));
+    assert_eq!((sockets[0].messages_at_origin(), sockets[0].close_at_origin()), (2, Some(1008)));
+}

@@ -63,8 +63,11 @@ impl Inquiry {
                     let is_limited =
                         config.plans.rule_for(policy, account, terms.of(account)).is_some();
                     !identity.is_exempt()
-                        && policy.tiers.cover(tier)
-                        && policy.covers_account(account.map(|own| own.id), matched.account_check)
+                        && policy.covers_caller(
+                            tier,
+                            account.map(|own| own.id),
+                            matched.account_check,
+                        )
                         && (is_limited
                             || policy.denies()
                             || (account.is_some() && policy.is_billed()))

@@ -11,7 +11,7 @@ use crate::client::{Cause, CentralPermit, Charged, Spent};
 use crate::config::{Action, OnFailure, Policy, Settlement};
 use crate::decision::{LimitStatus, Outcome};
 use crate::exchange::Context;
-use crate::exchange::hold::{Charge, Hold, Holds, Place};
+use crate::exchange::hold::{Hold, Holds, Place};
 use crate::local::CounterStore;
 use crate::prelude::*;
 use crate::telemetry::Stat;
@@ -39,6 +39,7 @@ impl Inquiry {
         for hit in &owed {
             self.report_later(hit, cause, holds, context);
         }
+        context.client.note_gaps(&mut context.local, context.now);
         Progress::Decided
     }
 
@@ -176,16 +177,14 @@ impl Inquiry {
         let counter = CounterRef::of(self.principal, hit);
         let units = if cause == Cause::NotApplied { 0 } else { policy.up_front(hit.cost) };
         let charged = Charged { counter, units, receipt: None };
+        let at = spent_at(policy, status, hit.cost, now);
         if is_spent && (policy.settlement == Settlement::OnResponse || self.may_yet_be_refused()) {
             // Usage cannot be taken back once it is reported, so that waits until the cost is known.
             let place =
                 if cause == Cause::Late { Place::Late(counter) } else { Place::Central(charged) };
-            return holds.add(Hold::Charge(Charge { policy: hit.policy, cost: hit.cost, place }));
+            return holds.add(Hold::dated_charge(hit.policy, hit.cost, place, at));
         }
-        let spent = Spent {
-            units: if is_spent { hit.cost } else { 0 },
-            at: spent_at(policy, status, hit.cost, now),
-        };
+        let spent = Spent { units: if is_spent { hit.cost } else { 0 }, at };
         if cause == Cause::Late {
             context.client.backlog().settle_late_request(self.stream, &counter, spent, now);
         } else {

@@ -13,9 +13,9 @@ use alloc::sync::Arc;
 use deferred::BodyRound;
 
 use super::Context;
-use super::hold::{Charge, Hold, Holds, Place};
+use super::hold::{Hold, Holds, Place};
 use crate::account::{Access, AccountId, Identity, Subject, TierId, subject_hash};
-use crate::client::{Availability, Cause, CentralPermit, Charged, Update};
+use crate::client::{Availability, Cause, CentralPermit, Charged, LookupState, Update};
 use crate::config::{AccountCheck, Action, Config, Policy, Stage};
 use crate::decision::{Decision, Outcome};
 use crate::local::{CounterStore, Owner};
@@ -140,9 +140,9 @@ impl Inquiry {
                 self.take_for_anonymous(context);
                 self.fall_back(cause, holds, context)
             }
-            Update::LookupRunning => {
+            Update::LookupPending(state) => {
                 context.count(Stat::LookupAwaited);
-                self.await_lookup(true, holds, context)
+                self.await_lookup(state, holds, context)
             }
             Update::Identified(identity) => {
                 self.identity = Some(identity);
@@ -242,9 +242,7 @@ impl Inquiry {
         let terms = context.client.terms().of(identity.account);
         let mut unlimited = Vec::new();
         self.hits.retain(|hit| {
-            let applies = |policy: &&Policy| {
-                policy.tiers.cover(tier) && policy.covers_account(account, hit.account_check)
-            };
+            let applies = |policy: &&Policy| policy.covers_caller(tier, account, hit.account_check);
             let Some(policy) = config.policies.get(hit.policy).filter(applies) else {
                 return false;
             };
@@ -401,7 +399,7 @@ impl Inquiry {
                 || context.client.has_had_late_call());
         match availability {
             Availability::Away => self.fall_back(Cause::NotApplied, holds, context),
-            _ if looks_up_first => self.await_lookup(false, holds, context),
+            _ if looks_up_first => self.await_lookup(LookupState::Unheard, holds, context),
             Availability::LookupsOnly => self.fall_back(Cause::NotApplied, holds, context),
             Availability::Ready if !self.has_room_to_wait(context) => {
                 self.turn_away(holds, context)
@@ -423,16 +421,15 @@ impl Inquiry {
         if config.central.speaks_rls { self.hits.len().min(1) } else { self.hits.len() }
     }
 
-    /// `is_running` tells that the limiter has said so of the key's lookup.
     fn await_lookup(
         &mut self,
-        is_running: bool,
+        state: LookupState,
         holds: &mut Holds,
         context: &mut Context<impl CounterStore>,
     ) -> Progress {
         let Principal { credential, address } = self.principal;
         if credential.key().is_some_and(|key| {
-            context.client.look_up(self.stream, key, address, is_running, context.now)
+            context.client.look_up(self.stream, key, address, state, context.now)
         }) {
             Progress::Identifying
         } else {
@@ -547,7 +544,7 @@ impl Inquiry {
                 Charged { counter, units: hit.cost, receipt: result.receipt },
                 hit.value,
             );
-            return holds.add(Hold::Charge(Charge { policy: hit.policy, cost: hit.cost, place }));
+            return holds.add(Hold::charge(hit.policy, hit.cost, place));
         }
         if result.receipt.is_none() {
             return;
@@ -556,11 +553,7 @@ impl Inquiry {
             self.note_own_rule(hit, policy, context);
             let charged =
                 Charged { counter, units: policy.up_front(hit.cost), receipt: result.receipt };
-            return holds.add(Hold::Charge(Charge {
-                policy: hit.policy,
-                cost: hit.cost,
-                place: Place::Central(charged),
-            }));
+            return holds.add(Hold::charge(hit.policy, hit.cost, Place::Central(charged)));
         }
         holds.add(Hold::CentralPermit(CentralPermit::granted(counter, context.now), hit.cost));
         // The proxy counts its own requests in flight too, which is where `on_failure: local` starts from.

@@ -6,7 +6,7 @@ use alloc::sync::Arc;
 use super::Inquiry;
 use crate::client::Charged;
 use crate::exchange::Context;
-use crate::exchange::hold::{Charge, Hold, Holds, Place};
+use crate::exchange::hold::{Hold, Holds, Place};
 use crate::local::{CounterStore, Owner};
 use crate::wire::{CounterRef, Hit, Receipt};
 
@@ -32,6 +32,6 @@ impl Inquiry {
         // It is settled like a request that the limiter has admitted for nothing.
         let charged = Charged { counter, units: 0, receipt: Some(Receipt::default()) };
         let place = Place::Central(charged);
-        holds.add(Hold::Charge(Charge { policy: hit.policy, cost: hit.cost, place }));
+        holds.add(Hold::charge(hit.policy, hit.cost, place));
     }
 }

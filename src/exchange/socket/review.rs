@@ -143,6 +143,6 @@ fn identify(
 
 fn applies(policy: &Policy, matched: Match, identity: Option<Identity>, config: &Config) -> bool {
     let Some(Identity { account, .. }) = identity else { return !policy.needs_caller };
-    policy.tiers.cover(config.plans.tier_of(account))
-        && policy.covers_account(account.map(|account| account.id), matched.account_check)
+    let tier = config.plans.tier_of(account);
+    policy.covers_caller(tier, account.map(|account| account.id), matched.account_check)
 }

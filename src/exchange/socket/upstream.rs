@@ -34,6 +34,8 @@ enum Pause {
     Resumed,
     /// The bytes that wait are with the host.
     Parked,
+    /// Bytes are with the host too, but they are all admitted and wait only to be resumed.
+    Leaving,
 }
 
 /// What bears on how undecided messages wait.
@@ -89,7 +91,7 @@ impl Upstream {
     }
 
     pub fn is_paused(&self) -> bool {
-        matches!(self.pause, Pause::Held | Pause::Parked)
+        matches!(self.pause, Pause::Held | Pause::Parked | Pause::Leaving)
     }
 
     /// Whether waking the stream would let bytes go on.
@@ -97,6 +99,7 @@ impl Upstream {
         match self.pause {
             Pause::Held => is_closing || self.undecided() == 0,
             Pause::Parked => self.undecided() == 0,
+            Pause::Leaving => true,
             Pause::None | Pause::Resumed => false,
         }
     }
@@ -180,6 +183,10 @@ impl Upstream {
         stream: &impl Stream,
     ) -> Step {
         let is_decided = self.undecided() == 0;
+        if self.pause == Pause::Leaving {
+            // A chunk that need not wait takes those bytes along, and can still be cut.
+            self.pause = if is_decided || close.is_some() { Pause::None } else { Pause::Parked };
+        }
         if self.pause == Pause::Parked {
             if chunk.len() < stream.chunk_len() {
                 stream.replace_chunk(&chunk);
@@ -210,7 +217,7 @@ impl Upstream {
             stream.replace_chunk(&bytes);
         }
         if self.pause == Pause::Resumed && !bytes.is_empty() {
-            self.pause = Pause::Parked;
+            self.pause = Pause::Leaving;
             return Step::Wait;
         }
         self.pause = Pause::None;

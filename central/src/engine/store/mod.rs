@@ -10,7 +10,7 @@ mod record;
 mod senders;
 pub mod sets;
 pub(crate) mod stored_time;
-#[cfg_attr(not(feature = "server"), allow(dead_code, reason = "Redis and copies use most of it"))]
+#[cfg(feature = "server")]
 mod transfer;
 mod upkeep;
 
@@ -227,6 +227,15 @@ impl Store {
             all.insert(key, (holders, expiry));
         }
         result
+    }
+
+    pub(crate) fn record_of(&mut self, key: Key) -> Option<Record> {
+        let Shard { meters, logs, holders, .. } = self.shard(key);
+        (meters.get(&key).map(|stored| Record::meter(key, *stored)))
+            .or_else(|| logs.get(&key).map(|(log, expiry)| Record::log(key, log, *expiry)))
+            .or_else(|| {
+                holders.get(&key).map(|(holders, expiry)| Record::holders(key, holders, *expiry))
+            })
     }
 
     /// Writes a counter's holders to the journal as they are.

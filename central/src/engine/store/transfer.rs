@@ -42,15 +42,6 @@ impl Store {
         is_kept
     }
 
-    pub(crate) fn record_of(&mut self, key: Key) -> Option<Record> {
-        let Shard { meters, logs, holders, .. } = self.shard(key);
-        (meters.get(&key).map(|stored| Record::meter(key, *stored)))
-            .or_else(|| logs.get(&key).map(|(log, expiry)| Record::log(key, log, *expiry)))
-            .or_else(|| {
-                holders.get(&key).map(|(holders, expiry)| Record::holders(key, holders, *expiry))
-            })
-    }
-
     pub(crate) fn ranking_of(&mut self, key: Key) -> Option<Ranking> {
         self.shard(key).rankings.get(key)
     }

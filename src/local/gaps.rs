@@ -1,0 +1,39 @@
+//! Lets one worker tell the others that the limiter's counts lack usage which the proxy's copies have.
+
+use super::{CounterId, CounterStore, LocalLimiter, Partition, StoredCounter};
+use crate::hash::stable_hash;
+use crate::time::{Millis, Timestamp};
+
+/// A worker notes a gap at least twice a second, and needs up to a second to report once it can.
+const GAP_LASTS: Millis = Millis(1_500);
+
+/// Why the limiter has not heard of some usage.
+#[derive(Clone, Copy)]
+pub(crate) enum Gap {
+    /// A worker cannot reach it. Any counter may be affected.
+    Outage,
+    /// It cannot look the keys up. The proxy counts such requests by address, never under an account.
+    UnidentifiedKeys,
+}
+
+impl<S: CounterStore> LocalLimiter<S> {
+    pub(crate) fn note_gap(&mut self, gap: Gap, now: Timestamp) {
+        self.update_entry(self.gap_id(gap), now, |_| Some(StoredCounter::flag(now, GAP_LASTS)));
+    }
+
+    /// Whether the limiter's count may lack usage that this copy has.
+    pub(crate) fn may_be_ahead(&self, copy: CounterId, now: Timestamp) -> bool {
+        self.has_gap(Gap::Outage, now)
+            || (copy.partition == Partition::Anonymous && self.has_gap(Gap::UnidentifiedKeys, now))
+    }
+
+    fn has_gap(&self, gap: Gap, now: Timestamp) -> bool {
+        let noted = self.entry(self.gap_id(gap), now);
+        noted.amount > 0 && !noted.at.is_before_clock_step(now)
+    }
+
+    /// Gaps are kept in the partition that unauthenticated clients cannot fill.
+    fn gap_id(&self, gap: Gap) -> CounterId {
+        self.store().id_of(Partition::Accounts, stable_hash(&[b"gap"]), &[gap as u8])
+    }
+}
