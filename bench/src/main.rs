@@ -35,7 +35,7 @@ struct Arguments {
     /// All of them by default
     suites: Vec<Suite>,
     /// Slices of requests for each variant
-    #[arg(long, default_value_t = 100)]
+    #[arg(long, default_value_t = 50)]
     rounds: usize,
     /// Compare with this rate-limit server, such as Limitador, rather than one that always says OK
     #[arg(long, value_name = "ADDR", requires = "rls_pid")]
