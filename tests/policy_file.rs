@@ -90,6 +90,17 @@ fn a_capital_m_is_minutes_and_says_so() {
 }
 
 #[test]
+fn a_token_budget_by_plan_says_that_bearer_tokens_are_not_read_by_default() {
+    let notes = |top_level: &str| {
+        let policy = r#"{"tier": "pro", "limit": 9, "window": "1d", "cost": {"llm": "tokens"}}"#;
+        let file = format!(r#"{{{top_level} "policies": [{policy}]}}"#);
+        Config::parse(file.as_bytes()).unwrap().notes
+    };
+    assert!(notes("")[0].message.contains("OpenAI's SDKs send a bearer token"));
+    assert_eq!(notes(r#""api_key": "bearer","#), []);
+}
+
+#[test]
 fn a_bom_crlf_letter_case_and_floats_read_like_a_clean_file() {
     let clean = policy(
         r#""route": "/a", "algorithm": "token_bucket", "limit": 4000000000, "window": "1m", "key": ["ip", "header:x-a"]"#,

@@ -27,5 +27,5 @@ pub fn run() {
         println!("  {:>9} addresses: {per_slot:.1} bytes a slot", step * SLOTS / 2);
         most = most.max(per_slot);
     }
-    judge("bytes a slot", most, 30.0);
+    judge("bytes a slot", most, 25.0);
 }

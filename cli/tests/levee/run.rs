@@ -121,6 +121,8 @@ fn what_stops_it_from_starting_is_named() {
     Ran::of(folder.command(run).env("ENVOY", "/nowhere")).failed(2, "ENVOY is /nowhere");
     Ran::of(folder.command(&format!("{run} --listen 0")).env("ENVOY", "false"))
         .failed(2, "Envoy stopped");
+    Ran::of(folder.command(&format!("{run} --listen 0 --native")).env("ENVOY", "false"))
+        .failed(2, "--native, which needs Envoy 1.40 or later");
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     folder
         .levee(&format!("{run} --listen {}", taken.local_addr().unwrap()))
