@@ -57,6 +57,8 @@ pub(crate) enum Place {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Ending {
     Refused,
+    /// It was admitted after its client had left, so it must not be billed.
+    Abandoned,
     /// It was admitted, and whatever no response has settled stands.
     Over,
 }
@@ -312,7 +314,7 @@ impl Holds {
                     let actual = charge.cost_at(ending, policy);
                     charge.settle(stream, actual, context);
                 }
-                Hold::Lease(grant) if ending == Ending::Refused => {
+                Hold::Lease(grant) if ending != Ending::Over => {
                     let (cache, backlog) = context.client.cache_and_backlog();
                     cache.refund_to_lease(grant, backlog, now);
                 }
@@ -366,6 +368,8 @@ impl Charge {
 
     fn cost_at(&self, ending: Ending, policy: &Policy) -> Units {
         match (ending, &self.place) {
+            // A turn in a queue passes unused, which keeps the pace even for the others.
+            (Ending::Abandoned, _) if policy.is_central() && !policy.queues() => 0,
             // A client that is refused elsewhere must not fill a queue for the rest.
             (Ending::Refused, _) if policy.count.is_some() || policy.queues() => 0,
             (Ending::Refused, _) if policy.cost.llm().is_some() => 0,

@@ -179,7 +179,7 @@ impl Exchange {
                 context.telemetry.stats().add_decision(&decision);
                 holds.close(
                     stream,
-                    if decision.is_admitted() { Ending::Over } else { Ending::Refused },
+                    if decision.is_admitted() { Ending::Abandoned } else { Ending::Refused },
                     context,
                 );
                 None
@@ -344,9 +344,10 @@ impl Exchange {
         context: &mut Context<impl CounterStore>,
     ) -> Option<Exchange> {
         match self.phase {
-            Phase::Identifying(inquiry)
-            | Phase::AwaitingLimiter(inquiry)
-            | Phase::Abandoned(inquiry) => {
+            Phase::Identifying(mut inquiry)
+            | Phase::AwaitingLimiter(mut inquiry)
+            | Phase::Abandoned(mut inquiry) => {
+                inquiry.abandon();
                 context.bodies.remove(id);
                 self.holds.free_local_permits(context);
                 return Some(Exchange { phase: Phase::Abandoned(inquiry), holds: self.holds });

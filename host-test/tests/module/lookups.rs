@@ -276,3 +276,24 @@ fn while_the_endpoint_hangs_a_request_without_a_key_wins_its_address_no_new_allo
     }
     assert_eq!(admitted, [10, 0, 0, 0]);
 }
+
+#[test]
+fn a_client_that_leaves_before_the_decision_is_not_billed() {
+    // It leaves during the lookup, during a call, during a late call, and while the endpoint hangs.
+    for (lookup, each_way, patience) in [(300, 1, 100), (0, 10, 5), (0, 200, 5), (60_000, 1, 400)] {
+        let file = two_plans(r#""usage_path": "/usage","#, 0, 100, MONTHLY);
+        let mut fleet = behind_endpoint(file, lookup);
+        if lookup == 0 {
+            fleet.send(Request::get("/usage").key("k1"));
+        }
+        fleet.set_delay(millis(each_way)..=millis(each_way));
+        let answers = at_once(&mut fleet, 20, &with_key("k1").leaves_after(millis(patience)));
+        assert!(answers.iter().all(|answer| !answer.forwarded));
+        fleet.advance(seconds(5));
+        fleet.set_delay(millis(1)..=millis(1));
+        fleet.set_lookup_delay(millis(1)..=millis(1));
+        fleet.advance(seconds(5));
+        assert!(fleet.send(with_key("k1")).forwarded);
+        assert_eq!(charged(&mut fleet, "k1"), 1, "lookups of {lookup} ms, {each_way} ms each way");
+    }
+}

@@ -70,6 +70,7 @@ pub(crate) struct Inquiry {
     needs_permits: bool,
     /// Whether one of its policies can be paused, or has a paced queue that may be full.
     may_be_turned_away: bool,
+    is_abandoned: bool,
 }
 
 impl Inquiry {
@@ -93,11 +94,17 @@ impl Inquiry {
             has_fields_in_url: false,
             needs_permits: false,
             may_be_turned_away: false,
+            is_abandoned: false,
         }
     }
 
     pub fn stream(&self) -> StreamId {
         self.stream
+    }
+
+    /// Call this when the client has left. The central charges are then held, so that they can be refunded.
+    pub fn abandon(&mut self) {
+        self.is_abandoned = true;
     }
 
     /// Decides what the worker can by itself, and asks the limiter for the rest.
@@ -178,8 +185,10 @@ impl Inquiry {
 
     /// Whether something after the limiter can still refuse the request, so that its charges must be held.
     fn may_yet_be_refused(&self) -> bool {
-        let has_more_to_pass =
-            self.needs_permits || self.may_be_turned_away || self.decision.delay() > Millis::ZERO;
+        let has_more_to_pass = self.needs_permits
+            || self.may_be_turned_away
+            || self.is_abandoned
+            || self.decision.delay() > Millis::ZERO;
         self.awaits_body_round() || (has_more_to_pass && self.decision.is_admitted())
     }
 
