@@ -92,7 +92,7 @@ fn a_capital_m_is_minutes_and_says_so() {
 #[test]
 fn a_token_budget_by_plan_says_that_bearer_tokens_are_not_read_by_default() {
     let notes = |top_level: &str| {
-        let policy = r#"{"tier": "pro", "limit": 9, "window": "1d", "cost": {"llm": "tokens"}}"#;
+        let policy = r#"{"tier": "pro", "limit": 9, "window": "1m", "cost": {"llm": "tokens"}}"#;
         let file = format!(r#"{{{top_level} "policies": [{policy}]}}"#);
         Config::parse(file.as_bytes()).unwrap().notes
     };
