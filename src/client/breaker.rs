@@ -15,7 +15,7 @@ pub const PAUSE: Millis = Millis(500);
 pub enum CallError {
     /// The host knows no such cluster.
     NoCluster,
-    /// No connection could be made, so the limiter never saw the call.
+    /// No connection could be made, or it was being closed. So the limiter never read the call.
     Unreachable,
     /// It timed out or was cut off, and may have been carried out.
     Lost,
@@ -43,6 +43,7 @@ pub struct CircuitBreaker {
     failed_at: Option<Timestamp>,
     /// Calls in a row that had no response of any kind. A refusal comes quickly, so it is not worth sparing requests.
     silent_calls: u32,
+    is_cut_off: bool,
 }
 
 impl CircuitBreaker {
@@ -57,6 +58,16 @@ impl CircuitBreaker {
 
     pub fn has_just_failed(&self, now: Timestamp) -> bool {
         self.failed_at.is_some_and(|at| at.is_within(PAUSE, now))
+    }
+
+    /// Whether a call has ended in an error since the last response. A limiter that is only slow causes none.
+    pub fn is_cut_off(&self) -> bool {
+        self.is_cut_off
+    }
+
+    /// Takes the end of a call that has failed. A late one says nothing new if the limiter has responded since.
+    pub fn note_error(&mut self) {
+        self.is_cut_off = !self.is_healthy();
     }
 
     pub fn close(&mut self) {

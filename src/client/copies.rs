@@ -4,8 +4,6 @@
 //! A count can always raise a copy. It lowers one only if the copy is unlikely to know more, as it does
 //! from a later response, from usage that has not been sent, or from a reservation that is still open.
 
-use core::cell::Cell;
-
 use crate::algorithm::{Algorithm, Meter, Units, Usage};
 use crate::config::{Policy, Settlement};
 use crate::local::{Counter, CounterId, CounterStore, LocalLimiter};
@@ -65,22 +63,17 @@ impl Copies {
         };
         // Any other counter drains from the time of its last write, so that time has to be right.
         let may_lag = rule.algorithm == Algorithm::FixedWindow && result.status.wait.is_none();
-        let is_kept = |stored: Usage, current: Meter| {
+        local.overwrite(counter, count, now, |local, stored, current| {
             let may_know_more = knows_more_from.is_some_and(|from| stored.at >= from);
-            let lag = count.used().checked_sub(current.used());
-            (may_know_more && current.used() >= count.used())
-                || (may_lag && lag.is_some_and(|lag| lag < count.remaining() / LAG_PARTS))
-        };
-        // Looking for a gap takes calls into the host, so that is left until a copy would be lowered.
-        let would_lower = Cell::new(false);
-        local.overwrite(counter, count, now, |stored, current| {
-            let is_lower = count.used() < current.used() && !told.policy.syncs();
-            would_lower.set(is_lower && !is_kept(stored, current));
-            is_lower || is_kept(stored, current)
+            match count.used().checked_sub(current.used()) {
+                Some(0) if may_know_more => true,
+                Some(lag) => may_lag && lag < count.remaining() / LAG_PARTS,
+                // Looking for a gap takes calls into the host, so that comes last.
+                None => {
+                    may_know_more || (!told.policy.syncs() && local.may_be_ahead(counter.id, now))
+                }
+            }
         });
-        if would_lower.get() && !local.may_be_ahead(counter.id, now) {
-            local.overwrite(counter, count, now, is_kept);
-        }
     }
 
     /// Whether a fixed window's count is under half of the last one, as after a reset. Responses that

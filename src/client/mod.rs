@@ -71,6 +71,8 @@ pub(crate) enum Update {
     Identified(Identity),
     /// The limiter would not look its key up, because its address sends so many unknown ones.
     NotLookedUp,
+    /// Its key could not be looked up, and nothing has been charged. The limiter itself may be working.
+    LookupFailed,
     /// Its key's lookup has not ended in time, and a flood may be the cause.
     LookupTimedOut,
     /// No call could take it, so it has to choose its way again.
@@ -117,9 +119,6 @@ pub(crate) struct CentralClient {
     /// When a call was last late, until the store is seen to be quick again.
     last_late_call_at: Option<Timestamp>,
     last_request_at: Timestamp,
-    /// Whether a call has ended in an error since the last response. A limiter that is only slow causes none.
-    is_cut_off: bool,
-    gaps_noted_at: Timestamp,
     /// Whether any policy has `sync_every`.
     syncs: bool,
 }
@@ -139,8 +138,6 @@ impl CentralClient {
             last_late_call_at: None,
             syncs: config.syncs(),
             last_request_at: Timestamp::default(),
-            is_cut_off: false,
-            gaps_noted_at: Timestamp::default(),
         }
     }
 
@@ -201,21 +198,13 @@ impl CentralClient {
         self.last_request_at = now;
     }
 
-    /// Keeps the limiter's counts from lowering the proxy's copies while they lack this worker's usage.
-    /// Call this after deciding a request alone.
-    pub fn note_gaps(&mut self, local: &mut LocalLimiter<impl CounterStore>, now: Timestamp) {
-        if self.gaps_noted_at.is_within(TICK, now) {
-            return;
-        }
-        let gap = if self.is_cut_off {
-            Gap::Outage
-        } else if self.backlog.has_unidentified_usage() {
-            Gap::UnidentifiedKeys
+    /// Why the limiter's counts may lack some of this worker's usage, if they may.
+    pub fn gap(&self) -> Option<Gap> {
+        if self.breaker.is_cut_off() {
+            Some(Gap::Outage)
         } else {
-            return;
-        };
-        local.note_gap(gap, now);
-        self.gaps_noted_at = now;
+            self.backlog.has_unidentified_usage().then_some(Gap::UnidentifiedKeys)
+        }
     }
 
     /// How many requests wait for a call to take them.
@@ -299,7 +288,6 @@ impl CentralClient {
         let now = around.now;
         self.cache.return_ended_leases(&mut self.backlog, now);
         self.backlog.handle_timeout(around.stats, now);
-        self.note_gaps(around.local, now);
         if self.calls.tick(now) {
             self.stop_waiting_for_late_calls(around);
         }
@@ -309,7 +297,7 @@ impl CentralClient {
         }
         for (stream, state) in self.lookups.handle_timeout(now) {
             let update = match state {
-                LookupState::Running => Update::Undecided(Cause::NotApplied),
+                LookupState::Running => Update::LookupFailed,
                 LookupState::Unheard | LookupState::Queued => Update::LookupTimedOut,
             };
             self.updates.push_back((stream, update));
@@ -448,7 +436,6 @@ impl CentralClient {
     /// Any response shows that the limiter is there, however late it comes.
     fn note_response(&mut self, is_late: bool, around: &mut Surroundings<impl CounterStore>) {
         around.stats.add(Stat::LateCall, is_late.into());
-        self.is_cut_off = false;
         if !self.breaker.is_healthy() {
             self.breaker.close();
             self.backlog.retry_now(around.now);
@@ -485,8 +472,6 @@ impl CentralClient {
         around: &mut Surroundings<impl CounterStore>,
     ) {
         let kind = open.kind;
-        // A late call's end says nothing new if the limiter has responded since.
-        self.is_cut_off |= !(is_late && self.breaker.is_healthy());
         if !is_late || error.stat() != Stat::CallFailed {
             around.stats.add(error.stat(), 1);
         }
@@ -503,6 +488,7 @@ impl CentralClient {
             self.breaker.fail(error, around.now);
             self.release_stranded(kind, false, around.now);
         }
+        self.breaker.note_error();
     }
 
     /// After a call of this kind has failed or become late, releases the requests that no call is about to carry.
@@ -547,7 +533,7 @@ impl CentralClient {
             } else if is_late {
                 self.backlog.settle_late_response(&item, &reply.result, around.now);
             } else {
-                self.updates.push_back((StreamId(item.request), update_for(reply)));
+                self.updates.push_back((StreamId(item.request), update_for(&item, reply)));
             }
         }
     }
@@ -569,19 +555,21 @@ impl CentralClient {
         let update = || match &reply.result {
             Ok(result) if result.is_guess => Update::NotLookedUp,
             Ok(result) => Update::Identified(result.identity),
-            Err(_) => Update::Undecided(Cause::NotApplied),
+            Err(_) => Update::LookupFailed,
         };
         self.updates.extend(self.lookups.take(key).into_iter().map(|stream| (stream, update())));
     }
 }
 
-fn update_for(reply: ItemReply) -> Update {
+fn update_for(item: &Item, reply: ItemReply) -> Update {
     let cause = match reply.result {
         Ok(result) => return Update::Decided(result),
         Err(Failure::NotApplied) => Cause::NotApplied,
         Err(Failure::Unconfirmed) => Cause::Unconfirmed,
     };
+    let is_unidentified = item.principal.credential.key().is_some() && reply.note.is_none();
     match LookupState::of(reply.note.as_ref()) {
+        None if is_unidentified && cause == Cause::NotApplied => Update::LookupFailed,
         Some(state) if cause == Cause::NotApplied => Update::LookupPending(state),
         _ if reply.note == Some(Note::NotLookedUp) => Update::UndecidedGuess(cause),
         _ => Update::Undecided(cause),

@@ -57,7 +57,7 @@ pub(crate) enum Place {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Ending {
     Refused,
-    /// It was admitted after its client had left, so it must not be billed.
+    /// It was admitted and never went on to the origin, as when its client left. So it must not be billed.
     Abandoned,
     /// It was admitted, and whatever no response has settled stands.
     Over,
@@ -368,14 +368,15 @@ impl Charge {
 
     fn cost_at(&self, ending: Ending, policy: &Policy) -> Units {
         match (ending, &self.place) {
-            // A turn in a queue passes unused, which keeps the pace even for the others.
+            // A proxy's own limits go on counting it, so that a flood still runs into them. Its turn in a
+            // queue passes unused, which keeps the pace even for the others.
             (Ending::Abandoned, _) if policy.is_central() && !policy.queues() => 0,
             // A client that is refused elsewhere must not fill a queue for the rest.
             (Ending::Refused, _) if policy.count.is_some() || policy.queues() => 0,
             (Ending::Refused, _) if policy.cost.llm().is_some() => 0,
             (Ending::Refused, Place::Central(charged)) => charged.units,
             // The limiter is not going to be told of it, so the copy must not count it either.
-            (Ending::Refused, Place::Local(_)) if policy.syncs() => 0,
+            (Ending::Refused, Place::Local(_)) if policy.is_central() => 0,
             (Ending::Refused, Place::Value(charged, _)) => charged.receipt.is_some().into(),
             _ => policy.up_front(self.cost),
         }
@@ -389,9 +390,7 @@ impl Charge {
         let is_up_front = || policy.is_some_and(|policy| policy.up_front(self.cost) > 0);
         match self.place {
             Place::Local(charge) if charge.units == actual => {}
-            // The value has counted in the window that admitted it, and must not fill the next one too.
-            Place::Local(charge)
-                if charge.is_for_value() && charge.has_window_ended(now) && is_up_front() => {}
+            Place::Local(charge) if charge.is_value_of_past_window(now) && is_up_front() => {}
             Place::Local(charge) => context.local.correct(charge, actual, now),
             Place::Central(charged) => context.client.backlog().settle(charged, spent, now),
             Place::Value(Charged { counter, receipt, .. }, value) => {

@@ -280,6 +280,15 @@ impl Exchange {
                 holds.settle_on_release(id, context);
                 (decision.statuses, context.now, None)
             }
+            Phase::Queued(..) | Phase::ConfirmingTurn(_) | Phase::Ready(_)
+                if !is_timeout_or_failure(response) =>
+            {
+                if let Phase::Queued(_, turn) = phase {
+                    context.queue.remove(id, turn);
+                }
+                holds.close(id, Ending::Over, context);
+                return None;
+            }
             // Another filter has responded to a request that waits, as after a timeout.
             phase => return Exchange { phase, holds }.end(id, context),
         };
@@ -343,11 +352,11 @@ impl Exchange {
         id: StreamId,
         context: &mut Context<impl CounterStore>,
     ) -> Option<Exchange> {
+        let ending = if self.is_released() { Ending::Over } else { Ending::Abandoned };
         match self.phase {
-            Phase::Identifying(mut inquiry)
-            | Phase::AwaitingLimiter(mut inquiry)
-            | Phase::Abandoned(mut inquiry) => {
-                inquiry.abandon();
+            Phase::Identifying(inquiry)
+            | Phase::AwaitingLimiter(inquiry)
+            | Phase::Abandoned(inquiry) => {
                 context.bodies.remove(id);
                 self.holds.free_local_permits(context);
                 return Some(Exchange { phase: Phase::Abandoned(inquiry), holds: self.holds });
@@ -376,7 +385,7 @@ impl Exchange {
             | Phase::Forwarded { .. }
             | Phase::Streaming => {}
         }
-        self.holds.close(id, Ending::Over, context);
+        self.holds.close(id, ending, context);
         None
     }
 

@@ -2,7 +2,7 @@
 
 use super::{CounterId, CounterStore, LocalLimiter, Partition, StoredCounter};
 use crate::hash::stable_hash;
-use crate::time::{Millis, Timestamp};
+use crate::time::{Millis, TICK, Timestamp};
 
 /// A worker notes a gap at least twice a second, and needs up to a second to report once it can.
 const GAP_LASTS: Millis = Millis(1_500);
@@ -18,7 +18,10 @@ pub(crate) enum Gap {
 
 impl<S: CounterStore> LocalLimiter<S> {
     pub(crate) fn note_gap(&mut self, gap: Gap, now: Timestamp) {
-        self.update_entry(self.gap_id(gap), now, |_| Some(StoredCounter::flag(now, GAP_LASTS)));
+        if !self.gap_noted_at.is_within(TICK, now) {
+            self.gap_noted_at = now;
+            self.update_entry(self.gap_id(gap), now, |_| Some(StoredCounter::flag(now, GAP_LASTS)));
+        }
     }
 
     /// Whether the limiter's count may lack usage that this copy has.

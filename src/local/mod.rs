@@ -90,6 +90,7 @@ pub(crate) struct LocalLimiter<S: CounterStore> {
     /// While not even the cheapest request fits a counter, no worker can change it. A copy of its
     /// usage is then as good as the original. The same goes for a running block.
     refusals: RefusalCache<CounterId, Usage>,
+    gap_noted_at: Timestamp,
     // The two lists of the current batch. They are kept between requests, to spare allocations.
     reservations: Vec<Reservation<S::Version>>,
     reasons: Vec<Reason>,
@@ -106,6 +107,7 @@ impl<S: CounterStore> LocalLimiter<S> {
         LocalLimiter {
             counters: Counters::new(store),
             refusals: RefusalCache::new(),
+            gap_noted_at: Timestamp::default(),
             reservations: Vec::new(),
             reasons: Vec::new(),
         }
@@ -195,11 +197,17 @@ impl<S: CounterStore> LocalLimiter<S> {
         counter: Counter,
         new: Meter,
         now: Timestamp,
-        is_kept: impl Fn(Usage, Meter) -> bool,
+        is_kept: impl Fn(&Self, Usage, Meter) -> bool,
     ) {
-        self.counters.update(&counter, now, |stored, current| {
-            (!is_kept(stored.usage, current)).then_some(new)
-        });
+        for _ in 0..SWAP_ATTEMPTS {
+            let (stored, version) = self.counters.load(&counter, now);
+            if is_kept(self, stored.usage, Meter::read(counter.rule, stored.usage, now)) {
+                return;
+            }
+            if self.counters.swap(version, StoredCounter::of(&new, counter.action), now) {
+                return;
+            }
+        }
     }
 
     /// Copies what the limiter said of an owner's offences, in its response to a call that left at `sent_at`.

@@ -10,6 +10,13 @@ const ADDED: u64 = 1;
 /// The amount once another request with that value has counted, so that it stays.
 const CONFIRMED: u64 = 2;
 
+impl LocalCharge {
+    /// Such a value has counted in the window that admitted it, and must not fill the next one too.
+    pub fn is_value_of_past_window(&self, now: Timestamp) -> bool {
+        self.is_for_value() && self.has_window_ended(now)
+    }
+}
+
 impl<S: CounterStore> LocalLimiter<S> {
     pub(super) fn value_id(&self, counter: &Counter, value: u64) -> CounterId {
         let partition = match counter.id.partition {

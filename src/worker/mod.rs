@@ -222,7 +222,10 @@ impl<S: CounterStore> Worker<S> {
                 context.now = clock();
                 sockets.take_response_headers(id, stream, context);
             }
-            Event::End => sockets.end(id),
+            Event::End => {
+                context.now = clock();
+                sockets.end(id, context);
+            }
             Event::Connection
             | Event::RequestHeaders
             | Event::RequestBody
@@ -339,6 +342,7 @@ impl<S: CounterStore> Worker<S> {
         self.sockets.handle_timeout(now);
         let (client, mut around) = self.context.client_and_surroundings();
         client.handle_timeout(&mut around);
+        self.context.note_gap();
         self.apply_updates();
         while let Some(id) = self.context.queue.pop_due(now) {
             self.change(id, |exchange, context| Some(exchange.take_turn(id, context)));

@@ -176,3 +176,25 @@ fn envoy_reaches_the_limiter_over_tls() {
         assert_eq!(site.send(&login()).status, status);
     }
 }
+
+#[test]
+fn a_request_whose_client_leaves_a_queue_is_refunded() {
+    let policy = r#"{"usage_path": "/usage", "central": {"timeout": "10s"}, "policies": [
+        {"name": "quota", "route": "/api", "tier": "*", "limit": 100, "window": "month"},
+        {"route": "/api", "algorithm": "leaky_bucket", "limit": 1, "window": "30s", "burst": 1}]}"#;
+    let limiter = Limiter::start(policy);
+    let site = limiter.site(policy, 1);
+    let wait_for_usage = |units: u64| {
+        wait_until(&format!("{units} are used"), || {
+            let page = site.send(&Request::get("/usage").key("pro")).body;
+            serde_json::from_str::<serde_json::Value>(&page).unwrap()["limits"][0]["used"] == units
+        });
+    };
+    let request = Request::get("/api").key("pro");
+    assert_eq!(site.send(&request).status, 200);
+    let mut leaver = Connection::open(site.address, None);
+    leaver.write(&request);
+    wait_for_usage(2);
+    drop(leaver);
+    wait_for_usage(1);
+}

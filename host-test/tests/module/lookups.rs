@@ -297,3 +297,46 @@ fn a_client_that_leaves_before_the_decision_is_not_billed() {
         assert_eq!(charged(&mut fleet, "k1"), 1, "lookups of {lookup} ms, {each_way} ms each way");
     }
 }
+
+#[test]
+fn while_the_endpoint_hangs_the_limiter_still_decides_a_limit_by_address() {
+    for on_failure in ["local", "open", "closed"] {
+        let file = format!(
+            r#"{{"usage_path": "/usage", "policies": [
+            {{"name": "plan", "tier": "pro", "limit": 1000, "window": "month"}},
+            {{"name": "address", "scope": "central", "limit": 30, "window": "month", "on_failure": "{on_failure}"}}]}}"#
+        );
+        let mut fleet = Setup::new(file).keys(KEYS).proxies(2).workers(2).start().unwrap();
+        fleet.set_lookup_delay(seconds(60)..=seconds(60));
+        // The first requests wait for their lookups, and the later ones find the endpoint failing.
+        let first = together(&mut fleet, (0..10).map(|_| with_key("pro")));
+        assert!(first.iter().all(|answer| answer.forwarded), "{on_failure}");
+        let mixed = (0..100).map(|n| if n % 2 == 0 { invented(n) } else { Request::get("/") });
+        let admitted = together(&mut fleet, mixed).iter().filter(|own| own.forwarded).count();
+        assert_eq!(admitted, 20, "{on_failure}");
+        assert_eq!(fleet.admitted(10, &with_key("pro")), 0);
+        fleet.set_lookup_delay(millis(1)..=millis(1));
+        assert_eq!(charged(&mut fleet, "pro"), 10, "{on_failure}");
+    }
+}
+
+#[test]
+fn a_new_key_s_allowance_is_not_spent_on_requests_that_the_limiter_refuses() {
+    let file = r#"{"policies": [{"name": "plan", "tier": "pro", "limit": 5, "window": "month"},
+        {"name": "small", "route": "/small", "scope": "central", "limit": 1, "window": "month"}]}"#;
+    let mut fleet = behind_endpoint(file.into(), 60_000);
+    assert_eq!(fleet.admitted(10, &Request::get("/small").key("k1")), 1);
+    assert_eq!(fleet.admitted(10, &with_key("k1")), 4);
+}
+
+#[test]
+fn a_body_s_cost_is_billed_to_a_key_that_could_not_be_looked_up_for_its_headers() {
+    let file = r#"{"usage_path": "/usage", "policies": [
+        {"name": "events", "route": "/", "tier": "pro", "cost": {"items": "body:events"}, "limit": 100, "window": "month"},
+        {"name": "calls", "tier": "pro", "limit": 100, "window": "month"},
+        {"name": "address", "scope": "central", "limit": 100, "window": "month"}]}"#;
+    let mut fleet = behind_endpoint(file.into(), 60_000);
+    assert!(fleet.send(Request::post("/", r#"{"events": [1, 2, 3]}"#).key("k1")).forwarded);
+    fleet.set_lookup_delay(millis(1)..=millis(1));
+    assert_eq!(charged(&mut fleet, "k1"), 3);
+}

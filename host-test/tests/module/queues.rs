@@ -142,3 +142,18 @@ fn a_proxy_s_queue_keeps_its_pace_while_the_limiter_decides_another_policy() {
         at_once(&mut proxy, 5, &Request::get("/")).into_iter().map(|answer| answer.delay).collect();
     assert_eq!(delays[1..], [100, 200, 300, 400].map(millis));
 }
+
+#[test]
+fn a_client_that_leaves_a_queue_is_not_billed() {
+    for scope in SCOPES {
+        let quota =
+            r#"{"name": "quota", "route": "/", "tier": "*", "limit": 100, "window": "month"}"#;
+        let mut fleet = fleet(format!(
+            r#"{{"usage_path": "/usage", "policies": [{quota}, {{{PACED}, "route": "/", {scope}}}]}}"#
+        ));
+        let answers =
+            at_once(&mut fleet, 5, &with_key("pro").on_proxy(0).leaves_after(millis(500)));
+        assert_eq!(delays(&answers).len(), 2, "{scope}");
+        assert_eq!(charged(&mut fleet, "pro"), 2, "{scope}");
+    }
+}

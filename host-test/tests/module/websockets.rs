@@ -351,3 +351,20 @@ fn a_refusal_just_after_a_wait_keeps_the_admitted_messages_and_sends_a_close() {
     proxy.advance(millis(10));
     assert_eq!((sockets[0].messages_at_origin(), sockets[0].close_at_origin()), (2, Some(1008)));
 }
+
+#[test]
+fn messages_that_never_reach_the_origin_are_not_billed() {
+    // Too many wait to be cut at the limit, or their client leaves before they are all decided.
+    for (count, leaves) in [(51, false), (10, true)] {
+        let fields = r#""unit": "websocket_message", "window": "day""#;
+        let mut fleet = fleet(two_plans(r#""usage_path": "/usage","#, 50, 50, fields));
+        fleet.set_delay(millis(10)..=millis(10));
+        let socket = open(&mut fleet, handshake().key("pro"));
+        (0..count).for_each(|_| fleet.client_sends(&socket, message([7; 1_000])));
+        if leaves {
+            fleet.advance(millis(30));
+            fleet.disconnect(&socket);
+        }
+        assert_eq!((charged(&mut fleet, "pro"), socket.messages_at_origin()), (0, 0), "{count}");
+    }
+}

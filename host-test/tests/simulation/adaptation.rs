@@ -198,19 +198,9 @@ fn check_permits_are_free(setting: &Setting, fleet: &mut Harness) -> Result<(), 
 /// The second account is left alone by the search for free permits.
 fn check_charges(all: &[Sent], fleet: &Harness) -> Result<(), String> {
     let own = all.iter().filter(|sent| sent.account == 1);
-    let served = own.clone().filter(|sent| sent.response.forwarded).count() as u64;
-    // A client that leaves a paced queue, or before the limiter has answered, has spent its units.
-    let may_be_charged = |sent: &&Sent| {
-        let has_waited_for_permit =
-            ["fair", "adaptive"].contains(&sent.route) && sent.patience > Some(SETTLING);
-        sent.response.status == 0 && !sent.response.forwarded && !has_waited_for_permit
-    };
-    let most = served + own.filter(may_be_charged).count() as u64;
+    let served = own.filter(|sent| sent.response.forwarded).count() as u64;
     let billed: u64 = fleet.billed("1", "quota").iter().map(|period| period.used()).sum();
-    // A permit can also be granted in the millisecond before its client leaves.
-    ensure((served..=most + 1).contains(&billed), || {
-        format!("{billed} were billed, and {served} served")
-    })
+    ensure(billed == served, || format!("{billed} were billed, and {served} served"))
 }
 
 fn check_permits(setting: &Setting, all: &[Sent]) -> Result<(), String> {

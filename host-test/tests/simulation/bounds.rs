@@ -154,9 +154,16 @@ impl Counter<'_> {
         let is_slots = limit.algorithm == "concurrency";
         // A key that a proxy has not seen counts by address until the limiter is back.
         let counters_per_proxy = 1 + u64::from(matches!(self.subject, Subject::Account(_)));
-        // For the keys that it cannot keep up with, a slow endpoint is an outage.
-        let is_outage = setting.weather == Weather::Calm && self.meets_overtaxed_endpoint();
-        match (limit.on_failure, if is_outage { Weather::OneOutage } else { setting.weather }) {
+        // For the keys that it cannot keep up with, a slow endpoint is an outage. But a limit that needs no
+        // account does not depend on the endpoint.
+        let weather = match setting.weather {
+            Weather::Calm if limit.by_account && self.meets_overtaxed_endpoint() => {
+                Weather::OneOutage
+            }
+            Weather::OneOutage if !limit.by_account && self.fails_only_directory() => Weather::Calm,
+            weather => weather,
+        };
+        match (limit.on_failure, weather) {
             (_, Weather::Unhinged) if is_slots || limit.window != MONTH => None,
             (_, Weather::Calm) => Some(1),
             (None, _) => Some(counters_per_proxy),
@@ -166,6 +173,10 @@ impl Counter<'_> {
             }
             _ => None,
         }
+    }
+
+    fn fails_only_directory(&self) -> bool {
+        self.record.troubles.iter().all(|trouble| trouble.fault == Fault::DirectoryFailing)
     }
 
     fn meets_overtaxed_endpoint(&self) -> bool {

@@ -49,9 +49,7 @@ fn charge(record: &Record, sent: &Sent) -> (u64, u64) {
     let (least, most) = match (sent.answer.forwarded, sent.has_left()) {
         (true, false) => (named, named),
         (true, true) => (up_front, up_front),
-        // Its client left before the verdict, which the record therefore lacks.
-        (false, true) => (0, up_front),
-        (false, false) => (0, 0),
+        (false, _) => (0, 0),
     };
     let may_go_to_address = record.may_be_guess(sent) || may_be_crowded_out(record, sent);
     (if may_go_to_address { 0 } else { least }, most)

@@ -35,8 +35,8 @@ impl Inquiry {
         matches!(self.body_round, BodyRound::Begun)
     }
 
-    /// Whether the request may yet be refused for its body, or has been. Its central charges are then
-    /// held, so that central policies still charge it all together or not at all.
+    /// Whether the request may yet be refused for its body, or has been. A refusal then refunds the first
+    /// round, so that central policies still charge it all together or not at all.
     pub fn depends_on_body(&self) -> bool {
         !matches!(self.body_round, BodyRound::NotNeeded)
     }
@@ -85,6 +85,7 @@ impl Inquiry {
             status.delay = status.delay - elapsed;
         }
         // A key that could not be looked up gets another chance.
+        self.principal = self.unidentified.take().unwrap_or(self.principal);
         if self.principal.credential.key().is_some() {
             (self.identity, self.certainty) = (None, Certainty::Known);
         }

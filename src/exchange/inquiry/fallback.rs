@@ -4,11 +4,12 @@
 
 use alloc::sync::Arc;
 
-use super::{Certainty, Inquiry, Progress, recall_terms};
+use super::lookup::recall_terms;
+use super::{Certainty, Inquiry, Progress};
 use crate::account::Identity;
 use crate::algorithm::Units;
 use crate::client::{Cause, CentralPermit, Charged, Spent};
-use crate::config::{Action, OnFailure, Policy, Settlement};
+use crate::config::{Action, OnFailure, Policy};
 use crate::decision::{LimitStatus, Outcome};
 use crate::exchange::Context;
 use crate::exchange::hold::{Hold, Holds, Place};
@@ -39,7 +40,7 @@ impl Inquiry {
         for hit in &owed {
             self.report_later(hit, cause, holds, context);
         }
-        context.client.note_gaps(&mut context.local, context.now);
+        context.note_gap();
         Progress::Decided
     }
 
@@ -178,13 +179,13 @@ impl Inquiry {
         let units = if cause == Cause::NotApplied { 0 } else { policy.up_front(hit.cost) };
         let charged = Charged { counter, units, receipt: None };
         let at = spent_at(policy, status, hit.cost, now);
-        if is_spent && (policy.settlement == Settlement::OnResponse || self.may_yet_be_refused()) {
-            // Usage cannot be taken back once it is reported, so that waits until the cost is known.
+        if is_spent {
+            // Usage cannot be taken back once it is reported, so that waits until the cost is final.
             let place =
                 if cause == Cause::Late { Place::Late(counter) } else { Place::Central(charged) };
             return holds.add(Hold::dated_charge(hit.policy, hit.cost, place, at));
         }
-        let spent = Spent { units: if is_spent { hit.cost } else { 0 }, at };
+        let spent = Spent { units: 0, at };
         if cause == Cause::Late {
             context.client.backlog().settle_late_request(self.stream, &counter, spent, now);
         } else {

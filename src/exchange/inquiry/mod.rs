@@ -1,11 +1,16 @@
 //! Decides the policies that need to know the caller, or need the limiter.
 //!
 //! An inquiry goes as far as the worker's own memory takes it, and then waits for an [`Update`] from
-//! the limiter's client. `fallback` has what it does when the limiter cannot decide, or need not.
+//! the limiter's client. `fallback` has what it does when the limiter cannot decide, or need not, and
+//! `lookup` what it does about a key whose owner is not known.
+//!
+//! Whatever it charges is held until the request goes on to the origin. Until then another policy can
+//! refuse the request, and its client can leave.
 
 mod deferred;
 mod extras;
 mod fallback;
+mod lookup;
 mod unlimited;
 
 use alloc::sync::Arc;
@@ -23,7 +28,7 @@ use crate::matching::Match;
 use crate::prelude::*;
 use crate::request::StreamId;
 use crate::telemetry::Stat;
-use crate::time::{Millis, Timestamp};
+use crate::time::Timestamp;
 use crate::wire::{
     CounterRef, CounterResult, Credential, Hit, Item, ItemResult, Principal, Purpose,
 };
@@ -68,9 +73,8 @@ pub(crate) struct Inquiry {
     body_round: BodyRound,
     has_fields_in_url: bool,
     needs_permits: bool,
-    /// Whether one of its policies can be paused, or has a paced queue that may be full.
-    may_be_turned_away: bool,
-    is_abandoned: bool,
+    /// The caller with its key, while the limiter decides the policies that need neither.
+    unidentified: Option<Principal>,
 }
 
 impl Inquiry {
@@ -93,18 +97,12 @@ impl Inquiry {
             body_round: BodyRound::NotNeeded,
             has_fields_in_url: false,
             needs_permits: false,
-            may_be_turned_away: false,
-            is_abandoned: false,
+            unidentified: None,
         }
     }
 
     pub fn stream(&self) -> StreamId {
         self.stream
-    }
-
-    /// Call this when the client has left. The central charges are then held, so that they can be refunded.
-    pub fn abandon(&mut self) {
-        self.is_abandoned = true;
     }
 
     /// Decides what the worker can by itself, and asks the limiter for the rest.
@@ -160,6 +158,7 @@ impl Inquiry {
                 self.identity = Some(Identity::default());
                 self.advance(holds, context)
             }
+            Update::LookupFailed => self.go_on_after_failed_lookup(holds, context),
             Update::LookupTimedOut => self.go_on_without_lookup(holds, context),
             Update::Unsent => self.ask_limiter(holds, context),
         }
@@ -183,15 +182,6 @@ impl Inquiry {
         self.decision
     }
 
-    /// Whether something after the limiter can still refuse the request, so that its charges must be held.
-    fn may_yet_be_refused(&self) -> bool {
-        let has_more_to_pass = self.needs_permits
-            || self.may_be_turned_away
-            || self.is_abandoned
-            || self.decision.delay() > Millis::ZERO;
-        self.awaits_body_round() || (has_more_to_pass && self.decision.is_admitted())
-    }
-
     fn is_decided(&self) -> bool {
         !self.decision.is_admitted() || self.hits.is_empty()
     }
@@ -212,11 +202,6 @@ impl Inquiry {
             let rule = context.local.with_period(rule, policy, owner, terms, context.now);
             context.client.backlog().note_rule(CounterRef::of(self.principal, hit), rule);
         }
-    }
-
-    fn take_for_anonymous(&mut self, context: &mut Context<impl CounterStore>) {
-        self.certainty = Certainty::Guessed;
-        context.count(Stat::GuessedKey);
     }
 
     /// Applies `exempt`, `deny` and the policies that deny. Drops the hits of policies that are unlimited,
@@ -259,7 +244,6 @@ impl Inquiry {
                 self.decision.add_denial(hit.policy, policy);
                 return false;
             }
-            self.may_be_turned_away |= policy.obedience.is_some() || policy.queues();
             let is_limited = config.plans.rule_for(policy, identity.account, terms).is_some();
             if !is_limited {
                 self.decision.add_uncounted(hit.policy);
@@ -430,42 +414,6 @@ impl Inquiry {
         if config.central.speaks_rls { self.hits.len().min(1) } else { self.hits.len() }
     }
 
-    fn await_lookup(
-        &mut self,
-        state: LookupState,
-        holds: &mut Holds,
-        context: &mut Context<impl CounterStore>,
-    ) -> Progress {
-        let Principal { credential, address } = self.principal;
-        if credential.key().is_some_and(|key| {
-            context.client.look_up(self.stream, key, address, state, context.now)
-        }) {
-            Progress::Identifying
-        } else {
-            self.go_on_without_lookup(holds, context)
-        }
-    }
-
-    /// A flood can bring this about, so it earns nothing that the proxy did not know the key to have.
-    fn go_on_without_lookup(
-        &mut self,
-        holds: &mut Holds,
-        context: &mut Context<impl CounterStore>,
-    ) -> Progress {
-        let identity = self.last_valid_identity(context);
-        match identity {
-            Some(identity) => recall_terms(identity, context),
-            None => self.take_for_anonymous(context),
-        }
-        self.identity = Some(identity.unwrap_or_default());
-        self.advance(holds, context)
-    }
-
-    fn last_valid_identity(&self, context: &Context<impl CounterStore>) -> Option<Identity> {
-        let identity = context.local.store().last_identity(&self.principal.credential.key()?);
-        identity.filter(|identity| identity.account.is_some())
-    }
-
     fn has_room_to_wait(&self, context: &Context<impl CounterStore>) -> bool {
         let held = context.client.unsent_requests() + context.ready_requests;
         let reserved = || match self.principal.credential {
@@ -544,7 +492,7 @@ impl Inquiry {
         }
         self.decision.add(status);
         self.watch_pauses(hit, policy, result.receipt, holds, context);
-        if !(policy.settlement.can_free_room() || self.may_yet_be_refused()) {
+        if result.receipt.is_none() && !policy.settlement.can_free_room() {
             return;
         }
         let counter = CounterRef::of(self.principal, hit);
@@ -572,14 +520,6 @@ impl Inquiry {
         {
             holds.add(Hold::LocalPermit(permit));
         }
-    }
-}
-
-/// For an identity that any worker may have heard, takes the terms that were heard with it.
-fn recall_terms(identity: Identity, context: &mut Context<impl CounterStore>) {
-    if let Some(account) = identity.account {
-        let terms = context.local.shared_terms(account.id, &context.config, context.now);
-        context.client.set_terms(account.id, terms);
     }
 }
 

@@ -44,6 +44,8 @@ pub(super) struct Counting {
     is_room_known: bool,
     /// The round that waits for the limiter.
     round: Option<Box<Round>>,
+    /// What the admitted rounds have charged, until their messages go on to the origin.
+    unsettled: Vec<(StreamId, Holds)>,
 }
 
 impl Counting {
@@ -68,6 +70,7 @@ impl Counting {
             room: room.unwrap_or_default(),
             is_room_known: false,
             round: None,
+            unsettled: Vec::new(),
         }
     }
 
@@ -143,6 +146,13 @@ impl Counting {
         Some(self.finish(*round, context))
     }
 
+    /// Settles what all admitted rounds have charged so far.
+    pub fn settle(&mut self, ending: Ending, context: &mut Context<impl CounterStore>) {
+        for (id, holds) in self.unsettled.drain(..) {
+            holds.close(id, ending, context);
+        }
+    }
+
     fn finish(&mut self, round: Round, context: &mut Context<impl CounterStore>) -> Verdict {
         let Round { inquiry, mut holds, messages } = round;
         let id = inquiry.stream();
@@ -154,11 +164,11 @@ impl Counting {
             self.is_room_known = false;
             return Verdict::TooMany;
         }
-        holds.close(
-            id,
-            if decision.is_admitted() { Ending::Over } else { Ending::Refused },
-            context,
-        );
+        if decision.is_admitted() {
+            self.unsettled.push((id, holds));
+        } else {
+            holds.close(id, Ending::Refused, context);
+        }
         // A shadow that is over its limit has no more room to measure out.
         let bounding = (decision.statuses.iter())
             .filter(|status| status.action == Action::Refuse || status.wait.is_none());

@@ -7,6 +7,7 @@ use super::upstream::{Outlook, Upstream};
 use crate::algorithm::Units;
 use crate::client::Update;
 use crate::decision::Decision;
+use crate::exchange::hold::Ending;
 use crate::exchange::{Context, Step};
 use crate::local::CounterStore;
 use crate::request::{Stream, StreamId};
@@ -33,6 +34,7 @@ pub(super) struct Messages {
     newcomers: Units,
     /// The last decision that was over a limit, until an event comes whose stream can name the client.
     unobserved: Option<Decision>,
+    has_ended: bool,
 }
 
 impl Messages {
@@ -47,6 +49,7 @@ impl Messages {
             undecided_since: None,
             newcomers: 0,
             unobserved: None,
+            has_ended: false,
         }
     }
 
@@ -68,7 +71,17 @@ impl Messages {
 
     /// Drops the bytes of a socket that has ended, so that the round which is out is its last.
     pub fn abandon(&mut self) {
-        (self.upstream, self.fault) = (Upstream::new(), None);
+        (self.upstream, self.fault, self.has_ended) = (Upstream::new(), None, true);
+    }
+
+    /// Makes the charges final whose messages have gone on to the origin, or refunds those whose messages
+    /// never will. Call this after each event.
+    pub fn settle(&mut self, context: &mut Context<impl CounterStore>) {
+        if self.has_ended && self.counting.is_enforced() {
+            self.counting.settle(Ending::Abandoned, context);
+        } else if self.weight() == 0 && !self.is_paused() {
+            self.counting.settle(Ending::Over, context);
+        }
     }
 
     pub fn set_exempt(&mut self, is_exempt: bool) {

@@ -216,7 +216,7 @@ impl Sockets {
         if !request::agrees_to_websocket(response) {
             // Bytes that came early never go on, and so neither may those that follow them.
             if socket.messages.as_ref().is_none_or(|messages| messages.weight() == 0) {
-                self.end(id);
+                self.end(id, context);
             }
             return;
         }
@@ -294,6 +294,7 @@ impl Sockets {
             }
             Some(RoundOwner::Ended(messages)) => {
                 messages.update(update, context);
+                messages.settle(context);
                 if messages.awaited_round().is_none() {
                     self.rounds.remove(&round);
                 }
@@ -303,13 +304,14 @@ impl Sockets {
     }
 
     /// A round that is still out runs on, so that what it charges is settled.
-    pub fn end(&mut self, id: StreamId) {
+    pub fn end(&mut self, id: StreamId, context: &mut Context<impl CounterStore>) {
         let Some(Socket { messages: Some(mut messages), .. }) = self.sockets.remove(&id) else {
             return;
         };
         self.weight -= messages.weight();
+        messages.abandon();
+        messages.settle(context);
         if let Some(round) = messages.awaited_round() {
-            messages.abandon();
             self.rounds.insert(round, RoundOwner::Ended(messages));
         }
     }
@@ -441,6 +443,7 @@ impl Sockets {
         };
         let before = (messages.weight(), messages.awaited_round(), messages.is_closing());
         let step = change(messages, *phase, context);
+        messages.settle(context);
         if step == Step::Reset {
             *phase = Phase::Reset;
         }
