@@ -81,6 +81,8 @@ fn error_of_status(status: Option<u16>, body: &[u8]) -> CallError {
     match status {
         Some(400) => CallError::NotUnderstood,
         Some(401 | 403) => CallError::WrongToken,
+        // A limiter that stops sends this ahead of any call that it will no longer read.
+        Some(408) => CallError::Unreachable,
         Some(300..500) => CallError::Rejected,
         Some(503) if NEVER_SENT.iter().any(|reason| body.contains(reason)) => {
             CallError::Unreachable

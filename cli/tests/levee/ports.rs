@@ -7,6 +7,7 @@ use std::process::Command;
 use levee::wire;
 use levee_host_test::Request;
 use levee_test_support::{Connection, Process, TOKEN, connect, free_address, send, wait_until};
+use nix::sys::signal::Signal;
 use rcgen::SanType;
 
 use crate::fleet::plans;
@@ -243,5 +244,16 @@ fn envoy_s_health_checks_never_fail_although_their_connections_are_renewed() {
         let checks = |outcome| site.envoy.stat(&format!("cluster.levee.health_check.{outcome}"));
         wait_until("200 checks have passed", || checks("success").unwrap() > 200);
         assert_eq!(checks("failure"), Some(0), "{option}");
+    }
+}
+
+#[test]
+fn a_call_that_crosses_the_limiter_s_stop_is_told_that_it_was_not_read() {
+    let mut limiter = Ports::plain();
+    let [mut unused, mut idle] = [(); 2].map(|()| Connection::open(limiter.proxies, None));
+    assert_eq!(idle.send(&call_with_token()).status, 400);
+    assert!(limiter.process.stop(Signal::SIGTERM).success());
+    for connection in [&mut unused, &mut idle] {
+        assert_eq!(connection.send(&call_with_token()).status, 408);
     }
 }

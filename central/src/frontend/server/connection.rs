@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use http_body_util::Either;
 use hyper::body::Incoming;
@@ -11,10 +12,11 @@ use hyper::service::service_fn;
 use hyper::{Request, Response, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto::Builder;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 
+use super::lent_stream::LentStream;
 use super::peer::{Admission, Peer};
 use super::{Protocol, Tls};
 use crate::frontend::rls::grpc;
@@ -29,6 +31,19 @@ const MAX_ADMIN_STREAMS: u32 = 8;
 const MAX_HEAD_BYTES: u32 = 16 << 10;
 /// A browser also sends the cookies of whatever else is served from the same host.
 const MAX_ADMIN_HEAD_BYTES: u32 = 64 << 10;
+
+/// HTTP/1 has no GOAWAY, so a busy proxy can send a call before it sees that the connection has closed.
+/// It would have to take that call for carried out, and could not send its usage again. It reads this as
+/// the call's response instead. On a connection with no call, Envoy expects a 408 and drops it.
+const NO_MORE_CALLS: &[u8] =
+    b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
+
+#[derive(PartialEq, Eq)]
+enum Closing {
+    Plain,
+    /// The other end may be about to send a call.
+    Unannounced,
+}
 
 pub struct Connection {
     pub peer: Arc<Peer>,
@@ -63,23 +78,46 @@ impl Connection {
     }
 
     async fn serve(self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) {
-        let Connection { peer, address, protocol, service, mut stop } = self;
-        let (caller, builder) = (Arc::clone(&peer), builder(&protocol));
-        let handler = service_fn(move |request| {
-            let admission = caller.admit(|| authenticates(&service, &protocol, &request));
+        let (lent, take_back) = LentStream::new(stream);
+        let closing = self.serve_requests(lent).await;
+        let Some(mut stream) = take_back() else { return };
+        // A connection that breaks is the proxy's to notice.
+        if closing == Closing::Unannounced {
+            let _ = stream.write_all(NO_MORE_CALLS).await;
+        }
+        let _ = stream.shutdown().await;
+    }
+
+    async fn serve_requests(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    ) -> Closing {
+        let (peer, address) = (Arc::clone(&self.peer), self.address);
+        let (protocol, service) = (self.protocol.clone(), Arc::clone(&self.service));
+        let (builder, mut stop) = (builder(&protocol), self.stop.clone());
+        let is_http2 = AtomicBool::new(false);
+        let handler = service_fn(|request| {
+            is_http2.store(request.version() == Version::HTTP_2, Ordering::Relaxed);
+            let admission = peer.admit(|| authenticates(&service, &protocol, &request));
             respond(Arc::clone(&service), protocol.clone(), address, request, admission)
         });
-        let mut serving =
-            pin!(builder.serve_connection(TokioIo::new(stream), handler).into_owned());
-        // A connection that breaks is the proxy's to notice.
-        tokio::select! {
+        let mut serving = pin!(builder.serve_connection(TokioIo::new(stream), handler));
+        let is_stopping = tokio::select! {
             biased;
-            _ = serving.as_mut() => return,
-            _ = stop.changed() => {}
-            () = peer.should_drain() => {}
-        }
+            _ = serving.as_mut() => return Closing::Plain,
+            _ = stop.changed() => true,
+            () = peer.should_drain() => false,
+        };
         serving.as_mut().graceful_shutdown();
-        let _ = serving.await;
+        // Hyper gives an error for a connection that has had no request yet.
+        let has_responded_to_all = serving.await.is_ok() || !peer.is_authenticated();
+        let may_carry_calls =
+            matches!(protocol, Protocol::Levee) && !is_http2.load(Ordering::Relaxed);
+        if is_stopping && may_carry_calls && has_responded_to_all {
+            Closing::Unannounced
+        } else {
+            Closing::Plain
+        }
     }
 }
 

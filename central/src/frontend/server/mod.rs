@@ -1,6 +1,7 @@
 //! Runs the limiter as a server: its threads, its ports and its background work.
 
 mod connection;
+mod lent_stream;
 mod peer;
 mod pool;
 mod port;

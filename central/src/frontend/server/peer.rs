@@ -82,6 +82,10 @@ impl Peer {
         }
     }
 
+    pub fn is_authenticated(&self) -> bool {
+        matches!(*locked(&self.state), State::Authenticated { .. })
+    }
+
     /// Returns once the connection should close after its open requests.
     pub async fn should_drain(&self) {
         self.drain.notified().await;
