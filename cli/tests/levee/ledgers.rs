@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use levee::account::{Account, AccountId, TierId};
-use levee::wire::{CounterResult, Credential, Hit, Item, Principal, Purpose};
+use levee::wire::{CounterResult, Credential, Failure, Hit, Item, Principal, Purpose};
 use levee::{Config, Millis};
 use levee_host_test::Request;
 use levee_test_support::{Valkey, admitted, free_address, send, wait_until};
@@ -350,4 +350,26 @@ fn an_unlimited_plan_is_exported_behind_either_filter() {
         wait_until("all is recorded", || used(&watched) == [format!("acme quota {}", before + 60)]);
     }
     assert_eq!(export(&watched, &month(Millis::ZERO))[0]["limit"], Value::Null);
+}
+
+#[test]
+fn usage_that_is_reported_while_valkey_stalls_is_billed_once() {
+    let valkey = Valkey::start("");
+    let watched = start(&valkey.url());
+    spend(&watched, "acme", 7);
+    assert_eq!(used(&watched), ["acme quota 7"]);
+    // Reads still work, so the swap is sent and gets no reply.
+    valkey.ask::<()>("CLIENT PAUSE 60000 WRITE");
+    let report = item("acme", &[QUOTA], Purpose::Charge(Millis::ZERO), 20);
+    wait_until("the report is unconfirmed", || {
+        let results = crate::serve::ask(watched.limiter.address, &[], |call| {
+            call.digest = Config::parse(POLICIES.as_bytes()).unwrap().digest;
+            (call.file, call.items, call.timeout) = (None, vec![report.clone()], Millis(5_000));
+        });
+        results[0].as_ref().err() == Some(&Failure::Unconfirmed)
+    });
+    valkey.ask::<()>("CLIENT UNPAUSE");
+    let command = format!("export usage --period {}", month(Millis::ZERO));
+    wait_until("the export works", || watched.run(&command).status == 0);
+    assert_eq!(used(&watched), ["acme quota 27"]);
 }

@@ -88,6 +88,21 @@ impl Job {
         self.batch.record(self.index, Err(Failure::Unconfirmed), false) != Interest::Withdrawn
     }
 
+    /// Whether the ledger takes the item, after this result of its counter's swap.
+    ///
+    /// A report tells what a proxy has served already, and is not sent again if it is unconfirmed. So it
+    /// belongs on the bill whether or not the counter has taken it. A sum under `sync_every` is sent again.
+    pub fn is_billed_after(&self, cas_result: CasResult) -> bool {
+        match cas_result {
+            CasResult::Committed => true,
+            CasResult::Failed(Failure::Unconfirmed) => matches!(
+                self.item.purpose,
+                Purpose::Charge(_) | Purpose::Refund(_) | Purpose::EndLease { .. }
+            ),
+            CasResult::Failed(Failure::NotApplied) | CasResult::Conflict => false,
+        }
+    }
+
     /// Adds to `next` the refunds of what earlier rounds gave and no caller will hear of.
     pub fn fail(self, failure: Failure, next: &mut Vec<Job>) {
         self.batch.record(self.index, Err(self.at_least(failure)), true);

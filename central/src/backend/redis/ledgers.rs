@@ -1,8 +1,8 @@
 //! Writes and reads ledgers, each under a key of its own.
 //!
 //! A counter and its ledger lie in different hash slots, so no script can change both. A posting is
-//! therefore queued only once its counter's swap has succeeded, and a task then makes it with a swap of
-//! its own. So a ledger never has a charge that was not made, and no decision waits for one.
+//! therefore queued only once its counter's swap has ended, and a task then makes it with a swap of
+//! its own. So a ledger never has a request that was not admitted, and no decision waits for one.
 //!
 //! This is a stored format. A key is `PREFIX:1:ledger1:` and the hex of the ledger's key. A value has
 //! the head of every value, and then a [`Ledger`] in postcard's encoding.

@@ -91,8 +91,8 @@ impl Round {
             if job.keys().any(|key| cas_results.contains_key(&key)) {
                 job.fail(Failure::NotApplied, &mut ended.next);
             } else if job.commit_to() {
-                decided
-                    .push((engine.decide(&job.batch.rules, &job.item, job.resolution, now), job));
+                let result = engine.decide(&job.batch.rules, &job.item, job.resolution, now);
+                decided.push((result, std::mem::take(&mut engine.deferred().postings), job));
             }
         }
 
@@ -120,16 +120,17 @@ impl Round {
                 }
             }
         }
-        let postings = std::mem::take(&mut engine.deferred().postings).into_iter();
-        let committed = postings.filter(|(counter, _)| !cas_results.contains_key(counter));
-        shared.ledgers.post(committed.map(|(_, posting)| posting).collect());
-        for (item_result, job) in decided {
+        let cas_result = |key| cas_results.get(&key).copied().unwrap_or(CasResult::Committed);
+        let mut postings = Vec::new();
+        for (_, own, job) in &mut decided {
+            let due =
+                own.drain(..).filter(|(counter, _)| job.is_billed_after(cas_result(*counter)));
+            postings.extend(due.map(|(_, posting)| posting));
+        }
+        shared.ledgers.post(postings);
+        for (item_result, _, job) in decided {
             match item_result {
-                Ok(item_result) => job.advance(
-                    item_result,
-                    |key| cas_results.get(&key).copied().unwrap_or(CasResult::Committed),
-                    &mut ended.next,
-                ),
+                Ok(item_result) => job.advance(item_result, cas_result, &mut ended.next),
                 Err(failure) => job.fail(failure, &mut ended.next),
             }
         }
