@@ -14,6 +14,8 @@ use crate::rounds::quantile;
 const SOCKETS: usize = 16;
 /// How often each socket sends in one round.
 const TURNS: usize = 25;
+/// These let V8 optimise the module.
+const WARM_UP_ROUNDS: usize = 20;
 const NAMES: [&str; 4] = [
     "bare tunnel",
     "wasm, no policy for messages",
@@ -60,7 +62,9 @@ pub fn run(rounds: usize) {
         }
     }
     let allowed = proxy.envoy.stat("wasmcustom.levee.policy.all-1m.allowed");
-    assert!(allowed > Some((4 * rounds * SOCKETS * TURNS) as u64), "messages should be counted");
+    // Each module has had this many of each of the two sizes. The last few may not be in the metric yet.
+    let sent = ((WARM_UP_ROUNDS + rounds) * SOCKETS * TURNS) as u64;
+    assert!(allowed > Some(3 * sent), "both modules should count messages");
 }
 
 /// For each round, what a message costs on each listener.
@@ -81,6 +85,8 @@ fn measure(proxy: &Proxy, payload: &[u8], rounds: usize) -> Vec<[f64; 4]> {
         }
         costs
     };
-    // The first rounds let V8 optimise the module.
-    std::iter::repeat_with(&mut round).take(20 + rounds).collect::<Vec<_>>().split_off(20)
+    std::iter::repeat_with(&mut round)
+        .take(WARM_UP_ROUNDS + rounds)
+        .collect::<Vec<_>>()
+        .split_off(WARM_UP_ROUNDS)
 }

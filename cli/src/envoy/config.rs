@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use levee::adapter::REPORT_VARIABLE;
+
 use super::access_log::AccessLog;
 use super::certificate;
 use super::module::{Build, Module};
@@ -258,15 +260,15 @@ impl Filter {
             return module.native_filter(&self.type_url(Build::Native), policy);
         }
         let (token, report) = match environment {
-            Environment::None => ("", ""),
-            Environment::Token => (TOKEN, ""),
-            Environment::TokenAndReports => (TOKEN, r#"LEVEE_REPORT: "1""#),
+            Environment::None => ("", String::new()),
+            Environment::Token => (TOKEN, String::new()),
+            Environment::TokenAndReports => (TOKEN, format!(r#"{REPORT_VARIABLE}: "1""#)),
         };
         let module_and_file = fill(
             include_str!("module.yaml"),
             &[
                 ("$TOKEN", token),
-                ("$REPORT", report),
+                ("$REPORT", &report),
                 ("$MODULE", &string(&module.path)),
                 ("$POLICY", &policy),
             ],
