@@ -288,6 +288,9 @@ impl CentralClient {
         let now = around.now;
         self.cache.return_ended_leases(&mut self.backlog, now);
         self.backlog.handle_timeout(around.stats, now);
+        if let Some(gap) = self.gap() {
+            around.local.note_gap(gap, now);
+        }
         if self.calls.tick(now) {
             self.stop_waiting_for_late_calls(around);
         }

@@ -1,11 +1,11 @@
-//! The point in a request's life at which a policy's charge can no longer change.
+//! The point in a request's life at which its cost under a policy is known.
 
 use crate::Rule;
 use crate::config::{Cost, Count};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Settlement {
-    /// As soon as the policy admits the request.
+    /// As soon as the policy admits the request. A central one still refunds a request that never goes on.
     AtOnce,
     /// When the request leaves the queue. One that another policy refuses gives its place back.
     OnRelease,

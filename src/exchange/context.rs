@@ -70,13 +70,6 @@ impl<S: CounterStore> Context<S> {
         Some(call)
     }
 
-    /// Keeps the limiter's counts from lowering the proxy's copies while they lack this worker's usage.
-    pub fn note_gap(&mut self) {
-        if let Some(gap) = self.client.gap() {
-            self.local.note_gap(gap, self.now);
-        }
-    }
-
     pub fn client_and_surroundings(&mut self) -> (&mut CentralClient, Surroundings<'_, S>) {
         let around =
             Surroundings { local: &mut self.local, stats: self.telemetry.stats(), now: self.now };

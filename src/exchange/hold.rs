@@ -21,7 +21,7 @@ use crate::wire::{CounterRef, Purpose};
 
 pub(crate) enum Hold {
     Charge(Charge),
-    /// Units taken from a lease, which go back if another policy refuses the request.
+    /// Units taken from a lease, which go back unless the request goes on to the origin.
     Lease(Grant),
     LocalPermit(LocalCharge),
     CentralPermit(CentralPermit, Units),
@@ -368,9 +368,12 @@ impl Charge {
 
     fn cost_at(&self, ending: Ending, policy: &Policy) -> Units {
         match (ending, &self.place) {
-            // A proxy's own limits go on counting it, so that a flood still runs into them. Its turn in a
-            // queue passes unused, which keeps the pace even for the others.
-            (Ending::Abandoned, _) if policy.is_central() && !policy.queues() => 0,
+            // Its turn passes unused, which keeps the pace even for the others.
+            (Ending::Abandoned, _) if policy.queues() && !policy.is_billed() => {
+                policy.up_front(self.cost)
+            }
+            // A proxy's own limits go on counting it, so that a flood still runs into them.
+            (Ending::Abandoned, _) if policy.is_central() => 0,
             // A client that is refused elsewhere must not fill a queue for the rest.
             (Ending::Refused, _) if policy.count.is_some() || policy.queues() => 0,
             (Ending::Refused, _) if policy.cost.llm().is_some() => 0,

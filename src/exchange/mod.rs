@@ -275,19 +275,20 @@ impl Exchange {
                 return Some(Exchange { phase, holds });
             }
             // Where its headers could not be held with its body, the origin has answered from them alone.
-            Phase::AwaitingPermit(decision) if !is_timeout_or_failure(response) => {
-                context.fair_queues.remove(id);
+            // It has been served, so it is charged as if it had been released.
+            Phase::Queued(decision, turn) if !is_timeout_or_failure(response) => {
+                context.queue.remove(id, turn);
                 holds.settle_on_release(id, context);
                 (decision.statuses, context.now, None)
             }
-            Phase::Queued(..) | Phase::ConfirmingTurn(_) | Phase::Ready(_)
+            Phase::ConfirmingTurn(decision)
+            | Phase::AwaitingPermit(decision)
+            | Phase::Ready(decision)
                 if !is_timeout_or_failure(response) =>
             {
-                if let Phase::Queued(_, turn) = phase {
-                    context.queue.remove(id, turn);
-                }
-                holds.close(id, Ending::Over, context);
-                return None;
+                context.fair_queues.remove(id);
+                holds.settle_on_release(id, context);
+                (decision.statuses, context.now, None)
             }
             // Another filter has responded to a request that waits, as after a timeout.
             phase => return Exchange { phase, holds }.end(id, context),

@@ -17,6 +17,7 @@ pub(crate) enum Gap {
 }
 
 impl<S: CounterStore> LocalLimiter<S> {
+    /// Keeps the limiter's counts from lowering the proxy's copies for a while.
     pub(crate) fn note_gap(&mut self, gap: Gap, now: Timestamp) {
         if !self.gap_noted_at.is_within(TICK, now) {
             self.gap_noted_at = now;

@@ -342,7 +342,6 @@ impl<S: CounterStore> Worker<S> {
         self.sockets.handle_timeout(now);
         let (client, mut around) = self.context.client_and_surroundings();
         client.handle_timeout(&mut around);
-        self.context.note_gap();
         self.apply_updates();
         while let Some(id) = self.context.queue.pop_due(now) {
             self.change(id, |exchange, context| Some(exchange.take_turn(id, context)));

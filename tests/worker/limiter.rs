@@ -214,3 +214,24 @@ fn a_request_that_has_passed_one_rls_policy_goes_before_those_that_wait() {
     proxy.end_call(&second, Ok(OK));
     assert_eq!(proxy.release(), [(1, Continue)]);
 }
+
+#[test]
+fn a_queued_request_is_refunded_after_a_timeout_but_not_if_the_origin_has_answered_it() {
+    let file = r#"{"policies": [{"name": "p", "scope": "central", "limit": 5, "window": "1m"},
+        {"algorithm": "leaky_bucket", "limit": 1, "window": "1s", "burst": 2}]}"#;
+    for status in [408, 200] {
+        let mut proxy = Proxy::new(file);
+        for stream in [1, 2] {
+            proxy.request(stream);
+            proxy.admit_next();
+        }
+        assert_eq!(proxy.release(), [(1, Continue)]);
+        proxy.end(1);
+        proxy.respond(2, status, &[]);
+        proxy.end(2);
+        if status == 408 {
+            assert_eq!(proxy.admit_next(), [(Refund(RECEIPT), 1)]);
+        }
+        proxy.assert_comes_to_rest();
+    }
+}

@@ -157,3 +157,13 @@ fn a_client_that_leaves_a_queue_is_not_billed() {
         assert_eq!(charged(&mut fleet, "pro"), 2, "{scope}");
     }
 }
+
+#[test]
+fn a_queue_that_is_billed_refunds_a_client_that_leaves() {
+    let paced = r#""algorithm": "leaky_bucket", "limit": 86400, "window": "day", "burst": 9"#;
+    let mut fleet = fleet(policy(&format!(r#""name": "p", "tier": "*", {paced}"#)));
+    let answers = at_once(&mut fleet, 5, &with_key("pro").leaves_after(millis(1_500)));
+    assert_eq!(delays(&answers).len(), 2);
+    fleet.advance(seconds(5));
+    assert_eq!(fleet.billed("acme", "p")[0].used(), 2);
+}

@@ -368,3 +368,21 @@ fn messages_that_never_reach_the_origin_are_not_billed() {
         assert_eq!((charged(&mut fleet, "pro"), socket.messages_at_origin()), (0, 0), "{count}");
     }
 }
+
+#[test]
+fn a_message_that_is_admitted_after_its_socket_was_closed_is_not_billed() {
+    let file = |deny| {
+        let top_level = format!(r#""central": {{"timeout": "10s"}}, "deny": [{deny}],"#);
+        two_plans(&top_level, 50, 50, r#""unit": "websocket_message", "window": "day""#)
+    };
+    let mut fleet = fleet(file(""));
+    let socket = open(&mut fleet, handshake().key("pro").from("203.0.113.7"));
+    assert_eq!(fleet.messages_admitted(1, &socket), 1);
+    // The round trip ends between the socket's next review and its reset.
+    fleet.set_delay(millis(750)..=millis(750));
+    fleet.client_sends(&socket, messages(1));
+    fleet.reload_proxies(file(r#""203.0.113.7""#)).unwrap();
+    fleet.advance(seconds(20));
+    assert_eq!((socket.messages_at_origin(), socket.close_at_origin()), (1, Some(1008)));
+    assert_eq!(fleet.billed("acme", "p")[0].used(), 1);
+}

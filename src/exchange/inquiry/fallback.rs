@@ -13,7 +13,7 @@ use crate::config::{Action, OnFailure, Policy};
 use crate::decision::{LimitStatus, Outcome};
 use crate::exchange::Context;
 use crate::exchange::hold::{Hold, Holds, Place};
-use crate::local::CounterStore;
+use crate::local::{CounterStore, Gap};
 use crate::prelude::*;
 use crate::telemetry::Stat;
 use crate::time::{Millis, Timestamp};
@@ -26,7 +26,10 @@ impl Inquiry {
         holds: &mut Holds,
         context: &mut Context<impl CounterStore>,
     ) -> Progress {
-        context.count(Stat::DecidedAlone);
+        // After a failed lookup a request can come here twice.
+        if self.unidentified.is_none() {
+            context.count(Stat::DecidedAlone);
+        }
         self.expect_permits(cause, holds, context);
         let asked = self.hits.clone();
         if self.identity.is_none() {
@@ -40,7 +43,14 @@ impl Inquiry {
         for hit in &owed {
             self.report_later(hit, cause, holds, context);
         }
-        context.note_gap();
+        // The backlog hears of this request's own usage only when that is released.
+        let is_unidentified = cause == Cause::NotApplied
+            && self.decision.is_admitted()
+            && self.principal.credential.key().is_some();
+        if let Some(gap) = context.client.gap().or(is_unidentified.then_some(Gap::UnidentifiedKeys))
+        {
+            context.local.note_gap(gap, context.now);
+        }
         Progress::Decided
     }
 

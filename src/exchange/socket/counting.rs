@@ -22,10 +22,22 @@ struct Round {
     messages: Units,
 }
 
+/// What a round has charged, which is final only once its messages have gone on to the origin.
+pub(super) struct RoundHolds {
+    id: StreamId,
+    holds: Holds,
+}
+
+impl RoundHolds {
+    pub fn close(self, ending: Ending, context: &mut Context<impl CounterStore>) {
+        self.holds.close(self.id, ending, context);
+    }
+}
+
 /// How a round has ended.
 pub(super) enum Verdict {
     /// For this many messages. The decision admits them all or none.
-    Decided(Units, Decision),
+    Decided(Units, Decision, RoundHolds),
     /// They did not fit together, so fewer have to be tried.
     TooMany,
 }
@@ -44,8 +56,6 @@ pub(super) struct Counting {
     is_room_known: bool,
     /// The round that waits for the limiter.
     round: Option<Box<Round>>,
-    /// What the admitted rounds have charged, until their messages go on to the origin.
-    unsettled: Vec<(StreamId, Holds)>,
 }
 
 impl Counting {
@@ -70,7 +80,6 @@ impl Counting {
             room: room.unwrap_or_default(),
             is_room_known: false,
             round: None,
-            unsettled: Vec::new(),
         }
     }
 
@@ -146,13 +155,6 @@ impl Counting {
         Some(self.finish(*round, context))
     }
 
-    /// Settles what all admitted rounds have charged so far.
-    pub fn settle(&mut self, ending: Ending, context: &mut Context<impl CounterStore>) {
-        for (id, holds) in self.unsettled.drain(..) {
-            holds.close(id, ending, context);
-        }
-    }
-
     fn finish(&mut self, round: Round, context: &mut Context<impl CounterStore>) -> Verdict {
         let Round { inquiry, mut holds, messages } = round;
         let id = inquiry.stream();
@@ -164,11 +166,6 @@ impl Counting {
             self.is_room_known = false;
             return Verdict::TooMany;
         }
-        if decision.is_admitted() {
-            self.unsettled.push((id, holds));
-        } else {
-            holds.close(id, Ending::Refused, context);
-        }
         // A shadow that is over its limit has no more room to measure out.
         let bounding = (decision.statuses.iter())
             .filter(|status| status.action == Action::Refuse || status.wait.is_none());
@@ -177,6 +174,6 @@ impl Counting {
             status.remaining.checked_div(hit.cost)
         });
         (self.room, self.is_room_known) = (rooms.min().unwrap_or(Units::MAX), true);
-        Verdict::Decided(messages, decision)
+        Verdict::Decided(messages, decision, RoundHolds { id, holds })
     }
 }

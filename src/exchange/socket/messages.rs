@@ -1,7 +1,7 @@
 //! A socket whose messages are counted: its frames in both directions, and its rounds with the policies.
 
 use super::closing::{Closing, Reason};
-use super::counting::{Counting, Verdict};
+use super::counting::{Counting, RoundHolds, Verdict};
 use super::downstream::Downstream;
 use super::upstream::{Outlook, Upstream};
 use crate::algorithm::Units;
@@ -10,6 +10,7 @@ use crate::decision::Decision;
 use crate::exchange::hold::Ending;
 use crate::exchange::{Context, Step};
 use crate::local::CounterStore;
+use crate::prelude::*;
 use crate::request::{Stream, StreamId};
 use crate::telemetry::Stat;
 use crate::time::{Millis, Timestamp};
@@ -34,7 +35,8 @@ pub(super) struct Messages {
     newcomers: Units,
     /// The last decision that was over a limit, until an event comes whose stream can name the client.
     unobserved: Option<Decision>,
-    has_ended: bool,
+    /// Those of the admitted rounds whose messages still wait.
+    unsettled: Vec<RoundHolds>,
 }
 
 impl Messages {
@@ -49,7 +51,7 @@ impl Messages {
             undecided_since: None,
             newcomers: 0,
             unobserved: None,
-            has_ended: false,
+            unsettled: Vec::new(),
         }
     }
 
@@ -69,18 +71,16 @@ impl Messages {
         self.counting.awaited_round()
     }
 
-    /// Drops the bytes of a socket that has ended, so that the round which is out is its last.
-    pub fn abandon(&mut self) {
-        (self.upstream, self.fault, self.has_ended) = (Upstream::new(), None, true);
+    /// Drops and refunds the waiting messages of a socket that has ended. The round that is out is its last.
+    pub fn abandon(&mut self, context: &mut Context<impl CounterStore>) {
+        (self.upstream, self.fault) = (Upstream::ended(), None);
+        self.unsettled.drain(..).for_each(|holds| holds.close(Ending::Abandoned, context));
     }
 
-    /// Makes the charges final whose messages have gone on to the origin, or refunds those whose messages
-    /// never will. Call this after each event.
+    /// Makes the charges final whose messages have gone on to the origin. Call this after each event.
     pub fn settle(&mut self, context: &mut Context<impl CounterStore>) {
-        if self.has_ended && self.counting.is_enforced() {
-            self.counting.settle(Ending::Abandoned, context);
-        } else if self.weight() == 0 && !self.is_paused() {
-            self.counting.settle(Ending::Over, context);
+        if self.weight() == 0 && !self.is_paused() {
+            self.unsettled.drain(..).for_each(|holds| holds.close(Ending::Over, context));
         }
     }
 
@@ -226,7 +226,14 @@ impl Messages {
     }
 
     fn take_verdict(&mut self, verdict: Verdict, context: &mut Context<impl CounterStore>) {
-        let Verdict::Decided(messages, decision) = verdict else { return };
+        let Verdict::Decided(messages, decision, holds) = verdict else { return };
+        if !decision.is_admitted() {
+            holds.close(Ending::Refused, context);
+        } else if self.upstream.is_cut() && self.counting.is_enforced() {
+            holds.close(Ending::Abandoned, context);
+        } else {
+            self.unsettled.push(holds);
+        }
         if decision.is_admitted() {
             context.telemetry.stats().add_decisions(&decision, messages);
             self.upstream.admit(messages);

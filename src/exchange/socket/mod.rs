@@ -309,8 +309,7 @@ impl Sockets {
             return;
         };
         self.weight -= messages.weight();
-        messages.abandon();
-        messages.settle(context);
+        messages.abandon(context);
         if let Some(round) = messages.awaited_round() {
             self.rounds.insert(round, RoundOwner::Ended(messages));
         }

@@ -77,6 +77,15 @@ impl Upstream {
         }
     }
 
+    /// For a socket that has ended, so that nothing more goes on.
+    pub fn ended() -> Upstream {
+        Upstream { is_cut: true, ..Upstream::new() }
+    }
+
+    pub fn is_cut(&self) -> bool {
+        self.is_cut
+    }
+
     pub fn undecided(&self) -> Units {
         self.arrived.saturating_sub(self.admitted)
     }

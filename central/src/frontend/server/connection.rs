@@ -42,7 +42,7 @@ const NO_MORE_CALLS: &[u8] =
 enum Closing {
     Plain,
     /// The other end may be about to send a call.
-    Unannounced,
+    WithNotice,
 }
 
 pub struct Connection {
@@ -82,7 +82,7 @@ impl Connection {
         let closing = self.serve_requests(lent).await;
         let Some(mut stream) = take_back() else { return };
         // A connection that breaks is the proxy's to notice.
-        if closing == Closing::Unannounced {
+        if closing == Closing::WithNotice {
             let _ = stream.write_all(NO_MORE_CALLS).await;
         }
         let _ = stream.shutdown().await;
@@ -114,7 +114,7 @@ impl Connection {
         let may_carry_calls =
             matches!(protocol, Protocol::Levee) && !is_http2.load(Ordering::Relaxed);
         if is_stopping && may_carry_calls && has_responded_to_all {
-            Closing::Unannounced
+            Closing::WithNotice
         } else {
             Closing::Plain
         }
