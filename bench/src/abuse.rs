@@ -1,9 +1,9 @@
-//! What penalties, login guards, tags, slots and queues cost, in both scopes.
+//! What penalties, login guards, tags, slots and queues cost, in both scopes and both modules.
 
 use serde_json::{Value, json};
 
 use crate::limiter::{self, Limiter};
-use crate::proxy;
+use crate::proxy::{self, Module};
 use crate::rounds::{self, Variant};
 use crate::traffic::Traffic;
 
@@ -20,11 +20,15 @@ fn features() -> [(&'static str, Value); 6] {
 }
 
 pub fn run(rounds: usize) {
+    Module::BOTH.into_iter().for_each(|module| run_on(module, rounds));
+}
+
+fn run_on(module: Module, rounds: usize) {
     // With no policy of its own, the limiter goes by each proxy's file.
     let folder = limiter::files(&json!({"policies": []}), 0);
     let limiter = Limiter::start(folder.path(), &[]);
     for (scope, server) in [("proxy", None), ("central", Some(limiter.process.id()))] {
-        println!("\nEach feature with scope {scope}, 1,000 clients");
+        println!("\nEach feature with scope {scope}, {module:?}, 1,000 clients");
         let traffic = |status| Traffic::even(1_000, 0, status);
         let variants: [Variant; 13] = std::array::from_fn(|index| {
             let Some(index) = index.checked_sub(1) else {
@@ -45,7 +49,7 @@ pub fn run(rounds: usize) {
             Variant {
                 name: format!("{name}, {}", if is_over { "over the limit" } else { "admitted" })
                     .leak(),
-                filter: proxy::levee(&format!("p{index}"), json!({ "policies": [policy] })),
+                filter: module.filter(&format!("p{index}"), json!({ "policies": [policy] })),
                 traffic: traffic(if is_over && name != "tag" { 429 } else { 200 }),
                 server,
             }

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::limiter::{self, Limiter};
+use crate::proxy::Module;
 use crate::rounds::{self, Figures, Slices, Variant};
 use crate::traffic::Traffic;
 use crate::{judge, proxy};
@@ -27,7 +28,7 @@ impl Limiters {
     fn variant(
         &mut self,
         name: &'static str,
-        module: fn(&str, Value) -> Option<Value>,
+        module: Module,
         keys: u32,
         sync_every: Option<&str>,
     ) -> Variant {
@@ -46,7 +47,7 @@ impl Limiters {
         self.running.push((limiter, folder));
         Variant {
             name,
-            filter: module(&cluster, file),
+            filter: module.filter(&cluster, file),
             traffic: Traffic::even(1_000, keys, 200),
             server,
         }
@@ -70,10 +71,10 @@ fn exact(rounds: usize, (rls_address, rls_process): (SocketAddr, u32)) {
         baseline("bare proxy", None, None),
         baseline("bare proxy again, as a control", None, None),
         baseline("ratelimit filter", ratelimit("rls"), Some(rls_process)),
-        limiters.variant("wasm, 10 busy keys", proxy::levee, 10, None),
-        limiters.variant("native, 10 busy keys", proxy::native, 10, None),
-        limiters.variant("wasm, 50,000 quiet keys", proxy::levee, QUIET_KEYS, None),
-        limiters.variant("native, 50,000 quiet keys", proxy::native, QUIET_KEYS, None),
+        limiters.variant("wasm, 10 busy keys", Module::Wasm, 10, None),
+        limiters.variant("native, 10 busy keys", Module::Native, 10, None),
+        limiters.variant("wasm, 50,000 quiet keys", Module::Wasm, QUIET_KEYS, None),
+        limiters.variant("native, 50,000 quiet keys", Module::Native, QUIET_KEYS, None),
     ];
     limiters.clusters.push(grpc_cluster("rls", rls_address));
     let proxy = rounds::start(&variants, limiters.clusters);
@@ -117,8 +118,8 @@ fn synced(rounds: usize, keys: u32, (rls_address, rls_process): (SocketAddr, u32
     let variants = [
         baseline("bare proxy", None, None),
         baseline("ratelimit filter", ratelimit("rls"), Some(rls_process)),
-        limiters.variant("wasm, sync_every", proxy::levee, keys, Some("500ms")),
-        limiters.variant("native, sync_every", proxy::native, keys, Some("500ms")),
+        limiters.variant("wasm, sync_every", Module::Wasm, keys, Some("500ms")),
+        limiters.variant("native, sync_every", Module::Native, keys, Some("500ms")),
     ];
     limiters.clusters.push(grpc_cluster("rls", rls_address));
     let proxy = rounds::start(&variants, limiters.clusters);

@@ -1,9 +1,5 @@
 // Measures the CPU that Levee adds to a request on workerd, and to a Worker's start.
-//
-// A shared machine drifts by more than that from one second to the next. So the variants take short
-// slices in shuffled order, and each is compared with the bare Worker's slice of the same round.
 
-import { readdirSync, readFileSync } from "node:fs";
 import { Agent } from "node:http";
 import { cpus } from "node:os";
 import { join } from "node:path";
@@ -11,14 +7,11 @@ import { PACKAGE } from "../scripts/build.mjs";
 import { send } from "../test/rig/client.mjs";
 import { startLimiter, TOKEN } from "../test/rig/servers.mjs";
 import { compiledHost, startWorkerd } from "../test/rig/workerd.mjs";
+import { compare, cpuMicroseconds, EACH, median } from "./rounds.mjs";
 
 // Each server that runs adds a listener for exit.
 process.setMaxListeners(20);
 
-const CONNECTIONS = 16;
-const EACH = 20;
-const WARM_UP = 8_000;
-const MEASURING = 32_000;
 const STARTS = 15;
 
 const ROOMY = { limit: 1_000_000_000, window: "1m" };
@@ -51,15 +44,6 @@ const VARIANTS = [
 const cleanUps = [];
 const scope = { after: (/** @type {() => unknown} */ act) => cleanUps.push(act) };
 
-/** @param {number} pid */
-function cpuMicroseconds(pid) {
-  const stats = readdirSync(`/proc/${pid}/task`).map((task) => `/proc/${pid}/task/${task}/schedstat`);
-  return stats.reduce((sum, file) => sum + Number.parseInt(readFileSync(file, "utf8"), 10) / 1_000, 0);
-}
-
-/** @param {number[]} values */
-const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1] ?? Number.NaN;
-
 /** @type {(policy?: object, limiter?: string) => ReturnType<typeof startWorkerd>} */
 const start = (policy, limiter) =>
   startWorkerd({
@@ -76,7 +60,7 @@ async function prepare({ name, policy, isCentral }) {
   const worker = await start(policy, limiter?.address);
   const agent = new Agent({ keepAlive: true });
   scope.after(worker.stop);
-  const client = async (/** @type {unknown} */ _, /** @type {number} */ index) => {
+  const client = async (/** @type {number} */ index) => {
     const options = { agent, localAddress: `127.0.0.${2 + index}`, headers: { "x-api-key": "k-pro" } };
     for (let sent = 0; sent < EACH; sent++) {
       const { status, headers } = await send(worker.port, "/", options);
@@ -85,32 +69,7 @@ async function prepare({ name, policy, isCentral }) {
       }
     }
   };
-  const slice = async () => {
-    const before = cpuMicroseconds(worker.pid);
-    await Promise.all(Array.from({ length: CONNECTIONS }, client));
-    return (cpuMicroseconds(worker.pid) - before) / (CONNECTIONS * EACH);
-  };
-  return { name, slice, costs: /** @type {number[]} */ ([]) };
-}
-
-async function measureRequests() {
-  const variants = await Promise.all(VARIANTS.map(prepare));
-  for (const duration of [WARM_UP, MEASURING]) {
-    for (const variant of variants) variant.costs = [];
-    for (const end = Date.now() + duration; Date.now() < end; ) {
-      const order = variants.map((variant) => ({ variant, rank: Math.random() }));
-      for (const { variant } of order.sort((a, b) => a.rank - b.rank))
-        variant.costs.push(await variant.slice());
-    }
-  }
-  const bare = variants[0]?.costs ?? [];
-  console.log(`CPU in workerd per request: ${CONNECTIONS} connections, medians of ${bare.length} rounds`);
-  for (const { name, costs } of variants) {
-    const added = median(costs.map((cost, round) => cost - (bare[round] ?? 0)));
-    console.log(
-      `  ${name.padEnd(22)}${median(costs).toFixed(0).padStart(5)} µs, added ${added.toFixed(0)} µs`,
-    );
-  }
+  return { name, pid: worker.pid, client };
 }
 
 /** @param {object} [policy] */
@@ -144,7 +103,7 @@ async function measureStarts() {
 console.log(`${cpus().length} cores of ${cpus()[0]?.model}`);
 try {
   await measureStarts();
-  await measureRequests();
+  await compare("request", await Promise.all(VARIANTS.map(prepare)), 32_000);
 } finally {
   await Promise.all(cleanUps.map((act) => act()));
 }
