@@ -3,6 +3,7 @@
 use hashbrown::HashMap;
 
 use super::cache::CounterKey;
+use crate::algorithm::fraction_of;
 use crate::prelude::*;
 use crate::recent::Recent;
 use crate::wire::{CounterRef, CounterResult, Item, Purpose, Receipt};
@@ -37,6 +38,10 @@ impl Grant {
 
     pub fn counter(&self) -> CounterRef {
         self.counter
+    }
+
+    pub fn part(self, numerator: u64, denominator: u64) -> Grant {
+        Grant { units: fraction_of(self.units, numerator, denominator), ..self }
     }
 
     pub fn into_refund(self) -> Item {

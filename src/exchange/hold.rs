@@ -8,7 +8,7 @@ use super::Context;
 use super::final_cost::Findings;
 use super::pause_watch::{PauseWatch, asked_pause};
 use crate::admission::{OriginResult, Permit, Ticket};
-use crate::algorithm::Units;
+use crate::algorithm::{Units, fraction_of};
 use crate::client::{CentralPermit, Charged, Grant, Spent};
 use crate::config::{Config, Policy, Settlement};
 use crate::decision::LimitStatus;
@@ -328,6 +328,22 @@ impl Holds {
                 }
             }
         }
+    }
+
+    /// Settles a round that has paid for `paid` messages, of which only `used` have gone on to the origin.
+    pub fn close_in_part(
+        mut self,
+        round: StreamId,
+        (used, paid): (Units, Units),
+        context: &mut Context<impl CounterStore>,
+    ) {
+        self.settle_charges(round, context, |charge, _| Some(fraction_of(charge.cost, used, paid)));
+        for hold in &mut self.0 {
+            if let Hold::Lease(grant) = hold {
+                *grant = grant.part(paid - used, paid);
+            }
+        }
+        self.close(round, Ending::Abandoned, context);
     }
 
     /// Keeps the request's permits from lapsing while it is in flight.

@@ -386,3 +386,23 @@ fn a_message_that_is_admitted_after_its_socket_was_closed_is_not_billed() {
     assert_eq!((socket.messages_at_origin(), socket.close_at_origin()), (1, Some(1008)));
     assert_eq!(fleet.billed("acme", "p")[0].used(), 1);
 }
+
+#[test]
+fn units_that_were_charged_ahead_and_not_used_are_refunded() {
+    for (limit, strict) in [(400, true), (1_000_000, false)] {
+        let fields = format!(r#""unit": "websocket_message", "window": "day", "strict": {strict}"#);
+        let mut fleet = fleet(two_plans("", limit, limit, &fields));
+        for each_way in [5, 15, 100] {
+            fleet.set_delay(millis(each_way)..=millis(each_way));
+            let socket = open(&mut fleet, handshake().key("pro"));
+            for _ in 0..10 {
+                fleet.client_sends(&socket, messages(10));
+                fleet.advance(millis(7));
+            }
+            fleet.advance(seconds(10));
+            assert_eq!(socket.messages_at_origin(), 100);
+        }
+        assert_eq!(fleet.billed("acme", "p")[0].used(), 300, "{limit}");
+        assert_eq!(fleet.counter("levee.policy.p.allowed"), Some(300));
+    }
+}

@@ -22,22 +22,43 @@ struct Round {
     messages: Units,
 }
 
-/// What a round has charged, which is final only once its messages have gone on to the origin.
-pub(super) struct RoundHolds {
+/// A round that has been admitted. Its charges are final only once its messages have gone on to the origin.
+pub(super) struct Admitted {
     id: StreamId,
     holds: Holds,
+    messages: Units,
+    decision: Decision,
 }
 
-impl RoundHolds {
-    pub fn close(self, ending: Ending, context: &mut Context<impl CounterStore>) {
-        self.holds.close(self.id, ending, context);
+impl Admitted {
+    pub fn messages(&self) -> Units {
+        self.messages
+    }
+
+    pub fn decision(&self) -> &Decision {
+        &self.decision
+    }
+
+    /// Refunds so many of its messages, and makes the rest final.
+    pub fn settle(self, unused: Units, context: &mut Context<impl CounterStore>) {
+        let used = self.messages - unused;
+        if used == 0 {
+            return self.holds.close(self.id, Ending::Abandoned, context);
+        }
+        context.telemetry.stats().add_decisions(&self.decision, used);
+        if unused == 0 {
+            self.holds.close(self.id, Ending::Over, context);
+        } else {
+            self.holds.close_in_part(self.id, (used, self.messages), context);
+        }
     }
 }
 
 /// How a round has ended.
 pub(super) enum Verdict {
-    /// For this many messages. The decision admits them all or none.
-    Decided(Units, Decision, RoundHolds),
+    Admitted(Admitted),
+    /// For this many messages.
+    Refused(Units, Decision),
     /// They did not fit together, so fewer have to be tried.
     TooMany,
 }
@@ -174,6 +195,10 @@ impl Counting {
             status.remaining.checked_div(hit.cost)
         });
         (self.room, self.is_room_known) = (rooms.min().unwrap_or(Units::MAX), true);
-        Verdict::Decided(messages, decision, RoundHolds { id, holds })
+        if decision.is_admitted() {
+            return Verdict::Admitted(Admitted { id, holds, messages, decision });
+        }
+        holds.close(id, Ending::Refused, context);
+        Verdict::Refused(messages, decision)
     }
 }

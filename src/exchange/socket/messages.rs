@@ -1,13 +1,12 @@
 //! A socket whose messages are counted: its frames in both directions, and its rounds with the policies.
 
 use super::closing::{Closing, Reason};
-use super::counting::{Counting, RoundHolds, Verdict};
+use super::counting::{Admitted, Counting, Verdict};
 use super::downstream::Downstream;
 use super::upstream::{Outlook, Upstream};
 use crate::algorithm::Units;
 use crate::client::Update;
 use crate::decision::Decision;
-use crate::exchange::hold::Ending;
 use crate::exchange::{Context, Step};
 use crate::local::CounterStore;
 use crate::prelude::*;
@@ -35,8 +34,8 @@ pub(super) struct Messages {
     newcomers: Units,
     /// The last decision that was over a limit, until an event comes whose stream can name the client.
     unobserved: Option<Decision>,
-    /// Those of the admitted rounds whose messages still wait.
-    unsettled: Vec<RoundHolds>,
+    /// The rounds whose messages still wait, the oldest first.
+    unsettled: Vec<Admitted>,
 }
 
 impl Messages {
@@ -73,14 +72,18 @@ impl Messages {
 
     /// Drops and refunds the waiting messages of a socket that has ended. The round that is out is its last.
     pub fn abandon(&mut self, context: &mut Context<impl CounterStore>) {
-        (self.upstream, self.fault) = (Upstream::ended(), None);
-        self.unsettled.drain(..).for_each(|holds| holds.close(Ending::Abandoned, context));
+        (self.upstream, self.fault) = (Upstream::new(), None);
+        self.settle_rounds(Units::MAX, context);
     }
 
-    /// Makes the charges final whose messages have gone on to the origin. Call this after each event.
+    /// Once no bytes wait, makes their charges final, and refunds what was paid ahead for messages that have
+    /// not come. Call this after each event.
     pub fn settle(&mut self, context: &mut Context<impl CounterStore>) {
         if self.weight() == 0 && !self.is_paused() {
-            self.unsettled.drain(..).for_each(|holds| holds.close(Ending::Over, context));
+            // Where only shadows count, every message has gone on without waiting.
+            let surplus =
+                if self.counting.is_enforced() { self.upstream.take_surplus() } else { 0 };
+            self.settle_rounds(surplus, context);
         }
     }
 
@@ -226,28 +229,34 @@ impl Messages {
     }
 
     fn take_verdict(&mut self, verdict: Verdict, context: &mut Context<impl CounterStore>) {
-        let Verdict::Decided(messages, decision, holds) = verdict else { return };
-        if !decision.is_admitted() {
-            holds.close(Ending::Refused, context);
-        } else if self.upstream.is_cut() && self.counting.is_enforced() {
-            holds.close(Ending::Abandoned, context);
-        } else {
-            self.unsettled.push(holds);
-        }
-        if decision.is_admitted() {
-            context.telemetry.stats().add_decisions(&decision, messages);
-            self.upstream.admit(messages);
-        } else {
-            context.telemetry.stats().add_decision(&decision);
-            if self.close(Reason::of(decision.outcome), context.now) {
-                context.count(Stat::ClosedSocket);
-            } else {
-                // Only `deny` can refuse where all policies are shadows, and a review then ends the socket.
-                self.upstream.admit(messages);
+        match verdict {
+            Verdict::Admitted(round) => {
+                if !round.decision().is_clean() {
+                    self.unobserved = Some(round.decision().clone());
+                }
+                self.upstream.admit(round.messages());
+                self.unsettled.push(round);
             }
+            Verdict::Refused(messages, decision) => {
+                context.telemetry.stats().add_decision(&decision);
+                if self.close(Reason::of(decision.outcome), context.now) {
+                    context.count(Stat::ClosedSocket);
+                } else {
+                    // Only `deny` can refuse where all policies are shadows, and a review then ends the socket.
+                    self.upstream.admit(messages);
+                }
+                self.unobserved = Some(decision);
+            }
+            Verdict::TooMany => {}
         }
-        if !decision.is_clean() {
-            self.unobserved = Some(decision);
+    }
+
+    /// The last `unused` messages that the rounds have paid for are refunded.
+    fn settle_rounds(&mut self, mut unused: Units, context: &mut Context<impl CounterStore>) {
+        for round in self.unsettled.drain(..).rev() {
+            let own = unused.min(round.messages());
+            unused -= own;
+            round.settle(own, context);
         }
     }
 

@@ -77,21 +77,19 @@ impl Upstream {
         }
     }
 
-    /// For a socket that has ended, so that nothing more goes on.
-    pub fn ended() -> Upstream {
-        Upstream { is_cut: true, ..Upstream::new() }
-    }
-
-    pub fn is_cut(&self) -> bool {
-        self.is_cut
-    }
-
     pub fn undecided(&self) -> Units {
         self.arrived.saturating_sub(self.admitted)
     }
 
     pub fn admit(&mut self, messages: Units) {
         self.admitted = self.admitted.saturating_add(messages);
+    }
+
+    /// Takes back the admissions that no message is waiting for, and returns their number.
+    pub fn take_surplus(&mut self) -> Units {
+        let surplus = self.admitted.saturating_sub(self.arrived);
+        self.admitted -= surplus;
+        surplus
     }
 
     /// The memory that the waiting bytes take in the worker.
