@@ -55,7 +55,7 @@ impl OwnLimit {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Terms {
-    /// Present only where it comes from a token, as the key directory keeps its own names.
+    /// From a token or a keys endpoint. Every replica has a keys file's names already.
     name: Option<String>,
     /// 0 stands for a value that is no day of a month.
     billing_day: Option<u8>,
@@ -87,7 +87,12 @@ impl Terms {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.name.is_none() && self.billing_day.is_none() && self.limits.is_empty()
+        self.name.is_none() && !self.bear_on_limits()
+    }
+
+    /// Whether they are more than a name.
+    pub fn bear_on_limits(&self) -> bool {
+        self.billing_day.is_some() || !self.limits.is_empty()
     }
 
     pub fn name(&self) -> Option<&str> {

@@ -132,11 +132,17 @@ impl Central {
 
     /// Panics if the limiter is not running.
     pub fn periods(&self, account: &str, policy: &str, now: SystemTime) -> Vec<Period> {
+        let ledger = self.ledger(account, policy);
+        ledger.iter().flat_map(|ledger| ledger.periods(time(now))).cloned().collect()
+    }
+
+    /// Panics if the limiter is not running.
+    pub fn ledger(&self, account: &str, policy: &str) -> Option<Ledger> {
         let limiter = self.limiter.as_ref().expect("the limiter should be running");
         let keys = [Ledger::key(policy, AccountId::of(account.as_bytes()))];
-        let found =
+        let mut found =
             at_once(limiter.backend().read_ledgers(&keys)).expect("the store should answer");
-        found.iter().flat_map(|(_, ledger)| ledger.periods(time(now))).cloned().collect()
+        found.pop().map(|(_, ledger)| ledger)
     }
 
     /// Resets the named account's usage. Panics if the limiter is not running.

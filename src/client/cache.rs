@@ -202,13 +202,14 @@ impl Cache {
         {
             if let Some(account) = identity.account {
                 // A key in steady use whose account still has no terms has nothing to tell the other workers.
-                let is_as_before = reply.terms.is_none()
-                    && self.terms.of(Some(account)).is_none()
+                let shared = reply.terms.as_deref().filter(|terms| terms.bear_on_limits());
+                let is_as_before = shared.is_none()
+                    && !self.terms.of(Some(account)).is_some_and(Terms::bear_on_limits)
                     && self.identities.get(&key, around.now).is_some();
                 if !is_as_before {
-                    around.local.share_terms(account.id, reply.terms.as_deref(), around.now);
-                    self.terms.set(account.id, reply.terms.clone());
+                    around.local.share_terms(account.id, shared, around.now);
                 }
+                self.terms.set(account.id, reply.terms.clone());
             }
             if self.identities.insert(key, identity, sent_at) {
                 around.local.store().remember_identity(&key, identity, around.now);

@@ -1,7 +1,7 @@
 //! The messages between a proxy and the central limiter, encoded with postcard.
 //!
-//! A call for decisions holds hashes, and no client's text but what a verified token says of its
-//! account. Times other than a period's are durations, so the two clocks need not agree.
+//! A call for decisions holds hashes, and no client's text but what a verified token or the keys
+//! endpoint says of its account. Times other than a period's are durations, so the two clocks need not agree.
 //!
 //! Only types in this folder decide the bytes. The core's types cannot be serialised: a message
 //! that holds one converts it with `form.rs`. `tests/released_wire.rs` pins the bytes of 0.1.0.

@@ -101,7 +101,7 @@ struct Queued {
 
 pub struct KeyCache {
     valid: Recent<KeyHash, Known>,
-    holders: Recent<AccountId, (Holder, Option<Arc<Terms>>)>,
+    holders: Recent<AccountId, (Holder, Arc<Terms>)>,
     /// Unknown keys have their own cache, so that invented keys cannot push valid ones out.
     unknown: Recent<KeyHash, Timestamp>,
     failed: Recent<KeyHash, Timestamp>,
@@ -151,7 +151,7 @@ impl KeyCache {
     }
 
     /// What came with the last of an account's keys to be looked up. `None` if none has been.
-    pub(super) fn terms(&self, account: AccountId) -> Option<Option<Arc<Terms>>> {
+    pub(super) fn terms(&self, account: AccountId) -> Option<Arc<Terms>> {
         self.holders.get(&account).map(|(_, terms)| terms.clone())
     }
 
@@ -204,7 +204,10 @@ impl KeyCache {
         self.note_health(&found, &lookup, now);
         match found {
             Found::Valid(account, name, terms) => {
-                self.holders.insert(account.id, ((name, Some(account.tier)), terms));
+                // A proxy passes the name on with the terms, so that any replica can put it on the bill.
+                let mut terms = terms.map(Arc::unwrap_or_clone).unwrap_or_default();
+                terms.set_name(name.as_bytes());
+                self.holders.insert(account.id, ((name, Some(account.tier)), Arc::new(terms)));
                 self.valid.insert(key, Known { account, learnt_at: now });
                 self.unknown_from_the_start = None;
             }

@@ -131,7 +131,7 @@ impl TermsBook {
         if let Accounts::Endpoint(cache) = &self.accounts
             && let Some(terms) = locked(cache).terms(account)
         {
-            return Known::of(terms);
+            return Known::Terms(terms);
         }
         self.heard(account).map_or(Known::Nothing, Known::Terms)
     }

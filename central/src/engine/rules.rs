@@ -6,6 +6,7 @@ use levee::account::{Access, Account, AccountId, Identity};
 use levee::algorithm::{Overage, Penalty, Reputation, fraction_of};
 use levee::config::{Action, Share};
 use levee::request::key::Part;
+use levee::terms::Terms;
 use levee::wire::{CounterResult, Failure, Hit, Item, ItemResult, Purpose};
 use levee::{Config, Decision, LimitStatus, Millis, Policy, Rule, Units};
 
@@ -203,7 +204,7 @@ impl Rules {
             allows_leases: policy.allows_leases() && deciding.allows_leases(),
             is_proxy_rule: Some(rule) == proxy_rule
                 && !has_live_override
-                && (terms.is_none() || self.terms.are_known_to_caller()),
+                && (!terms.is_some_and(Terms::bear_on_limits) || self.terms.are_known_to_caller()),
             outlasts_reset: self.spares_quotas
                 && account.is_some()
                 && policy.counts_accounts()

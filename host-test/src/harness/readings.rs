@@ -87,4 +87,9 @@ impl Harness {
     pub fn billed(&self, account: &str, policy: &str) -> Vec<levee_central::Period> {
         self.central.periods(account, policy, self.now())
     }
+
+    /// The name that is stored with those periods, if the limiter has learnt it.
+    pub fn billed_name(&self, account: &str, policy: &str) -> Option<String> {
+        self.central.ledger(account, policy)?.account_name().map(String::from)
+    }
 }

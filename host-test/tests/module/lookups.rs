@@ -340,3 +340,15 @@ fn a_body_s_cost_is_billed_to_a_key_that_could_not_be_looked_up_for_its_headers(
     fleet.set_lookup_delay(millis(1)..=millis(1));
     assert_eq!(charged(&mut fleet, "k1"), 3);
 }
+
+#[test]
+fn a_limiter_that_has_not_looked_a_key_up_still_bills_its_account_by_name() {
+    let file = r#"{"policies": [{"route": "/other", "tier": "pro", "limit": 9, "window": "1m"},
+        {"name": "p", "route": "/", "tier": "pro", "limit": 100, "window": "month"}]}"#;
+    let mut fleet = behind_endpoint(file.into(), 10);
+    assert!(fleet.send(Request::get("/other").key("k1")).forwarded);
+    fleet.kill_limiter();
+    fleet.start_limiter();
+    assert!(fleet.send(with_key("k1")).forwarded);
+    assert_eq!((fleet.lookups(), fleet.billed_name("k1", "p")), (1, Some("k1".into())));
+}

@@ -8,6 +8,7 @@ use crate::exchange::hold::Holds;
 use crate::local::CounterStore;
 use crate::prelude::*;
 use crate::telemetry::Stat;
+use crate::terms::Terms;
 use crate::wire::{Hit, Principal};
 
 impl Inquiry {
@@ -80,7 +81,11 @@ impl Inquiry {
 /// For an identity that any worker may have heard, takes the terms that were heard with it.
 pub(super) fn recall_terms(identity: Identity, context: &mut Context<impl CounterStore>) {
     if let Some(account) = identity.account {
-        let terms = context.local.shared_terms(account.id, &context.config, context.now);
+        let mut terms = context.local.shared_terms(account.id, &context.config, context.now);
+        // Workers share only numbers, so this one keeps the name that it has heard itself.
+        if let Some(name) = context.client.terms().of(Some(account)).and_then(Terms::name) {
+            terms.get_or_insert_default().set_name(name.as_bytes());
+        }
         context.client.set_terms(account.id, terms);
     }
 }

@@ -28,6 +28,7 @@ use crate::matching::Match;
 use crate::prelude::*;
 use crate::request::StreamId;
 use crate::telemetry::Stat;
+use crate::terms::Terms;
 use crate::time::Timestamp;
 use crate::wire::{
     CounterRef, CounterResult, Credential, Hit, Item, ItemResult, Principal, Purpose,
@@ -194,7 +195,7 @@ impl Inquiry {
     fn note_own_rule(&self, hit: &Hit, policy: &Policy, context: &mut Context<impl CounterStore>) {
         let account = self.decision.account;
         let terms = context.client.terms().of(account);
-        if (terms.is_some() || policy.has_calendar())
+        if (terms.is_some_and(Terms::bear_on_limits) || policy.has_calendar())
             && let Some(rule) = context.config.plans.rule_for(policy, account, terms)
         {
             let subject = self.subject(policy, hit);
