@@ -12,22 +12,30 @@ use crate::wire::{Item, TermsForm};
 /// Twice that of the identities, so that an account's terms outlast every fresh identity that names it.
 const CAPACITY: usize = 7_168;
 
-/// Accounts without terms take no room.
-pub struct KnownTerms(Recent<Hashed<16>, Arc<Terms>>);
+pub struct KnownTerms {
+    with_limits: Recent<Hashed<16>, Arc<Terms>>,
+    /// Most accounts have only a name, and must not push out those whose terms bear on their limits.
+    only_named: Recent<Hashed<16>, Arc<Terms>>,
+}
 
 impl KnownTerms {
     pub(super) fn new() -> KnownTerms {
-        KnownTerms(Recent::new(CAPACITY))
+        KnownTerms { with_limits: Recent::new(CAPACITY), only_named: Recent::new(CAPACITY) }
     }
 
     pub fn of(&self, account: Option<Account>) -> Option<&Terms> {
-        self.0.get(&Hashed(account?.id.0)).map(|terms| &**terms)
+        let id = Hashed(account?.id.0);
+        self.with_limits.get(&id).or_else(|| self.only_named.get(&id)).map(|terms| &**terms)
     }
 
     pub fn set(&mut self, account: AccountId, terms: Option<Arc<Terms>>) {
+        let id = Hashed(account.0);
+        self.with_limits.remove(&id);
+        self.only_named.remove(&id);
         match terms {
-            Some(terms) => self.0.insert(Hashed(account.0), terms),
-            None => self.0.remove(&Hashed(account.0)),
+            Some(terms) if terms.bear_on_limits() => self.with_limits.insert(id, terms),
+            Some(terms) => self.only_named.insert(id, terms),
+            None => {}
         }
     }
 

@@ -118,13 +118,15 @@ impl TermsBook {
         if let Some(keys) = self.keys_file(file) {
             return Known::of(keys.terms(account));
         }
+        // By the time that it reports usage, a proxy may have forgotten the terms, or all of an
+        // endpoint's but the name.
+        let is_report = !matches!(item.purpose, Purpose::Decide | Purpose::Renew);
+        let is_whole = |terms: &Terms| terms.bear_on_limits() || file.plans.identity.is_some();
         if item.principal.credential.key().is_none() {
-            if let Some(terms) = self.told(account) {
+            if let Some(terms) = self.told(account).filter(|terms| !is_report || is_whole(terms)) {
                 return Known::Terms(Arc::clone(terms));
             }
-            // By the time that it reports usage, a proxy may have forgotten the terms.
-            if self.are_known_to_caller && matches!(item.purpose, Purpose::Decide | Purpose::Renew)
-            {
+            if self.are_known_to_caller && !is_report {
                 return Known::NoTerms;
             }
         }
@@ -133,7 +135,7 @@ impl TermsBook {
         {
             return Known::Terms(terms);
         }
-        self.heard(account).map_or(Known::Nothing, Known::Terms)
+        self.heard(account).filter(|terms| is_whole(terms)).map_or(Known::Nothing, Known::Terms)
     }
 
     pub fn name_of(&self, account: AccountId) -> Option<Box<str>> {

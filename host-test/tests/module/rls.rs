@@ -92,3 +92,19 @@ fn a_cost_that_a_model_reports_is_rejected() {
     let reason = levee_host_test::Setup::new(file(RLS, fields)).start().err().unwrap().0;
     assert!(reason.contains(r#"cost cannot be honoured with the protocol "rls""#), "{reason}");
 }
+
+#[test]
+fn a_socket_s_next_messages_use_what_was_charged_ahead() {
+    let fields = r#""name": "p", "unit": "websocket_message", "scope": "central", "limit": 400, "window": "day""#;
+    let mut proxy = Harness::new(file(RLS, fields));
+    proxy.set_delay(millis(15)..=millis(15));
+    let socket = proxy.open_socket(Request::websocket("/")).unwrap();
+    for _ in 0..40 {
+        for _ in 0..2 {
+            proxy.client_sends(&socket, levee_host_test::frame::message("hello").repeat(5));
+            proxy.advance(millis(10));
+        }
+        proxy.advance(millis(500));
+    }
+    assert_eq!(socket.messages_at_origin(), 400);
+}

@@ -149,3 +149,26 @@ fn an_own_limit_in_money_is_in_the_currency() {
     let page = fleet.send(Request::get("/usage").key("free-1")).body;
     assert_eq!(serde_json::from_str::<Value>(&page).unwrap()["limits"][0]["limit"], json!(19.99));
 }
+
+#[test]
+fn a_late_report_from_a_worker_that_heard_only_the_name_keeps_a_new_billing_day() {
+    let fields = r#""window": "billing_month", "cost": {"response_header": "x-cost"}"#;
+    let mut fleet =
+        Setup::new(two_plans("", 100, 100, fields)).keys(KEYS).workers(2).start().unwrap();
+    fleet.set_lookup_delay(millis(5)..=millis(5));
+    let slow = with_key("free-1").on_worker(0).takes(seconds(60)).origin_header("x-cost", "9");
+    let ticket = fleet.begin(slow);
+    fleet.advance(seconds(1));
+    let first_end = fleet.billed("ann", "p")[0].end();
+    fleet.reload_keys(keys_with(json!({"billing_day": 15}))).unwrap();
+    for _ in 0..3 {
+        fleet.advance(seconds(10));
+        fleet.send(with_key("free-1").on_worker(1));
+    }
+    let end = fleet.billed("ann", "p")[0].end();
+    assert_ne!(end, first_end);
+    fleet.finish(ticket);
+    fleet.advance(seconds(5));
+    let period = &fleet.billed("ann", "p")[0];
+    assert_eq!((period.end(), period.used()), (end, 12));
+}

@@ -80,9 +80,10 @@ impl Messages {
     /// not come. Call this after each event.
     pub fn settle(&mut self, context: &mut Context<impl CounterStore>) {
         if self.weight() == 0 && !self.is_paused() {
-            // Where only shadows count, every message has gone on without waiting.
-            let surplus =
-                if self.counting.is_enforced() { self.upstream.take_surplus() } else { 0 };
+            // Where only shadows count, every message has gone on without waiting. An RLS server
+            // cannot refund, so there the next messages use what was paid ahead.
+            let refunds = self.counting.is_enforced() && !context.config.central.speaks_rls;
+            let surplus = if refunds { self.upstream.take_surplus() } else { 0 };
             self.settle_rounds(surplus, context);
         }
     }
