@@ -186,11 +186,11 @@ fn a_request_whose_client_leaves_a_queue_is_refunded() {
     let site = limiter.site(policy, 1);
     let wait_for_usage = |units: u64| {
         wait_until(&format!("{units} are used"), || {
-            let page = site.send(&Request::get("/usage").key("pro")).body;
+            let page = site.send(&Request::get("/usage").key("k-pro")).body;
             serde_json::from_str::<serde_json::Value>(&page).unwrap()["limits"][0]["used"] == units
         });
     };
-    let request = Request::get("/api").key("pro");
+    let request = Request::get("/api").key("k-pro");
     assert_eq!(site.send(&request).status, 200);
     let mut leaver = Connection::open(site.address, None);
     leaver.write(&request);
