@@ -49,6 +49,8 @@ fn charge(record: &Record, sent: &Sent) -> (u64, u64) {
     let (least, most) = match (sent.answer.forwarded, sent.has_left()) {
         (true, false) => (named, named),
         (true, true) => (up_front, up_front),
+        // Its client did not leave, so a crash ended its wait, at a time that is not on record.
+        (false, true) if sent.patience.is_none() => (0, up_front),
         (false, _) => (0, 0),
     };
     let may_go_to_address = record.may_be_guess(sent) || may_be_crowded_out(record, sent);
