@@ -62,9 +62,9 @@ pub fn run(rounds: usize) {
         }
     }
     let allowed = proxy.envoy.stat("wasmcustom.levee.policy.all-1m.allowed");
-    // Each module has had this many of each of the two sizes. The last few may not be in the metric yet.
-    let sent = ((WARM_UP_ROUNDS + rounds) * SOCKETS * TURNS) as u64;
-    assert!(allowed > Some(3 * sent), "both modules should count messages");
+    // Two modules have each had two sizes. The last messages may not be in the metric yet.
+    let least = (4 * (WARM_UP_ROUNDS + rounds) - WARM_UP_ROUNDS) * SOCKETS * TURNS;
+    assert!(allowed > Some(least as u64), "both modules should count messages");
 }
 
 /// For each round, what a message costs on each listener.

@@ -201,8 +201,8 @@ impl Cache {
             && !is_overdue
         {
             if let Some(account) = identity.account {
-                // A key in steady use whose account still has no terms has nothing to tell the other workers.
                 let shared = reply.terms.as_deref().filter(|terms| terms.bear_on_limits());
+                // A key in steady use whose account still has no terms has nothing to tell the other workers.
                 let is_as_before = shared.is_none()
                     && !self.terms.of(Some(account)).is_some_and(Terms::bear_on_limits)
                     && self.identities.get(&key, around.now).is_some();

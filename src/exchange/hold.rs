@@ -343,6 +343,7 @@ impl Holds {
                 *grant = grant.part(paid - used, paid);
             }
         }
+        // What is left is the unused part of each lease, which goes back.
         self.close(round, Ending::Abandoned, context);
     }
 
@@ -384,11 +385,11 @@ impl Charge {
 
     fn cost_at(&self, ending: Ending, policy: &Policy) -> Units {
         match (ending, &self.place) {
-            // Its turn passes unused, which keeps the pace even for the others.
+            // A turn in a queue passes unused, which keeps the pace even for the others. But it is never billed.
             (Ending::Abandoned, _) if policy.queues() && !policy.is_billed() => {
                 policy.up_front(self.cost)
             }
-            // A proxy's own limits go on counting it, so that a flood still runs into them.
+            // Only central policies refund. A proxy's own go on counting, so that a flood still runs into them.
             (Ending::Abandoned, _) if policy.is_central() => 0,
             // A client that is refused elsewhere must not fill a queue for the rest.
             (Ending::Refused, _) if policy.count.is_some() || policy.queues() => 0,

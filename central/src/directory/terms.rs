@@ -118,8 +118,8 @@ impl TermsBook {
         if let Some(keys) = self.keys_file(file) {
             return Known::of(keys.terms(account));
         }
-        // By the time that it reports usage, a proxy may have forgotten the terms, or all of an
-        // endpoint's but the name.
+        // By the time that it reports usage, a proxy may have forgotten an account's terms. It may still
+        // send the name from a keys endpoint, so a name alone does not show that there are no terms.
         let is_report = !matches!(item.purpose, Purpose::Decide | Purpose::Renew);
         let is_whole = |terms: &Terms| terms.bear_on_limits() || file.plans.identity.is_some();
         if item.principal.credential.key().is_none() {

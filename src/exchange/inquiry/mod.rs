@@ -74,7 +74,7 @@ pub(crate) struct Inquiry {
     body_round: BodyRound,
     has_fields_in_url: bool,
     needs_permits: bool,
-    /// The caller with its key, while the limiter decides the policies that need neither.
+    /// After a failed lookup the limiter is asked without the key. This keeps the key for the body's round.
     unidentified: Option<Principal>,
 }
 
@@ -493,11 +493,9 @@ impl Inquiry {
         }
         self.decision.add(status);
         self.watch_pauses(hit, policy, result.receipt, holds, context);
-        if result.receipt.is_none() && !policy.settlement.can_free_room() {
-            return;
-        }
         let counter = CounterRef::of(self.principal, hit);
-        if policy.distinct.is_some() && status.wait.is_none() {
+        let may_change = result.receipt.is_some() || policy.settlement.can_free_room();
+        if policy.distinct.is_some() && status.wait.is_none() && may_change {
             let place = Place::Value(
                 Charged { counter, units: hit.cost, receipt: result.receipt },
                 hit.value,

@@ -32,9 +32,9 @@ const MAX_HEAD_BYTES: u32 = 16 << 10;
 /// A browser also sends the cookies of whatever else is served from the same host.
 const MAX_ADMIN_HEAD_BYTES: u32 = 64 << 10;
 
-/// HTTP/1 has no GOAWAY, so a busy proxy can send a call before it sees that the connection has closed.
-/// It would have to take that call for carried out, and could not send its usage again. It reads this as
-/// the call's response instead. On a connection with no call, Envoy expects a 408 and drops it.
+/// A limiter that stops writes this on each HTTP/1 connection before closing it. A busy proxy can send a
+/// call before it notices the close, and with no response it could not tell whether that was carried out.
+/// This tells it that the call was not. On a connection with no call, Envoy ignores a 408.
 const NO_MORE_CALLS: &[u8] =
     b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
 
@@ -92,14 +92,13 @@ impl Connection {
         &self,
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Closing {
-        let (peer, address) = (Arc::clone(&self.peer), self.address);
-        let (protocol, service) = (self.protocol.clone(), Arc::clone(&self.service));
-        let (builder, mut stop) = (builder(&protocol), self.stop.clone());
+        let Connection { peer, address, protocol, service, stop } = self;
+        let (builder, mut stop) = (builder(protocol), stop.clone());
         let is_http2 = AtomicBool::new(false);
         let handler = service_fn(|request| {
             is_http2.store(request.version() == Version::HTTP_2, Ordering::Relaxed);
-            let admission = peer.admit(|| authenticates(&service, &protocol, &request));
-            respond(Arc::clone(&service), protocol.clone(), address, request, admission)
+            let admission = peer.admit(|| authenticates(service, protocol, &request));
+            respond(Arc::clone(service), protocol.clone(), *address, request, admission)
         });
         let mut serving = pin!(builder.serve_connection(TokioIo::new(stream), handler));
         let is_stopping = tokio::select! {
