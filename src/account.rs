@@ -1,4 +1,4 @@
-//! Accounts and their tiers. Their names are sent and stored as hashes of a fixed size.
+//! Accounts and their tiers. Counters and calls identify them by hashes of their names, which have a fixed size.
 
 use sha2::{Digest, Sha256};
 

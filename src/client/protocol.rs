@@ -1,6 +1,5 @@
 //! Turns items into the body of a call, and its reply back into a result for each item.
 
-use alloc::borrow::Cow;
 use alloc::sync::Arc;
 
 use super::{CallError, KnownTerms};
@@ -105,11 +104,6 @@ impl Protocol {
         }
         self.downgraded_at.take_if(|at| !at.is_within(DOWNGRADE_LASTS, now));
         let form = Form { has_file: self.sends_file, has_additions: self.downgraded_at.is_none() };
-        let mut items = Cow::Borrowed(items);
-        if !form.has_additions {
-            items.to_mut().iter_mut().for_each(Item::narrow);
-        }
-        let items = &*items;
         let for_older_limiter: Vec<Item>;
         let items = if form.has_additions {
             items
@@ -234,8 +228,10 @@ impl Protocol {
     }
 }
 
-/// An older limiter keeps no ledger, so the end of a lease is only a refund to it.
+/// An older limiter reads only 32 bits of units. It keeps no ledger, so to it the end of a lease is only a refund.
 fn without_additions(item: &Item) -> Item {
     let purpose = item.purpose.refunded().map_or(item.purpose, wire::Purpose::Refund);
-    Item { purpose, ..item.clone() }
+    let mut item = Item { purpose, ..item.clone() };
+    item.narrow();
+    item
 }

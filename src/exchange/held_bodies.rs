@@ -63,6 +63,11 @@ impl Entry {
         self.body.fault.is_some_and(|fault| fault != Unreadable::TooLarge)
     }
 
+    /// Whether some of the body has been taken out of the stream.
+    fn has_taken_any(&self) -> bool {
+        self.left_with_host < self.body.bytes.len()
+    }
+
     fn fail(&mut self, fault: Unreadable) {
         self.body =
             HeldBody { bytes: Vec::new(), fault: Some(fault), is_lost: self.demand.is_enforced };
@@ -70,8 +75,8 @@ impl Entry {
     }
 
     fn add_chunk(&mut self, stream: &impl Stream) {
+        let has_taken_any = self.has_taken_any();
         let (bytes, chunk) = (&mut self.body.bytes, stream.chunk());
-        let has_taken_any = self.left_with_host < bytes.len();
         if bytes.is_empty() {
             *bytes = chunk;
         } else {
@@ -152,7 +157,7 @@ impl HeldBodies {
     /// Takes the end of a body that has trailers. Nothing can be put back into the stream from there.
     pub fn end_at_trailers(&mut self, id: StreamId) {
         self.change(id, |entry| {
-            if entry.left_with_host < entry.body.bytes.len() {
+            if entry.has_taken_any() {
                 entry.fail(Unreadable::HasTrailers);
             }
             entry.is_finished = true;
@@ -167,9 +172,7 @@ impl HeldBodies {
     /// Stops holding a body that turns out not to be wanted. Returns false if it has to be held to its
     /// end all the same, because some of it has been taken out of the stream.
     pub fn let_go(&mut self, id: StreamId) -> bool {
-        let has_taken_any =
-            |entry: &Entry| entry.left_with_host < entry.body.bytes.len() || entry.has_failed();
-        if self.entries.get(&id).is_some_and(has_taken_any) {
+        if self.entries.get(&id).is_some_and(|entry| entry.has_taken_any() || entry.has_failed()) {
             return false;
         }
         self.remove(id);

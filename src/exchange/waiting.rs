@@ -65,7 +65,7 @@ impl Exchange {
     }
 
     /// Takes the end of a request's wait for a permit.
-    pub fn take_result(
+    pub fn take_permit_result(
         self,
         stream: StreamId,
         result: PermitResult,

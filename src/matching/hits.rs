@@ -78,7 +78,7 @@ pub(crate) fn needed_credential(
     caller: &Caller<impl Request>,
     config: &Config,
 ) -> Result<Option<Credential>, Repeated> {
-    let mut policies = matches.iter().filter_map(|matched| config.policies.get(matched.policy));
+    let mut policies = policies_of(matches, config);
     let denies_accounts = !config.deny.accounts.is_empty();
     let may_be_exempt = !config.exempt.accounts.is_empty() && !matches.is_empty();
     if !(denies_accounts || may_be_exempt || policies.clone().any(|policy| policy.needs_caller)) {
@@ -202,4 +202,11 @@ fn is_listed(list: &CallerList, caller: &Caller<impl Request>, if_unverified: bo
         is_named && (if_unverified || request.certificate().is_some())
     };
     (!list.networks.is_empty() && by_address()) || (!list.spiffe_ids.is_empty() && by_identity())
+}
+
+pub fn policies_of<'c>(
+    matches: &[Match],
+    config: &'c Config,
+) -> impl Iterator<Item = &'c Policy> + Clone {
+    matches.iter().filter_map(|matched| config.policies.get(matched.policy))
 }

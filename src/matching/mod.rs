@@ -12,5 +12,7 @@ pub(crate) use body_fields::BodyFields;
 pub use caller::{Caller, KeyReading, Repeated};
 pub use hits::claimed_terms;
 pub use hits::item_for_request;
-pub(crate) use hits::{add_hits, credential, find_matches, for_each_subject, needed_credential};
+pub(crate) use hits::{
+    add_hits, credential, find_matches, for_each_subject, needed_credential, policies_of,
+};
 pub use matcher::{Match, Matcher};

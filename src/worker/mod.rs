@@ -356,7 +356,9 @@ impl<S: CounterStore> Worker<S> {
 
     pub fn poll_action(&mut self) -> Option<Action> {
         while let Some((id, result)) = self.context.fair_queues.poll_result() {
-            self.change(id, |exchange, context| Some(exchange.take_result(id, result, context)));
+            self.change(id, |exchange, context| {
+                Some(exchange.take_permit_result(id, result, context))
+            });
         }
         let Context { local, client, side_calls, telemetry, bodies, now, .. } = &mut self.context;
         let is_tick = core::mem::take(&mut self.has_just_ticked);

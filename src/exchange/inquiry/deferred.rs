@@ -3,11 +3,9 @@
 use super::{Certainty, Inquiry};
 use crate::client::KnownTerms;
 use crate::config::Config;
-use crate::decision::Decision;
 use crate::matching::Match;
 use crate::prelude::*;
 use crate::time::Timestamp;
-use crate::wire::Hit;
 
 /// Where an inquiry stands with its request's body.
 #[derive(Default)]
@@ -79,7 +77,7 @@ impl Inquiry {
 
     /// Begins the body's round, and returns its policies.
     pub fn take_deferred(&mut self, now: Timestamp) -> Vec<Match> {
-        // A turn in a queue has come nearer while the body was read.
+        // The time spent reading the body counts toward the request's wait in a paced queue.
         let elapsed = now - core::mem::replace(&mut self.started_at, now);
         for status in &mut self.decision.statuses {
             status.delay = status.delay - elapsed;
@@ -94,14 +92,5 @@ impl Inquiry {
             BodyRound::Ahead(matches) => matches,
             BodyRound::NotNeeded | BodyRound::Begun => Vec::new(),
         }
-    }
-
-    pub fn add_hits(&mut self, hits: Vec<Hit>) {
-        self.hits.extend(hits);
-    }
-
-    /// What has been decided so far.
-    pub fn decision(&mut self) -> &mut Decision {
-        &mut self.decision
     }
 }

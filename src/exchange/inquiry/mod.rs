@@ -106,6 +106,15 @@ impl Inquiry {
         self.stream
     }
 
+    pub fn add_hits(&mut self, hits: Vec<Hit>) {
+        self.hits.extend(hits);
+    }
+
+    /// What has been decided so far.
+    pub fn decision(&mut self) -> &mut Decision {
+        &mut self.decision
+    }
+
     /// Decides what the worker can by itself, and asks the limiter for the rest.
     pub fn advance(
         &mut self,

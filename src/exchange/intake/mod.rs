@@ -3,6 +3,7 @@
 //! The policies that need nothing but the headers are decided first, so that a flood never reaches
 //! the limiter.
 
+mod before_body;
 mod body;
 mod usage_page;
 
@@ -75,7 +76,7 @@ impl Intake {
         matching::find_matches(caller, config, &mut self.matcher, context.now, &mut self.matches)?;
         let needed = matching::needed_credential(&self.matches, caller, config)?;
         let deferred = self.take_body_matches(config);
-        decision.dialect = body::dialect(&deferred, config, caller.request);
+        decision.dialect = before_body::dialect(&deferred, config, caller.request);
         let credential = needed.unwrap_or_default();
         self.take_claimed_terms(credential, caller.request, context);
         let (cache, backlog) = context.client.cache_and_backlog();
@@ -106,8 +107,9 @@ impl Intake {
         let decision = core::mem::take(decision);
         let mut inquiry = Inquiry::new(stream, decision, principal, identity, hits, context.now);
         if !deferred.is_empty() {
-            body::hold_body(stream, &deferred, caller.request, context);
-            let has_fields_in_url = body::has_fields_in_url(&deferred, config, caller.request);
+            before_body::hold_body(stream, &deferred, caller.request, context);
+            let has_fields_in_url =
+                before_body::has_fields_in_url(&deferred, config, caller.request);
             inquiry.defer(deferred, has_fields_in_url);
         }
         Ok(Some(inquiry))

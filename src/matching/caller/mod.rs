@@ -317,7 +317,7 @@ impl<'a, R: Request> Caller<'a, R> {
         labels.collect::<Vec<_>>().join(",")
     }
 
-    /// A proxy knows an account's name only from a token.
+    /// Only a name from a token is shown. A worker does not always know the name behind an API key.
     pub(crate) fn account_label(&self, account: Account) -> String {
         match self
             .config
