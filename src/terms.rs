@@ -5,6 +5,7 @@
 
 use crate::hash::stable_hash;
 use crate::prelude::*;
+use crate::time::Timestamp;
 
 /// The most limits of its own that an account can have.
 pub const MAX_OWN_LIMITS: usize = 32;
@@ -61,11 +62,17 @@ pub struct Terms {
     billing_day: Option<u8>,
     /// By the name of their policy.
     limits: Vec<(String, OwnLimit)>,
+    /// When a keys endpoint gave them, by the limiter's clock. It is zero for terms from elsewhere.
+    date: Timestamp,
 }
 
 impl Terms {
     pub fn set_name(&mut self, name: &[u8]) {
         self.name = (name.len() <= MAX_NAME_BYTES).then(|| String::from_utf8_lossy(name).into());
+    }
+
+    pub fn set_date(&mut self, date: Timestamp) {
+        self.date = date;
     }
 
     /// `day` is `None` if the value was not a whole number.
@@ -97,6 +104,16 @@ impl Terms {
 
     pub fn name(&self) -> Option<&str> {
         self.name.as_deref()
+    }
+
+    pub fn date(&self) -> Timestamp {
+        self.date
+    }
+
+    /// Whether they differ in nothing but their date.
+    pub fn agree_with(&self, other: &Terms) -> bool {
+        let Terms { name, billing_day, limits, date: _ } = self;
+        (name, billing_day, limits) == (&other.name, &other.billing_day, &other.limits)
     }
 
     /// From 1 to 31.

@@ -311,6 +311,7 @@ pub struct TermsForm {
     billing_day: Option<u8>,
     /// Each policy's name, and the bits of a floating-point number. Infinity is unlimited.
     limits: Vec<(String, u64)>,
+    date: u64,
 }
 
 impl From<&Terms> for TermsForm {
@@ -320,6 +321,7 @@ impl From<&Terms> for TermsForm {
             name: terms.name().map(String::from),
             billing_day: terms.given_billing_day(),
             limits: limits.collect(),
+            date: terms.date().0,
         }
     }
 }
@@ -327,6 +329,7 @@ impl From<&Terms> for TermsForm {
 impl From<&TermsForm> for Terms {
     fn from(form: &TermsForm) -> Terms {
         let mut terms = Terms::default();
+        terms.set_date(Timestamp(form.date));
         if let Some(name) = &form.name {
             terms.set_name(name.as_bytes());
         }

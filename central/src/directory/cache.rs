@@ -207,6 +207,7 @@ impl KeyCache {
                 // A proxy passes the name on with the terms, so that any replica can put it on the bill.
                 let mut terms = terms.map(Arc::unwrap_or_clone).unwrap_or_default();
                 terms.set_name(name.as_bytes());
+                terms.set_date(now);
                 self.holders.insert(account.id, ((name, Some(account.tier)), Arc::new(terms)));
                 self.valid.insert(key, Known { account, learnt_at: now });
                 self.unknown_from_the_start = None;

@@ -112,30 +112,26 @@ impl TermsBook {
         self.are_known_to_caller
     }
 
-    /// `file` is the caller's policy file. A proxy has asked about the key within a second, maybe of
-    /// another replica, so its word comes before this replica's memory of an endpoint.
+    /// `file` is the caller's policy file.
     pub fn of(&self, account: AccountId, item: &Item, file: &Config) -> Known {
         if let Some(keys) = self.keys_file(file) {
             return Known::of(keys.terms(account));
         }
-        // By the time that it reports usage, a proxy may have forgotten an account's terms. It may still
-        // send the name from a keys endpoint, so a name alone does not show that there are no terms.
-        let is_report = !matches!(item.purpose, Purpose::Decide | Purpose::Renew);
-        let is_whole = |terms: &Terms| terms.bear_on_limits() || file.plans.identity.is_some();
-        if item.principal.credential.key().is_none() {
-            if let Some(terms) = self.told(account).filter(|terms| !is_report || is_whole(terms)) {
-                return Known::Terms(Arc::clone(terms));
-            }
-            if self.are_known_to_caller && !is_report {
-                return Known::NoTerms;
-            }
-        }
-        if let Accounts::Endpoint(cache) = &self.accounts
-            && let Some(terms) = locked(cache).terms(account)
+        let told = self.told(account).filter(|_| item.principal.credential.key().is_none());
+        let is_decision = matches!(item.purpose, Purpose::Decide | Purpose::Renew);
+        // A proxy that asks for a decision has asked about the key within a second, maybe of another replica.
+        if is_decision
+            && item.principal.credential.key().is_none()
+            && (told.is_some() || self.are_known_to_caller)
         {
-            return Known::Terms(terms);
+            return Known::of(told.cloned());
         }
-        self.heard(account).filter(|terms| is_whole(terms)).map_or(Known::Nothing, Known::Terms)
+        // By the time that a proxy reports usage, its terms for the account may be out of date. It may
+        // also have forgotten all of a keys endpoint's terms but the name.
+        let is_whole = |terms: &Arc<Terms>| terms.bear_on_limits() || file.plans.identity.is_some();
+        let candidates = self.looked_up(account).into_iter().chain(told.cloned().filter(is_whole));
+        let newest = candidates.max_by_key(|terms| terms.date());
+        newest.or_else(|| self.heard(account).filter(is_whole)).map_or(Known::Nothing, Known::Terms)
     }
 
     pub fn name_of(&self, account: AccountId) -> Option<Box<str>> {
@@ -157,13 +153,14 @@ impl TermsBook {
         }
         let account = caller.id;
         let Known::Terms(terms) = self.of(account, item, file) else { return };
-        let entry = (Arc::clone(&terms), own.digest);
+        let is_same =
+            |(heard, digest): &(Arc<Terms>, u64)| heard.agree_with(&terms) && *digest == own.digest;
         {
             let mut heard = locked(&self.heard.terms);
-            if heard.get(&account) == Some(&entry) {
+            if heard.get(&account).is_some_and(is_same) {
                 return;
             }
-            heard.insert(account, entry);
+            heard.insert(account, (Arc::clone(&terms), own.digest));
         }
         for problem in own.unusable_terms(&terms, Some(caller)) {
             self.heard.unusable.fetch_add(1, Ordering::Relaxed);
@@ -187,6 +184,13 @@ impl TermsBook {
         match &self.accounts {
             Accounts::File(keys) if file.plans.identity.is_none() => Some(keys),
             Accounts::File(_) | Accounts::Endpoint(_) => None,
+        }
+    }
+
+    fn looked_up(&self, account: AccountId) -> Option<Arc<Terms>> {
+        match &self.accounts {
+            Accounts::Endpoint(cache) => locked(cache).terms(account),
+            Accounts::File(_) => None,
         }
     }
 

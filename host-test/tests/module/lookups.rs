@@ -352,3 +352,36 @@ fn a_limiter_that_has_not_looked_a_key_up_still_bills_its_account_by_name() {
     assert!(fleet.send(with_key("k1")).forwarded);
     assert_eq!((fleet.lookups(), fleet.billed_name("k1", "p")), (1, Some("k1".into())));
 }
+
+/// Both proxies have seen the key `pro` once, and then the limiter has forgotten it and cannot look it up.
+fn after_a_restart_with_the_endpoint_hanging(file: &str) -> Harness {
+    let mut fleet = Setup::new(file).keys(KEYS).proxies(2).start().unwrap();
+    fleet.set_delay(millis(1)..=millis(1));
+    for proxy in 0..2 {
+        assert!(fleet.send(with_key("pro").on_proxy(proxy)).forwarded);
+    }
+    fleet.advance(seconds(60));
+    fleet.stop_limiter();
+    fleet.start_limiter();
+    fleet.set_lookup_delay(seconds(60)..=seconds(60));
+    fleet
+}
+
+#[test]
+fn a_key_that_only_the_proxies_remember_gets_its_quota_exactly_once() {
+    let file = r#"{"policies": [{"name": "plan", "tier": "pro", "limit": 10, "window": "month"},
+        {"name": "small", "route": "/small", "scope": "central", "limit": 1, "window": "month"}]}"#;
+    let mut fleet = after_a_restart_with_the_endpoint_hanging(file);
+    // The limiter refuses all of the first kind but one, and those must leave room for the second.
+    let burst = ["/small", "/"].into_iter().flat_map(|path| [path; 40]).zip([0, 1].repeat(40));
+    let burst = burst.map(|(path, proxy)| Request::get(path).key("pro").on_proxy(proxy));
+    assert_eq!(together(&mut fleet, burst).iter().filter(|own| own.forwarded).count(), 10 - 2);
+}
+
+#[test]
+fn a_key_that_only_the_proxies_remember_is_denied_by_a_newer_file() {
+    let plan = r#""policies": [{"scope": "proxy", "tier": "pro", "limit": 10, "window": "1h"}]"#;
+    let mut fleet = after_a_restart_with_the_endpoint_hanging(&format!("{{{plan}}}"));
+    fleet.reload(format!(r#"{{"deny": "account:acme", {plan}}}"#)).unwrap();
+    assert_eq!(fleet.send(with_key("pro")).status, 403);
+}

@@ -172,3 +172,24 @@ fn a_late_report_from_a_worker_that_heard_only_the_name_keeps_a_new_billing_day(
     let period = &fleet.billed("ann", "p")[0];
     assert_eq!((period.end(), period.used()), (end, 12));
 }
+
+#[test]
+fn a_late_report_does_not_bring_back_the_terms_that_its_worker_last_heard() {
+    let fields = r#""window": "month", "cost": {"response_header": "x-cost"}"#;
+    let keys = |limit: u64| keys_with(json!({"limits": {"p": limit}}));
+    let mut fleet =
+        Setup::new(two_plans("", 100, 100, fields)).keys(keys(10)).proxies(2).start().unwrap();
+    fleet.set_lookup_delay(millis(5)..=millis(5));
+    let slow = with_key("free-1").on_proxy(0).takes(seconds(120)).origin_header("x-cost", "9");
+    let ticket = fleet.begin(slow);
+    fleet.advance(seconds(1));
+    fleet.reload_keys(keys(50)).unwrap();
+    for _ in 0..3 {
+        fleet.advance(seconds(10));
+        fleet.send(with_key("free-1").on_proxy(1));
+    }
+    fleet.finish(ticket);
+    fleet.advance(seconds(5));
+    let period = &fleet.billed("ann", "p")[0];
+    assert_eq!((period.limit(), period.used(), period.overage()), (Some(50), 12, 0));
+}

@@ -61,8 +61,8 @@ impl Inquiry {
         context: &mut Context<impl CounterStore>,
     ) -> Option<Identity> {
         let config = &*context.config;
-        let Identity { account, access } = self.last_valid_identity(context)?;
-        let (tier, deferred) = (config.plans.tier_of(account), self.deferred().iter());
+        let identity = self.last_valid_identity(context)?;
+        let (tier, deferred) = (config.plans.tier_of(identity.account), self.deferred().iter());
         let positions =
             self.hits.iter().map(|hit| hit.policy).chain(deferred.map(|own| own.policy));
         let mut central = (positions.filter_map(|position| config.policies.get(position)))
@@ -70,7 +70,6 @@ impl Inquiry {
         if !(central.next()?.syncs() && central.all(Policy::syncs)) {
             return None;
         }
-        let identity = Identity { account, access: access.max(config.access_of(account)) };
         recall_terms(identity, context);
         let (cache, backlog) = context.client.cache_and_backlog();
         cache.refresh_identity(self.principal, backlog, context.now);
@@ -117,7 +116,7 @@ impl Inquiry {
     /// Goes by what the proxy last heard of the request's key, and decides the policies of scope `proxy`.
     fn assume_identity(&mut self, holds: &mut Holds, context: &mut Context<impl CounterStore>) {
         let Some(key) = self.principal.credential.key() else { return };
-        let last_known = context.local.store().last_identity(&key);
+        let last_known = self.last_identity(context);
         if let Some(identity) = last_known.filter(|identity| identity.account.is_some()) {
             self.principal = self.principal.resolved(identity);
             self.certainty = Certainty::Known;
@@ -133,9 +132,7 @@ impl Inquiry {
             self.certainty = Certainty::Presumed(config.plans.most_generous_tier(matched));
             context.count(Stat::PresumedKey);
         }
-        let Identity { account, access } = last_known.unwrap_or_default();
-        let identity = Identity { account, access: access.max(context.config.access_of(account)) };
-        self.take_identity(identity, holds, context);
+        self.take_identity(last_known.unwrap_or_default(), holds, context);
         self.decide_at_proxy(holds, context);
     }
 

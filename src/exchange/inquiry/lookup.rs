@@ -8,7 +8,6 @@ use crate::exchange::hold::Holds;
 use crate::local::CounterStore;
 use crate::prelude::*;
 use crate::telemetry::Stat;
-use crate::terms::Terms;
 use crate::wire::{Hit, Principal};
 
 impl Inquiry {
@@ -43,13 +42,16 @@ impl Inquiry {
         self.advance(holds, context)
     }
 
-    /// Only the policies that need the key's owner follow `on_failure`. A limiter that works still decides
-    /// the others, or an address would get one limit from it and another from each proxy.
+    /// A limiter that works still decides all that it can, or a caller would get one limit from it and another
+    /// from each proxy. So only a key of unknown owner follows `on_failure`, under the policies that need one.
     pub(super) fn go_on_after_failed_lookup(
         &mut self,
         holds: &mut Holds,
         context: &mut Context<impl CounterStore>,
     ) -> Progress {
+        if context.client.is_healthy() && self.last_valid_identity(context).is_some() {
+            return self.go_on_without_lookup(holds, context);
+        }
         let is_for_limiter = |hit: &mut Hit| {
             let policy = context.config.policies.get(hit.policy);
             context.client.is_healthy()
@@ -73,8 +75,14 @@ impl Inquiry {
         &self,
         context: &Context<impl CounterStore>,
     ) -> Option<Identity> {
-        let identity = context.local.store().last_identity(&self.principal.credential.key()?);
-        identity.filter(|identity| identity.account.is_some())
+        self.last_identity(context).filter(|identity| identity.account.is_some())
+    }
+
+    /// Who the key last was to any worker. The policy file may have denied or exempted its account since.
+    pub(super) fn last_identity(&self, context: &Context<impl CounterStore>) -> Option<Identity> {
+        let key = self.principal.credential.key()?;
+        let Identity { account, access } = context.local.store().last_identity(&key)?;
+        Some(Identity { account, access: access.max(context.config.access_of(account)) })
     }
 }
 
@@ -82,9 +90,13 @@ impl Inquiry {
 pub(super) fn recall_terms(identity: Identity, context: &mut Context<impl CounterStore>) {
     if let Some(account) = identity.account {
         let mut terms = context.local.shared_terms(account.id, &context.config, context.now);
-        // Workers share only numbers, so this one keeps the name that it has heard itself.
-        if let Some(name) = context.client.terms().of(Some(account)).and_then(Terms::name) {
-            terms.get_or_insert_default().set_name(name.as_bytes());
+        // Workers share neither names nor dates, so this one keeps those that it has heard itself.
+        if let Some(own) = context.client.terms().of(Some(account))
+            && let Some(name) = own.name()
+        {
+            let terms = terms.get_or_insert_default();
+            terms.set_name(name.as_bytes());
+            terms.set_date(own.date());
         }
         context.client.set_terms(account.id, terms);
     }

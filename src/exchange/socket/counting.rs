@@ -1,7 +1,8 @@
 //! Puts a socket's messages to the policies that count them, in rounds.
 //!
 //! A round is an inquiry like a request's, at the cost of several messages. It takes at most half of the
-//! room that the last one left, and so single messages near the limit. That admits exactly those that fit.
+//! room that the last one left, and so single messages near the limit. So no message that fits is refused
+//! for the others of its round.
 
 use crate::algorithm::Units;
 use crate::client::Update;
