@@ -4,7 +4,7 @@
 
 use core::net::IpAddr;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
 use crate::prelude::*;
 use crate::request::address::Prefixes;
@@ -15,8 +15,10 @@ use crate::{Meter, Millis, Rule, Timestamp, Units, Usage};
 /// The counters with unreported usage that one worker keeps. Unauthenticated clients get a quarter of
 /// them, so that they cannot crowd out accounts.
 const MAX_COUNTERS: usize = 100_000;
-/// The counters of one address that name a key which was never looked up. What it spends under further
-/// keys is charged to the address, so that invented keys cannot crowd out other people's real ones.
+/// From this many counters on room is scarce, and one address must not crowd out the keys of others.
+const SCARCE_FROM: usize = MAX_COUNTERS / 8;
+/// The counters that an address then gets for keys that were never looked up. What it spends under
+/// further keys is charged to the address.
 const MAX_KEYED_COUNTERS: usize = 1_000;
 /// How long after its window has closed a quota's usage is still reported, for the ledger.
 const KEPT_FOR_BILLING: Millis = Millis::DAY;
@@ -62,8 +64,9 @@ pub struct UnreportedUsage {
     due: ByCounter,
     /// Usage that the limiter could not take. It waits apart, so that it holds up no other.
     retrying: ByCounter,
-    /// How many counters of each address name a key. They are counted afresh whenever retries become due.
-    keyed: HashMap<Option<IpAddr>, usize>,
+    /// Each address's counters that name a key, also while a call has them. They are listed afresh
+    /// whenever retries become due.
+    keyed: HashMap<Option<IpAddr>, HashSet<CounterRef>>,
 }
 
 /// Units to be charged, and when they were spent.
@@ -88,18 +91,19 @@ impl UnreportedUsage {
     }
 
     /// With an `interval`, the usage is gathered for up to that long. Returns false if there is no room
-    /// for another counter.
+    /// for its counter, so that its caller will not be charged.
     pub fn add(
         &mut self,
-        mut usage: Unreported,
+        usage: Unreported,
         rule: Rule,
         interval: Option<Millis>,
         now: Timestamp,
     ) -> bool {
-        let network =
-            keyed_network(&usage.counter).filter(|_| !self.due.contains_key(&usage.counter));
-        if network.is_some_and(|network| self.keyed.get(&network) >= Some(&MAX_KEYED_COUNTERS)) {
-            usage.counter.principal.credential = Credential::None;
+        if self.is_past_share_of_address(&usage.counter) {
+            let mut anonymous = usage;
+            anonymous.counter.principal.credential = Credential::None;
+            self.add(anonymous, rule, None, now);
+            return false;
         }
         let room = if usage.counter.principal.credential.account().is_some() {
             MAX_COUNTERS
@@ -113,8 +117,9 @@ impl UnreportedUsage {
                 gatherings.chain([&mut self.due]).find(|own| own.contains_key(&usage.counter));
             return own.map(|counters| record(counters, usage, rule, now)).is_some();
         }
+        let network = keyed_network(&usage.counter);
         if let Some(network) = network {
-            *self.keyed.entry(network).or_default() += 1;
+            self.keyed.entry(network).or_default().insert(usage.counter);
         }
         record(self.counters_for(interval.filter(|_| network.is_none()), now), usage, rule, now);
         true
@@ -152,8 +157,10 @@ impl UnreportedUsage {
         self.due.retain(|_, windows| live(*windows, now).next().is_some());
         merge(&mut self.due, core::mem::take(&mut self.retrying), rule_of, now);
         self.keyed.clear();
-        for network in self.due.keys().filter_map(keyed_network) {
-            *self.keyed.entry(network).or_default() += 1;
+        for counter in self.due.keys() {
+            if let Some(network) = keyed_network(counter) {
+                self.keyed.entry(network).or_default().insert(*counter);
+            }
         }
     }
 
@@ -168,6 +175,12 @@ impl UnreportedUsage {
             .extract_if(|_, _| true)
             .take(most)
             .map(move |(counter, windows)| (counter, sums(counter, windows, now)))
+    }
+
+    fn is_past_share_of_address(&self, counter: &CounterRef) -> bool {
+        let own = keyed_network(counter).and_then(|network| self.keyed.get(&network));
+        own.is_some_and(|own| own.len() >= MAX_KEYED_COUNTERS && !own.contains(counter))
+            && self.len() >= SCARCE_FROM
     }
 
     fn len(&self) -> usize {

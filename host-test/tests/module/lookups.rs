@@ -385,3 +385,25 @@ fn a_key_that_only_the_proxies_remember_is_denied_by_a_newer_file() {
     fleet.reload(format!(r#"{{"deny": "account:acme", {plan}}}"#)).unwrap();
     assert_eq!(fleet.send(with_key("pro")).status, 403);
 }
+
+#[test]
+fn a_busy_new_key_is_billed_for_all_that_it_was_served_while_the_endpoint_hung() {
+    let file = two_plans(r#""usage_path": "/usage","#, 1, 100_000, MONTHLY);
+    let mut fleet = behind_endpoint(file, 60_000);
+    together(&mut fleet, (2..6).map(|n| with_key(&format!("k{n}"))));
+    fleet.set_delay(millis(0)..=millis(0));
+    assert_eq!(fleet.admitted(3_000, &with_key("k1")), 3_000);
+    fleet.set_lookup_delay(millis(1)..=millis(1));
+    assert_eq!(charged(&mut fleet, "k1"), 3_000);
+}
+
+#[test]
+fn a_thousand_new_keys_from_one_address_are_each_billed_after_an_outage() {
+    let mut fleet = behind_endpoint(two_plans("", 1, 100_000, MONTHLY), 1);
+    fleet.stop_limiter();
+    (0..1_000).for_each(|n| assert!(fleet.send(with_key(&format!("k{n}"))).forwarded));
+    fleet.start_limiter();
+    fleet.advance(seconds(30));
+    let periods = (0..1_000).flat_map(|n| fleet.billed(&format!("k{n}"), "p"));
+    assert_eq!(periods.map(|period| period.used()).sum::<u64>(), 1_000);
+}

@@ -13,8 +13,8 @@ use crate::weather::Weather;
 
 /// Requests a second, at one worker, from which it asks for leases.
 const BUSY: u64 = 8;
-/// Past this many debts of one address at one worker, its unseen keys are charged to the address.
-const MAX_KEYED_DEBTS: usize = 1_000;
+/// Past this many debts at one worker, the unseen keys of a crowded address are charged to the address.
+const MAX_KEYED_DEBTS: usize = 12_500;
 
 pub fn check(record: &Record) -> Result<(), String> {
     let mut by_caller: BTreeMap<Caller, Vec<&Sent>> = BTreeMap::new();
@@ -62,11 +62,8 @@ fn may_be_crowded_out(record: &Record, sent: &Sent) -> bool {
     if !matches!(sent.caller, Caller::Neighbour(_)) || record.faults_at(sent).next().is_none() {
         return false;
     }
-    let sharers =
-        record.sent.iter().take_while(|other| other.at <= sent.ended_at()).filter(|other| {
-            other.caller.address() == sent.caller.address()
-                && (other.proxy, other.worker) == (sent.proxy, sent.worker)
-        });
+    let earlier = record.sent.iter().take_while(|other| other.at <= sent.ended_at());
+    let sharers = earlier.filter(|other| (other.proxy, other.worker) == (sent.proxy, sent.worker));
     // An unseen key has a debt under each limit, and under each of the two plans.
     let debts = sharers.map(|other| 2 + record.setting.limits_on(other.route).count());
     debts.sum::<usize>() > MAX_KEYED_DEBTS
