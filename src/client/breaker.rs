@@ -70,6 +70,13 @@ impl CircuitBreaker {
         self.is_cut_off = !self.is_healthy();
     }
 
+    /// Lets the next request try the limiter, if that was found to be back after the last failure.
+    pub fn take_news_of_return(&mut self, returned_at: Timestamp) {
+        if self.failed_at < Some(returned_at) {
+            self.silent_calls = self.silent_calls.min(FAILURES_TO_OPEN - 1);
+        }
+    }
+
     pub fn close(&mut self) {
         *self = CircuitBreaker::default();
     }

@@ -182,8 +182,18 @@ impl CentralClient {
     }
 
     /// Call this for each request that needs the limiter.
-    pub fn availability(&mut self, now: Timestamp) -> Availability {
+    pub fn availability(
+        &mut self,
+        local: &LocalLimiter<impl CounterStore>,
+        now: Timestamp,
+    ) -> Availability {
         self.last_request_at = now;
+        // Workers return together. Otherwise the limiter would give one of them the units that the others are spending.
+        if self.breaker.is_open(now)
+            && let Some(returned_at) = local.last_return(now)
+        {
+            self.breaker.take_news_of_return(returned_at);
+        }
         if self.is_away(now) {
             Availability::Away
         } else if self.calls.is_full(CallKind::Charges) {
@@ -441,6 +451,7 @@ impl CentralClient {
         around.stats.add(Stat::LateCall, is_late.into());
         if !self.breaker.is_healthy() {
             self.breaker.close();
+            around.local.note_return(around.now);
             self.backlog.retry_now(around.now);
         }
     }

@@ -39,7 +39,7 @@ impl Exchange {
         let question = holds.pause_watches().find_map(|watch| watch.question(stream));
         if postponement == Millis::ZERO
             && let Some(item) = question
-            && context.client.availability(context.now) == Availability::Ready
+            && context.client.availability(&context.local, context.now) == Availability::Ready
         {
             context.client.ask(item);
             return Exchange { phase: Phase::ConfirmingTurn(decision), holds };

@@ -1,4 +1,5 @@
-//! Lets one worker tell the others that the limiter's counts lack usage which the proxy's copies have.
+//! Lets one worker tell the others that the limiter's counts lack usage which the proxy's copies have,
+//! and that the limiter can be told of it again.
 
 use super::{CounterId, CounterStore, LocalLimiter, Partition, StoredCounter};
 use crate::hash::stable_hash;
@@ -29,6 +30,21 @@ impl<S: CounterStore> LocalLimiter<S> {
     pub(crate) fn may_be_ahead(&self, copy: CounterId, now: Timestamp) -> bool {
         self.has_gap(Gap::Outage, now)
             || (copy.partition == Partition::Anonymous && self.has_gap(Gap::UnidentifiedKeys, now))
+    }
+
+    /// Call this when the limiter has responded after an outage.
+    pub(crate) fn note_return(&mut self, now: Timestamp) {
+        self.update_entry(self.return_id(), now, |_| Some(StoredCounter::flag(now, GAP_LASTS)));
+    }
+
+    /// When a worker has lately found the limiter back.
+    pub(crate) fn last_return(&self, now: Timestamp) -> Option<Timestamp> {
+        let noted = self.entry(self.return_id(), now);
+        (noted.amount > 0 && noted.at <= now).then_some(noted.at)
+    }
+
+    fn return_id(&self) -> CounterId {
+        self.store().id_of(Partition::Accounts, stable_hash(&[b"return"]), &[])
     }
 
     fn has_gap(&self, gap: Gap, now: Timestamp) -> bool {

@@ -283,3 +283,22 @@ fn a_worker_that_reaches_the_limiter_first_gives_the_others_no_new_allowance() {
     fleet.advance(millis(1));
     assert_eq!(fleet.admitted(20, &on(0)), 0);
 }
+
+#[test]
+fn busy_workers_return_to_the_limiter_together() {
+    let mut fleet = one_proxy(two_plans("", 1, 400, MONTHLY));
+    let on = |worker| with_key("pro").on_worker(worker);
+    assert!(fleet.send(on(0)).forwarded);
+    fleet.set_outage(Some(Outage::Refused));
+    // The workers' pauses begin, and so would end, 400 ms apart.
+    let mut admitted = 1 + fleet.admitted(100, &on(0));
+    fleet.advance(millis(400));
+    admitted += fleet.admitted(200, &on(1));
+    fleet.set_outage(None);
+    fleet.advance(millis(110));
+    for _ in 0..300 {
+        admitted += fleet.admitted(1, &on(0)) + fleet.admitted(1, &on(1));
+        fleet.advance(millis(1));
+    }
+    assert_eq!(admitted, 400);
+}

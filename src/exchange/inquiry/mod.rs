@@ -391,7 +391,7 @@ impl Inquiry {
                 return Progress::Decided;
             }
         }
-        let availability = context.client.availability(context.now);
+        let availability = context.client.availability(&context.local, context.now);
         // Policies of scope `proxy` come before central ones, and need to know the caller. So may a value.
         let looks_up_first = self.identity.is_none()
             && (self.hits.is_empty()
