@@ -63,7 +63,7 @@ pub fn load_keys(path: &Path) -> Result<(KeyFile, Vec<u8>)> {
     let may_be_url = path.to_string_lossy().contains(['@', '?', ':']);
     ensure!(
         !may_be_url || path.exists(),
-        "--keys names no file. Only serve and run take a URL, which starts with http:// or https://"
+        "--keys names no file. A keys endpoint's URL starts with http:// or https://, and works with serve and run"
     );
     let is_huge = path.metadata().is_ok_and(|file| file.len() > MAX_KEY_FILE_BYTES as u64);
     ensure!(!is_huge, "{} is larger than the limit of 1 GiB", path.display());
