@@ -9,12 +9,12 @@ use super::leases::{Grant, Leases, Renewal};
 use super::protocol::Form;
 use super::protocol::ItemReply;
 use super::{Backlog, KnownTerms, Surroundings};
-use crate::account::{AccountId, Identity, KeyHash, Subject};
+use crate::account::{Account, AccountId, Identity, KeyHash, Subject};
 use crate::algorithm::{Rule, Units, Window};
 use crate::config::{Config, Policy};
 use crate::decision::LimitStatus;
 use crate::hash::Hashed;
-use crate::local::{CounterStore, Owner, RefusalCache, is_lasting};
+use crate::local::{Counter, CounterStore, Owner, RefusalCache, is_lasting};
 use crate::prelude::*;
 use crate::telemetry::PolicyStat;
 use crate::terms::Terms;
@@ -190,30 +190,10 @@ impl Cache {
         (sent_at, form): (Timestamp, Form),
         around: &mut Surroundings<impl CounterStore>,
     ) {
-        let identity = match (&reply.result, &reply.note) {
-            (Ok(result), _) if !result.is_guess => Some(result.identity),
-            (_, Some(Note::Identified(identity))) => Some(*identity),
-            _ => None,
-        };
         // Later responses may have overtaken an overdue one. Only its leases matter, which have to go back.
         let is_overdue = around.now - sent_at > self.config.central.overdue_after();
-        if let (Some(identity), Some(key)) = (identity, item.principal.credential.key())
-            && !is_overdue
-        {
-            if let Some(account) = identity.account {
-                let shared = reply.terms.as_deref().filter(|terms| terms.bear_on_limits());
-                // A key in steady use whose account still has no terms has nothing to tell the other workers.
-                let is_as_before = shared.is_none()
-                    && !self.terms.of(Some(account)).is_some_and(Terms::bear_on_limits)
-                    && self.identities.get(&key, around.now).is_some();
-                if !is_as_before {
-                    around.local.share_terms(account.id, shared, around.now);
-                }
-                self.terms.set(account.id, reply.terms.clone());
-            }
-            if self.identities.insert(key, identity, sent_at) {
-                around.local.store().remember_identity(&key, identity, around.now);
-            }
+        if let Some(key) = item.principal.credential.key().filter(|_| !is_overdue) {
+            self.learn_identity(key, reply, sent_at, around);
         }
         let (Ok(result), config) = (&reply.result, Arc::clone(&self.config)) else { return };
         let (account, now) = (result.identity.account, around.now);
@@ -242,25 +222,71 @@ impl Cache {
                 around.stats.add_for_policy(hit.policy, PolicyStat::Blocks, is_new.into());
                 around.local.mirror_offences(policy, owner, offences, sent_at, now);
             }
-            if policy.falls_back_locally()
-                && !policy.holds_permits()
-                && let Some(mut rule) =
-                    config.plans.rule_for(policy, account, self.terms.of(account))
-            {
-                if let Window::Period(period) = counter.status.window
-                    && policy.has_calendar()
-                {
-                    around.local.share_period(policy, owner, period, now);
-                    rule = Rule { window: Window::Period(period), ..rule };
-                }
-                let local_counter = around.local.counter(policy, rule, owner);
-                let told = Told { policy, result: counter, is_refund, sent_at };
-                self.copies.update(around.local, local_counter, told, now);
-                if hit.value != 0 && counter.receipt.is_some() {
-                    around.local.mirror_value(local_counter, hit.value, !is_refund, now);
-                }
+            let Some(copy) = self.copy_of(policy, owner, account, counter, around) else {
+                continue;
+            };
+            // The limiter leases at most half of what remains, but it may not know what other workers have spent.
+            if counter.lease.is_some_and(|(units, _)| {
+                around.local.is_ahead_without_room(&copy, units.saturating_mul(2), now)
+            }) {
+                self.leases.end_newest(&key);
+            }
+            let told = Told { policy, result: counter, is_refund, sent_at };
+            self.copies.update(around.local, copy, told, now);
+            if hit.value != 0 && counter.receipt.is_some() {
+                around.local.mirror_value(copy, hit.value, !is_refund, now);
             }
         }
+    }
+
+    fn learn_identity(
+        &mut self,
+        key: KeyHash,
+        reply: &ItemReply,
+        sent_at: Timestamp,
+        around: &mut Surroundings<impl CounterStore>,
+    ) {
+        let identity = match (&reply.result, &reply.note) {
+            (Ok(result), _) if !result.is_guess => result.identity,
+            (_, Some(Note::Identified(identity))) => *identity,
+            _ => return,
+        };
+        if let Some(account) = identity.account {
+            let shared = reply.terms.as_deref().filter(|terms| terms.bear_on_limits());
+            // A key in steady use whose account still has no terms has nothing to tell the other workers.
+            let is_as_before = shared.is_none()
+                && !self.terms.of(Some(account)).is_some_and(Terms::bear_on_limits)
+                && self.identities.get(&key, around.now).is_some();
+            if !is_as_before {
+                around.local.share_terms(account.id, shared, around.now);
+            }
+            self.terms.set(account.id, reply.terms.clone());
+        }
+        if self.identities.insert(key, identity, sent_at) {
+            around.local.store().remember_identity(&key, identity, around.now);
+        }
+    }
+
+    /// The proxy's copy of a counter, if it keeps one. That takes the period which the limiter has found.
+    fn copy_of(
+        &self,
+        policy: &Policy,
+        owner: Owner,
+        account: Option<Account>,
+        result: &CounterResult,
+        around: &mut Surroundings<impl CounterStore>,
+    ) -> Option<Counter> {
+        if !policy.falls_back_locally() || policy.holds_permits() {
+            return None;
+        }
+        let mut rule = self.config.plans.rule_for(policy, account, self.terms.of(account))?;
+        if let Window::Period(period) = result.status.window
+            && policy.has_calendar()
+        {
+            around.local.share_period(policy, owner, period, around.now);
+            rule = Rule { window: Window::Period(period), ..rule };
+        }
+        Some(around.local.counter(policy, rule, owner))
     }
 
     fn learn_refusal(

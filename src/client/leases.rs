@@ -205,6 +205,13 @@ impl Leases {
         }
     }
 
+    /// Keeps a counter's newest grant from being spent, so that it all goes back.
+    pub fn end_newest(&mut self, key: &CounterKey) {
+        if let Some(grant) = self.leases.get_mut(key).and_then(|lease| lease.grants.last_mut()) {
+            grant.lasts = Millis::ZERO;
+        }
+    }
+
     /// Drops the grants that have ended, and returns what the limiter has to hear of them.
     pub fn sweep(&mut self, now: Timestamp) -> Vec<Item> {
         let mut refunds = Vec::new();

@@ -1,7 +1,8 @@
 //! Lets one worker tell the others that the limiter's counts lack usage which the proxy's copies have,
 //! and that the limiter can be told of it again.
 
-use super::{CounterId, CounterStore, LocalLimiter, Partition, StoredCounter};
+use super::{Counter, CounterId, CounterStore, LocalLimiter, Partition, StoredCounter};
+use crate::algorithm::Units;
 use crate::hash::stable_hash;
 use crate::time::{Millis, TICK, Timestamp};
 
@@ -30,6 +31,17 @@ impl<S: CounterStore> LocalLimiter<S> {
     pub(crate) fn may_be_ahead(&self, copy: CounterId, now: Timestamp) -> bool {
         self.has_gap(Gap::Outage, now)
             || (copy.partition == Partition::Anonymous && self.has_gap(Gap::UnidentifiedKeys, now))
+    }
+
+    /// Whether a copy that may be ahead of the limiter's count has less room than this.
+    pub(crate) fn is_ahead_without_room(
+        &self,
+        copy: &Counter,
+        units: Units,
+        now: Timestamp,
+    ) -> bool {
+        self.may_be_ahead(copy.id, now)
+            && self.used(copy, now).saturating_add(units) > copy.rule.capacity()
     }
 
     /// Call this when the limiter has responded after an outage.

@@ -302,3 +302,21 @@ fn busy_workers_return_to_the_limiter_together() {
     }
     assert_eq!(admitted, 400);
 }
+
+#[test]
+fn the_first_worker_to_return_spends_no_lease_on_units_that_another_has_spent() {
+    let mut fleet = one_proxy(two_plans("", 1, 1_000, MONTHLY));
+    let on = |worker| with_key("pro").on_worker(worker);
+    assert!(fleet.send(on(0)).forwarded);
+    fleet.set_outage(Some(Outage::Refused));
+    let mut admitted = 1 + fleet.admitted(400, &on(0));
+    fleet.advance(millis(400));
+    admitted += fleet.admitted(590, &on(1));
+    fleet.set_outage(None);
+    fleet.advance(millis(110));
+    for _ in 0..3_000 {
+        admitted += fleet.admitted(1, &on(0)) + fleet.admitted(1, &on(1));
+        fleet.advance(millis(1));
+    }
+    assert_eq!(admitted, 1_000);
+}
