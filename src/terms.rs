@@ -62,7 +62,7 @@ pub struct Terms {
     billing_day: Option<u8>,
     /// By the name of their policy.
     limits: Vec<(String, OwnLimit)>,
-    /// When a keys endpoint gave them, by the limiter's clock. It is zero for terms from elsewhere.
+    /// When a keys endpoint is known to have given them. It is zero if nothing is known of that.
     date: Timestamp,
 }
 

@@ -225,7 +225,8 @@ impl Cache {
             let Some(copy) = self.copy_of(policy, owner, account, counter, around) else {
                 continue;
             };
-            // The limiter leases at most half of what remains, but it may not know what other workers have spent.
+            // The limiter leases at most half of what remains. Just after an outage it may not know what
+            // other workers have spent, so a lease that breaks that rule by the copy goes back unused.
             if counter.lease.is_some_and(|(units, _)| {
                 around.local.is_ahead_without_room(&copy, units.saturating_mul(2), now)
             }) {
@@ -267,7 +268,7 @@ impl Cache {
         }
     }
 
-    /// The proxy's copy of a counter, if it keeps one. That takes the period which the limiter has found.
+    /// The proxy's copy of a counter, if it keeps one. This also shares the counter's period with the other workers.
     fn copy_of(
         &self,
         policy: &Policy,

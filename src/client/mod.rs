@@ -4,6 +4,7 @@
 //! [`Update`] for each request. Its [`Cache`] spares most requests a call, and its [`Backlog`] holds
 //! what the limiter has to be told afterwards.
 
+mod accountless;
 mod backlog;
 mod breaker;
 mod cache;

@@ -2,24 +2,16 @@
 //!
 //! They come from an outage, from a cost that a response has revealed, or from `sync_every`.
 
-use core::net::IpAddr;
+use hashbrown::HashMap;
 
-use hashbrown::{HashMap, HashSet};
-
+use super::accountless::{Accountless, Room};
 use crate::prelude::*;
-use crate::request::address::Prefixes;
 use crate::time::TICK;
 use crate::wire::{CounterRef, Credential};
 use crate::{Meter, Millis, Rule, Timestamp, Units, Usage};
 
-/// The counters with unreported usage that one worker keeps. Unauthenticated clients get a quarter of
-/// them, so that they cannot crowd out accounts.
+/// The counters with unreported usage that one worker keeps.
 const MAX_COUNTERS: usize = 100_000;
-/// From this many counters on room is scarce, and one address must not crowd out the keys of others.
-const SCARCE_FROM: usize = MAX_COUNTERS / 8;
-/// The counters that an address then gets for keys that were never looked up. What it spends under
-/// further keys is charged to the address.
-const MAX_KEYED_COUNTERS: usize = 1_000;
 /// How long after its window has closed a quota's usage is still reported, for the ledger.
 const KEPT_FOR_BILLING: Millis = Millis::DAY;
 
@@ -64,9 +56,8 @@ pub struct UnreportedUsage {
     due: ByCounter,
     /// Usage that the limiter could not take. It waits apart, so that it holds up no other.
     retrying: ByCounter,
-    /// Each address's counters that name a key, also while a call has them. They are listed afresh
-    /// whenever retries become due.
-    keyed: HashMap<Option<IpAddr>, HashSet<CounterRef>>,
+    /// It is made afresh whenever retries become due.
+    accountless: Accountless,
 }
 
 /// Units to be charged, and when they were spent.
@@ -87,7 +78,7 @@ impl UnreportedUsage {
     }
 
     pub fn names_keys(&self) -> bool {
-        !self.keyed.is_empty()
+        self.accountless.names_keys()
     }
 
     /// With an `interval`, the usage is gathered for up to that long. Returns false if there is no room
@@ -99,29 +90,26 @@ impl UnreportedUsage {
         interval: Option<Millis>,
         now: Timestamp,
     ) -> bool {
-        if self.is_past_share_of_address(&usage.counter) {
-            let mut anonymous = usage;
-            anonymous.counter.principal.credential = Credential::None;
-            self.add(anonymous, rule, None, now);
-            return false;
+        match self.accountless.room_for(&usage.counter, self.len()) {
+            Room::Enough => {}
+            Room::NotForKey => {
+                let mut of_address = usage;
+                of_address.counter.principal.credential = Credential::None;
+                self.add(of_address, rule, None, now);
+                return false;
+            }
+            Room::None => return false,
         }
-        let room = if usage.counter.principal.credential.account().is_some() {
-            MAX_COUNTERS
-        } else {
-            MAX_COUNTERS / 4
-        };
-        if self.len() >= room {
-            // A counter that is due already needs no more room, as long as its usage joins it there.
+        if self.len() >= MAX_COUNTERS {
+            // A counter that waits already needs no more room, as long as its usage joins it there.
             let gatherings = self.gatherings.iter_mut().map(|gathering| &mut gathering.counters);
-            let own =
-                gatherings.chain([&mut self.due]).find(|own| own.contains_key(&usage.counter));
+            let mut all = gatherings.chain([&mut self.due, &mut self.retrying]);
+            let own = all.find(|own| own.contains_key(&usage.counter));
             return own.map(|counters| record(counters, usage, rule, now)).is_some();
         }
-        let network = keyed_network(&usage.counter);
-        if let Some(network) = network {
-            self.keyed.entry(network).or_default().insert(usage.counter);
-        }
-        record(self.counters_for(interval.filter(|_| network.is_none()), now), usage, rule, now);
+        self.accountless.add(usage.counter);
+        let is_identified = usage.counter.principal.credential.key().is_none();
+        record(self.counters_for(interval.filter(|_| is_identified), now), usage, rule, now);
         true
     }
 
@@ -156,12 +144,9 @@ impl UnreportedUsage {
     ) {
         self.due.retain(|_, windows| live(*windows, now).next().is_some());
         merge(&mut self.due, core::mem::take(&mut self.retrying), rule_of, now);
-        self.keyed.clear();
-        for counter in self.due.keys() {
-            if let Some(network) = keyed_network(counter) {
-                self.keyed.entry(network).or_default().insert(*counter);
-            }
-        }
+        self.accountless = Accountless::default();
+        let gathered = self.gatherings.iter().flat_map(|gathering| gathering.counters.keys());
+        gathered.chain(self.due.keys()).for_each(|counter| self.accountless.add(*counter));
     }
 
     /// Takes out up to `most` counters that are due, each with its sums. There are up to two, and none if
@@ -175,12 +160,6 @@ impl UnreportedUsage {
             .extract_if(|_, _| true)
             .take(most)
             .map(move |(counter, windows)| (counter, sums(counter, windows, now)))
-    }
-
-    fn is_past_share_of_address(&self, counter: &CounterRef) -> bool {
-        let own = keyed_network(counter).and_then(|network| self.keyed.get(&network));
-        own.is_some_and(|own| own.len() >= MAX_KEYED_COUNTERS && !own.contains(counter))
-            && self.len() >= SCARCE_FROM
     }
 
     fn len(&self) -> usize {
@@ -221,12 +200,6 @@ fn sums(
     now: Timestamp,
 ) -> impl Iterator<Item = Unreported> {
     live(windows, now).map(move |own| Unreported { counter, units: own.units, spent_at: own.since })
-}
-
-/// The network that a counter's caller is in, if the counter names a key.
-fn keyed_network(counter: &CounterRef) -> Option<Option<IpAddr>> {
-    let network = counter.principal.address.map(|address| Prefixes::default().mask(address));
-    matches!(counter.principal.credential, Credential::Key(_)).then_some(network)
 }
 
 fn live(windows: [WindowUsage; 2], now: Timestamp) -> impl Iterator<Item = WindowUsage> {

@@ -38,18 +38,19 @@ impl<S: CounterStore> LocalLimiter<S> {
         self.set_entry(id, summary, expiry, Rank::HELD, now);
     }
 
-    /// The terms that any worker last heard of an account.
+    /// The terms that any worker last heard of an account, dated by when it shared them.
     pub fn shared_terms(
         &self,
         account: AccountId,
         config: &Config,
         now: Timestamp,
     ) -> Option<Terms> {
-        let summary = self.last_entry(self.terms_entry(account, 0, ""), now).amount;
+        let Usage { amount: summary, at } = self.last_entry(self.terms_entry(account, 0, ""), now);
         if summary == 0 {
             return None;
         }
         let mut terms = Terms::default();
+        terms.set_date(at);
         terms.set_billing_day(Some(summary % HAS_TERMS));
         let has_limits = summary >> 9 != 0;
         for policy in config.policies.iter().filter(|policy| has_limits && policy.needs_caller) {

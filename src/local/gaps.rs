@@ -1,5 +1,5 @@
 //! Lets one worker tell the others that the limiter's counts lack usage which the proxy's copies have,
-//! and that the limiter can be told of it again.
+//! and that the limiter responds again.
 
 use super::{Counter, CounterId, CounterStore, LocalLimiter, Partition, StoredCounter};
 use crate::algorithm::Units;
@@ -33,7 +33,7 @@ impl<S: CounterStore> LocalLimiter<S> {
             || (copy.partition == Partition::Anonymous && self.has_gap(Gap::UnidentifiedKeys, now))
     }
 
-    /// Whether a copy that may be ahead of the limiter's count has less room than this.
+    /// Whether a copy has no room for so many units, by usage that the limiter may not have heard of.
     pub(crate) fn is_ahead_without_room(
         &self,
         copy: &Counter,
@@ -44,7 +44,7 @@ impl<S: CounterStore> LocalLimiter<S> {
             && self.used(copy, now).saturating_add(units) > copy.rule.capacity()
     }
 
-    /// Call this when the limiter has responded after an outage.
+    /// Call this when the limiter has responded after a failed or late call.
     pub(crate) fn note_return(&mut self, now: Timestamp) {
         self.update_entry(self.return_id(), now, |_| Some(StoredCounter::flag(now, GAP_LASTS)));
     }

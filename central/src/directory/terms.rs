@@ -5,13 +5,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use hashbrown::HashMap;
-use levee::Config;
 use levee::account::{Account, AccountId};
 use levee::config::quoted;
 use levee::recent::Recent;
 use levee::request::key::account_label;
 use levee::terms::{OwnLimit, Terms};
 use levee::wire::{Item, Purpose};
+use levee::{Config, Timestamp};
 use serde_json::Value;
 
 use super::{KeyCache, KeyFile};
@@ -56,7 +56,7 @@ impl Known {
     }
 }
 
-/// The terms that calls have brought. They serve a look-up, and show when terms are new and need a check.
+/// The terms that calls have brought. They serve look-ups and late reports, and show when terms are new and need a check.
 struct Heard {
     /// Each with the digest of the policy file that it was checked against.
     terms: Mutex<Recent<AccountId, (Arc<Terms>, u64)>>,
@@ -117,21 +117,22 @@ impl TermsBook {
         if let Some(keys) = self.keys_file(file) {
             return Known::of(keys.terms(account));
         }
-        let told = self.told(account).filter(|_| item.principal.credential.key().is_none());
-        let is_decision = matches!(item.purpose, Purpose::Decide | Purpose::Renew);
-        // A proxy that asks for a decision has asked about the key within a second, maybe of another replica.
-        if is_decision
-            && item.principal.credential.key().is_none()
-            && (told.is_some() || self.are_known_to_caller)
-        {
-            return Known::of(told.cloned());
+        if item.principal.credential.key().is_some() {
+            let own = self.looked_up(account).or_else(|| self.heard(account));
+            return own.map_or(Known::Nothing, Known::Terms);
         }
-        // By the time that a proxy reports usage, its terms for the account may be out of date. It may
-        // also have forgotten all of a keys endpoint's terms but the name.
-        let is_whole = |terms: &Arc<Terms>| terms.bear_on_limits() || file.plans.identity.is_some();
-        let candidates = self.looked_up(account).into_iter().chain(told.cloned().filter(is_whole));
-        let newest = candidates.max_by_key(|terms| terms.date());
-        newest.or_else(|| self.heard(account).filter(is_whole)).map_or(Known::Nothing, Known::Terms)
+        // A proxy that has forgotten a keys endpoint's terms may still send the name, but with no date.
+        let has_tokens = file.plans.identity.is_some();
+        let is_whole = |terms: &&Arc<Terms>| has_tokens || terms.date() != Timestamp::default();
+        let told = self.told(account).filter(is_whole).cloned();
+        // A decision follows within a second on the token or on the key's lookup, maybe at another replica.
+        let is_decision = matches!(item.purpose, Purpose::Decide | Purpose::Renew);
+        if is_decision && (told.is_some() || (has_tokens && self.are_known_to_caller)) {
+            return Known::of(told);
+        }
+        // Usage can be reported long after its request. Of terms with equal dates, the last are taken.
+        let candidates = [self.heard(account), self.looked_up(account), told].into_iter().flatten();
+        candidates.max_by_key(|terms| terms.date()).map_or(Known::Nothing, Known::Terms)
     }
 
     pub fn name_of(&self, account: AccountId) -> Option<Box<str>> {
@@ -157,10 +158,11 @@ impl TermsBook {
             |(heard, digest): &(Arc<Terms>, u64)| heard.agree_with(&terms) && *digest == own.digest;
         {
             let mut heard = locked(&self.heard.terms);
-            if heard.get(&account).is_some_and(is_same) {
+            let is_checked = heard.get(&account).is_some_and(is_same);
+            heard.insert(account, (Arc::clone(&terms), own.digest));
+            if is_checked {
                 return;
             }
-            heard.insert(account, (Arc::clone(&terms), own.digest));
         }
         for problem in own.unusable_terms(&terms, Some(caller)) {
             self.heard.unusable.fetch_add(1, Ordering::Relaxed);

@@ -407,3 +407,20 @@ fn a_thousand_new_keys_from_one_address_are_each_billed_after_an_outage() {
     let periods = (0..1_000).flat_map(|n| fleet.billed(&format!("k{n}"), "p"));
     assert_eq!(periods.map(|period| period.used()).sum::<u64>(), 1_000);
 }
+
+#[test]
+fn a_key_that_has_a_counter_keeps_its_usage_when_invented_keys_have_taken_all_room() {
+    let mut fleet = behind_endpoint(two_plans("", 1, 100_000, MONTHLY), 60_000);
+    together(&mut fleet, (2..6).map(|n| with_key(&format!("k{n}"))));
+    fleet.set_delay(millis(0)..=millis(0));
+    assert_eq!(fleet.admitted(1, &with_key("k1")), 1);
+    for n in 0..13_000 {
+        fleet.send(stranger(n % 200).key(&format!("invented-{n}")));
+    }
+    fleet.advance(millis(1_500));
+    assert_eq!(fleet.admitted(100, &with_key("k1")), 100);
+    assert!(fleet.counter("levee.central.dropped_charges") > Some(0));
+    fleet.set_lookup_delay(millis(1)..=millis(1));
+    fleet.advance(seconds(15));
+    assert_eq!(fleet.billed("k1", "p")[0].used(), 101);
+}

@@ -320,3 +320,23 @@ fn the_first_worker_to_return_spends_no_lease_on_units_that_another_has_spent() 
     }
     assert_eq!(admitted, 1_000);
 }
+
+#[test]
+fn requests_over_the_quota_of_a_tag_or_a_shadow_are_billed_however_the_limiter_is() {
+    for lenient in [r#""action": "tag""#, r#""mode": "shadow""#] {
+        for (outage, delay) in [(None, 0), (None, 200), (Some(Outage::Refused), 0)] {
+            let mut fleet = one_proxy(two_plans("", 5, 5, &format!("{MONTHLY}, {lenient}")));
+            assert!(fleet.send(with_key("pro")).forwarded);
+            fleet.set_outage(outage);
+            fleet.set_store_delay(millis(delay)..=millis(delay));
+            // The proxy knows the first key, and has never seen the second.
+            for key in ["pro", "free-1"] {
+                assert_eq!(fleet.admitted(20, &with_key(key)), 20);
+            }
+            fleet.set_outage(None);
+            fleet.advance(seconds(10));
+            let billed = ["acme", "ann"].map(|account| fleet.billed(account, "p")[0].used());
+            assert_eq!(billed, [21, 20], "{lenient}, {outage:?}, {delay} ms");
+        }
+    }
+}

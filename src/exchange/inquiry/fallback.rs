@@ -17,7 +17,7 @@ use crate::local::{CounterStore, Gap};
 use crate::prelude::*;
 use crate::telemetry::Stat;
 use crate::time::{Millis, Timestamp};
-use crate::wire::{CounterRef, Hit};
+use crate::wire::{CounterRef, Credential, Hit};
 
 impl Inquiry {
     pub(super) fn fall_back(
@@ -178,7 +178,8 @@ impl Inquiry {
         let is_unlimited = account.is_some()
             && config.plans.rule_for(policy, account, context.client.terms().of(account)).is_none();
         // A request that is over a shadow's or a tag's limit is served, so it belongs on the bill.
-        let is_billed_anyway = || policy.syncs() && policy.is_billed() && account.is_some();
+        let is_billed_anyway =
+            || policy.is_billed() && self.principal.credential != Credential::None;
         let is_spent = self.decision.is_admitted()
             && !is_unlimited
             && (status.is_none_or(|status| status.wait.is_none()) || is_billed_anyway());

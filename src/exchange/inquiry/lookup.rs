@@ -8,6 +8,7 @@ use crate::exchange::hold::Holds;
 use crate::local::CounterStore;
 use crate::prelude::*;
 use crate::telemetry::Stat;
+use crate::terms::Terms;
 use crate::wire::{Hit, Principal};
 
 impl Inquiry {
@@ -43,7 +44,7 @@ impl Inquiry {
     }
 
     /// A limiter that works still decides all that it can, or a caller would get one limit from it and another
-    /// from each proxy. So only a key of unknown owner follows `on_failure`, under the policies that need one.
+    /// from each proxy. So `on_failure` applies only if the key's account is unknown, and a policy needs that.
     pub(super) fn go_on_after_failed_lookup(
         &mut self,
         holds: &mut Holds,
@@ -90,13 +91,9 @@ impl Inquiry {
 pub(super) fn recall_terms(identity: Identity, context: &mut Context<impl CounterStore>) {
     if let Some(account) = identity.account {
         let mut terms = context.local.shared_terms(account.id, &context.config, context.now);
-        // Workers share neither names nor dates, so this one keeps those that it has heard itself.
-        if let Some(own) = context.client.terms().of(Some(account))
-            && let Some(name) = own.name()
-        {
-            let terms = terms.get_or_insert_default();
-            terms.set_name(name.as_bytes());
-            terms.set_date(own.date());
+        // Workers share only numbers, so this one keeps the name that it has heard itself.
+        if let Some(name) = context.client.terms().of(Some(account)).and_then(Terms::name) {
+            terms.get_or_insert_default().set_name(name.as_bytes());
         }
         context.client.set_terms(account.id, terms);
     }

@@ -11,7 +11,7 @@ mod deferred;
 mod extras;
 mod fallback;
 mod lookup;
-mod unlimited;
+mod uncounted;
 
 use alloc::sync::Arc;
 
@@ -343,7 +343,7 @@ impl Inquiry {
     fn decide_from_cache(&mut self, holds: &mut Holds, context: &mut Context<impl CounterStore>) {
         let (config, now) = (&*context.config, context.now);
         let (cache, backlog) = context.client.cache_and_backlog();
-        let mut hits = core::mem::take(&mut self.hits);
+        let (mut hits, mut excess) = (core::mem::take(&mut self.hits), Vec::new());
         if cache.may_have_refusals(now) {
             hits.retain(|hit| {
                 let policy = config.policies.get(hit.policy);
@@ -352,6 +352,7 @@ impl Inquiry {
                 });
                 if let Some(status) = refusal {
                     self.decision.add(status);
+                    excess.extend((status.action != Action::Refuse).then_some(*hit));
                 }
                 refusal.is_none()
             });
@@ -375,6 +376,7 @@ impl Inquiry {
             });
         }
         self.hits = hits;
+        excess.iter().for_each(|hit| self.report_excess(hit, holds, context));
     }
 
     fn ask_limiter(
