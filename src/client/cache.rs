@@ -8,13 +8,15 @@ use super::identities::Identities;
 use super::leases::{Grant, Leases, Renewal};
 use super::protocol::Form;
 use super::protocol::ItemReply;
-use super::{Backlog, KnownTerms, Surroundings};
+use super::{Backlog, Charged, KnownTerms, Surroundings};
 use crate::account::{Account, AccountId, Identity, KeyHash, Subject};
 use crate::algorithm::{Rule, Units, Window};
 use crate::config::{Config, Policy};
 use crate::decision::LimitStatus;
 use crate::hash::Hashed;
-use crate::local::{Counter, CounterStore, Owner, RefusalCache, is_lasting};
+use crate::local::{
+    Counter, CounterStore, LocalCharge, LocalLimiter, Owner, RefusalCache, is_lasting,
+};
 use crate::prelude::*;
 use crate::telemetry::PolicyStat;
 use crate::terms::Terms;
@@ -182,6 +184,34 @@ impl Cache {
         }
     }
 
+    /// Changes what the limiter has charged a request into `actual` units in the proxy's copy, which
+    /// could otherwise keep a reservation for the length of an outage.
+    pub fn correct_copy(
+        &self,
+        charged: &Charged,
+        actual: Units,
+        local: &mut LocalLimiter<impl CounterStore>,
+        now: Timestamp,
+    ) {
+        let Charged { counter: CounterRef { principal, policy, parts }, units, receipt } = *charged;
+        let Some(receipt) = receipt.filter(|_| actual != units) else { return };
+        let Some(policy) = self.config.policies.get(policy).filter(|policy| has_copy(policy))
+        else {
+            return;
+        };
+        // Until a refund has reached the limiter, a count could put its units back into a synced copy for good.
+        if policy.syncs() && actual < units {
+            return;
+        }
+        let account = principal.credential.account();
+        let terms = self.terms.of(account);
+        let Some(rule) = self.config.plans.rule_for(policy, account, terms) else { return };
+        let subject = policy.subject(parts, account, principal.address);
+        let owner = Owner::of(policy, account, &subject, true);
+        let copy = local.counter(policy, local.with_period(rule, policy, owner, terms, now), owner);
+        local.correct(LocalCharge::copied(copy, units, receipt.at), actual, now);
+    }
+
     /// Takes in the reply to an item of a call that left at `sent_at`.
     pub(super) fn learn(
         &mut self,
@@ -213,8 +243,8 @@ impl Cache {
             if !result.is_guess && !policy.syncs() {
                 self.learn_refusal(key, policy, hit, counter, sent_at, now);
             }
-            let is_refund = item.purpose.refunded().is_some();
-            if is_refund {
+            let refund = item.purpose.refunded().map(|receipt| (receipt, hit.cost));
+            if refund.is_some() {
                 self.refusals.remove(&key);
             }
             let owner = Owner::of(policy, account, &subject, true);
@@ -232,10 +262,10 @@ impl Cache {
             }) {
                 self.leases.end_newest(&key);
             }
-            let told = Told { policy, result: counter, is_refund, sent_at };
+            let told = Told { policy, result: counter, refund, sent_at };
             self.copies.update(around.local, copy, told, now);
             if hit.value != 0 && counter.receipt.is_some() {
-                around.local.mirror_value(copy, hit.value, !is_refund, now);
+                around.local.mirror_value(copy, hit.value, refund.is_none(), now);
             }
         }
     }
@@ -277,7 +307,7 @@ impl Cache {
         result: &CounterResult,
         around: &mut Surroundings<impl CounterStore>,
     ) -> Option<Counter> {
-        if !policy.falls_back_locally() || policy.holds_permits() {
+        if !has_copy(policy) {
             return None;
         }
         let mut rule = self.config.plans.rule_for(policy, account, self.terms.of(account))?;
@@ -310,6 +340,10 @@ impl Cache {
             self.refusals.insert(key, refusal, sent_at, wait, now);
         }
     }
+}
+
+fn has_copy(policy: &Policy) -> bool {
+    policy.falls_back_locally() && !policy.holds_permits()
 }
 
 /// `policy` is the one that `counter` names.

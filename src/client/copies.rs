@@ -6,10 +6,10 @@
 
 use crate::algorithm::{Algorithm, Meter, Units, Usage};
 use crate::config::{Policy, Settlement};
-use crate::local::{Counter, CounterId, CounterStore, LocalLimiter};
+use crate::local::{Counter, CounterId, CounterStore, LocalCharge, LocalLimiter};
 use crate::recent::Recent;
 use crate::time::{Millis, TICK, Timestamp};
-use crate::wire::CounterResult;
+use crate::wire::{CounterResult, Receipt};
 
 /// A fixed window's copy is not written while it lags by less than one part in so many of what remains.
 const LAG_PARTS: Units = 10_000;
@@ -27,7 +27,8 @@ pub struct Copies {
 pub struct Told<'a> {
     pub policy: &'a Policy,
     pub result: &'a CounterResult,
-    pub is_refund: bool,
+    /// The charge and the units that the call has refunded, if it has.
+    pub refund: Option<(Receipt, Units)>,
     pub sent_at: Timestamp,
 }
 
@@ -50,11 +51,16 @@ impl Copies {
                 .charge(rule.capacity().saturating_sub(result.status.remaining))
                 .charge(result.status.overage.used),
         };
+        let has_fallen = told.policy.syncs() && self.has_fallen(counter, count, now);
+        // A synced copy has usage that the count lacks, so a refund takes only its own units off it.
+        if let Some((receipt, units)) = told.refund.filter(|_| told.policy.syncs()) {
+            return local.correct(LocalCharge::copied(counter, units, receipt.at), 0, now);
+        }
         let knows_more_from = match told.policy.sync_every {
             // A copy that was written in the millisecond in which a refund left is older than the refund.
-            _ if told.is_refund => Some(sent_at + Millis(1)),
+            _ if told.refund.is_some() => Some(sent_at + Millis(1)),
             None => Some(sent_at),
-            Some(_) if self.has_fallen(counter, count, now) => None,
+            Some(_) if has_fallen => None,
             Some(_) if told.policy.settlement == Settlement::OnResponse => {
                 Some(sent_at - LONGEST_RESERVATION)
             }

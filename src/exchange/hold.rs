@@ -412,7 +412,10 @@ impl Charge {
             Place::Local(charge) if charge.units == actual => {}
             Place::Local(charge) if charge.is_value_of_past_window(now) && is_up_front() => {}
             Place::Local(charge) => context.local.correct(charge, actual, now),
-            Place::Central(charged) => context.client.backlog().settle(charged, spent, now),
+            Place::Central(charged) => {
+                context.client.cache().correct_copy(&charged, actual, &mut context.local, now);
+                context.client.backlog().settle(charged, spent, now);
+            }
             Place::Value(Charged { counter, receipt, .. }, value) => {
                 let purpose = match receipt {
                     Some(receipt) if actual == 0 => Purpose::Refund(receipt),

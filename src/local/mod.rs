@@ -407,6 +407,11 @@ impl<S: CounterStore> Batch<'_, S> {
 }
 
 impl LocalCharge {
+    /// Units that the limiter has charged, and that the proxy's copy has from its count.
+    pub fn copied(counter: Counter, units: Units, mark: Timestamp) -> LocalCharge {
+        LocalCharge { counter, units, mark, value: None }
+    }
+
     pub fn is_for_value(&self) -> bool {
         self.value.is_some()
     }

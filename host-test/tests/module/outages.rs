@@ -340,3 +340,17 @@ fn requests_over_the_quota_of_a_tag_or_a_shadow_are_billed_however_the_limiter_i
         }
     }
 }
+
+#[test]
+fn a_request_that_ends_during_an_outage_counts_at_its_real_cost() {
+    let fields = r#""window": "month", "cost": {"default": 100, "response_header": "x-cost"}"#;
+    for (real, left) in [(10, 9), (150, 2)] {
+        let mut fleet = one_proxy(two_plans("", 100, 1_000, fields));
+        let slow = with_key("pro").takes(seconds(2)).origin_header("x-cost", &real.to_string());
+        let tickets: Vec<_> = (0..5).map(|_| fleet.begin(slow.clone())).collect();
+        fleet.advance(seconds(1));
+        fleet.set_outage(Some(Outage::Refused));
+        assert!(tickets.into_iter().all(|ticket| fleet.finish(ticket).forwarded));
+        assert_eq!(fleet.admitted(20, &with_key("pro")), left, "at {real} each");
+    }
+}

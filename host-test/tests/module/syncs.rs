@@ -234,3 +234,23 @@ fn fields_that_cannot_work_are_errors() {
         assert!(said.contains(message), "{said}");
     }
 }
+
+#[test]
+fn the_real_costs_of_a_new_key_s_first_requests_replace_what_the_limiter_reserved() {
+    for (reserved, real) in [(1_000, 10), (100, 1_000)] {
+        let fields = format!(
+            r#""name": "quota", "tier": "*", "limit": 20000, "window": "month", "sync_every": "500ms",
+            "cost": {{"default": {reserved}, "response_header": "x-cost"}}"#
+        );
+        let file = file(r#""central": {"timeout": "1s"},"#, &fields);
+        let mut fleet = Setup::new(file).keys(KEYS).start().unwrap();
+        fleet.set_delay(millis(80)..=millis(80));
+        let costing = |cost: u64| with_key("pro").origin_header("x-cost", &cost.to_string());
+        let first = at_once(&mut fleet, 15, &costing(real).takes(millis(300)));
+        assert!(first.iter().all(|answer| answer.forwarded));
+        assert_eq!(fleet.admitted(4, &costing(500).takes(millis(50))), 4);
+        let later = fleet.admitted(100, &costing(500).takes(millis(20))) as u64;
+        let used = 15 * real + (4 + later) * 500;
+        assert!(used <= 20_000 && used + reserved > 20_000, "{used} with {reserved} reserved");
+    }
+}
