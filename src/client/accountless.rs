@@ -15,6 +15,9 @@ const SCARCE_FROM: usize = MAX_COUNTERS / 2;
 /// The counters that an address then gets for keys that were never looked up.
 const MAX_KEYED_COUNTERS: usize = 1_000;
 
+/// `None` stands for all addresses that cannot be trusted.
+type Network = Option<IpAddr>;
+
 pub enum Room {
     Enough,
     /// Its address has had its share of counters for keys.
@@ -27,7 +30,7 @@ pub enum Room {
 pub struct Accountless {
     counters: HashSet<CounterRef>,
     /// How many of each network's counters name a key.
-    keyed: HashMap<Option<IpAddr>, usize>,
+    keyed: HashMap<Network, usize>,
 }
 
 impl Accountless {
@@ -45,7 +48,7 @@ impl Accountless {
         let keyed = keyed_network(counter).and_then(|network| self.keyed.get(&network));
         if held >= MAX_COUNTERS {
             Room::None
-        } else if keyed >= Some(&MAX_KEYED_COUNTERS) {
+        } else if keyed.is_some_and(|keyed| *keyed >= MAX_KEYED_COUNTERS) {
             Room::NotForKey
         } else {
             Room::Enough
@@ -64,7 +67,7 @@ impl Accountless {
 }
 
 /// The network that a counter's caller is in, if the counter names a key.
-fn keyed_network(counter: &CounterRef) -> Option<Option<IpAddr>> {
+fn keyed_network(counter: &CounterRef) -> Option<Network> {
     let network = counter.principal.address.map(|address| Prefixes::default().mask(address));
     counter.principal.credential.key().map(|_| network)
 }

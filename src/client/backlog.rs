@@ -431,8 +431,8 @@ fn late_charge(
         Err(Failure::Unconfirmed) => (item.principal, up_front, None),
         Ok(result) => {
             let CounterResult { status, receipt, .. } = *counter?;
-            // A request that is over a tag's or a shadow's limit spends nothing there.
-            if status.wait.is_some() && status.action != Action::Refuse {
+            // A request that is over a tag's or a shadow's limit spends nothing there, unless it is billed.
+            if status.wait.is_some() && status.action != Action::Refuse && receipt.is_none() {
                 return None;
             }
             (

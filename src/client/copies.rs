@@ -1,7 +1,7 @@
 //! Copies the limiter's counts into the proxy's store, which is where `on_failure: local` and
 //! `sync_every` start from.
 //!
-//! A count can always raise a copy. It lowers one only if the copy is unlikely to know more, as it does
+//! A count raises a copy. It lowers one only if the copy is unlikely to know more, as it does
 //! from a later response, from usage that has not been sent, or from a reservation that is still open.
 
 use crate::algorithm::{Algorithm, Meter, Units, Usage};
@@ -54,7 +54,11 @@ impl Copies {
         let has_fallen = told.policy.syncs() && self.has_fallen(counter, count, now);
         // A synced copy has usage that the count lacks, so a refund takes only its own units off it.
         if let Some((receipt, units)) = told.refund.filter(|_| told.policy.syncs()) {
-            return local.correct(LocalCharge::copied(counter, units, receipt.at), 0, now);
+            let has_reached_counter = result.receipt.is_some();
+            if has_reached_counter {
+                local.correct(LocalCharge::copied(counter, units, receipt.at), 0, now);
+            }
+            return;
         }
         let knows_more_from = match told.policy.sync_every {
             // A copy that was written in the millisecond in which a refund left is older than the refund.

@@ -17,7 +17,7 @@ use crate::prelude::*;
 use crate::request::{Response, StreamId};
 use crate::telemetry::{PolicyStat, Stat};
 use crate::time::{Millis, Timestamp};
-use crate::wire::{CounterRef, Purpose};
+use crate::wire::{CounterRef, Purpose, Receipt};
 
 pub(crate) enum Hold {
     Charge(Charge),
@@ -47,6 +47,8 @@ pub(crate) enum Place {
     Local(LocalCharge),
     /// At the limiter. Without a receipt the proxy decided alone, and the limiter has yet to be told.
     Central(Charged),
+    /// Nowhere, because no counter had to admit the request. The limiter is told for the bill.
+    Uncounted(CounterRef),
     /// The proxy decided alone, and a call that is still running will tell what the limiter charged.
     Late(CounterRef),
     /// At the limiter, for this value of `count.distinct`. It has a receipt only if this request added the value.
@@ -379,7 +381,7 @@ impl Charge {
             // A value that was known already has been charged nothing that its status would have to show.
             Place::Local(charge) => charge.units > 0 || !charge.is_for_value(),
             Place::Central(charged) | Place::Value(charged, _) => charged.receipt.is_some(),
-            Place::Late(_) => false,
+            Place::Uncounted(_) | Place::Late(_) => false,
         }
     }
 
@@ -395,6 +397,7 @@ impl Charge {
             (Ending::Refused, _) if policy.count.is_some() || policy.queues() => 0,
             (Ending::Refused, _) if policy.cost.llm().is_some() => 0,
             (Ending::Refused, Place::Central(charged)) => charged.units,
+            (Ending::Refused, Place::Uncounted(_)) => 0,
             // The limiter is not going to be told of it, so the copy must not count it either.
             (Ending::Refused, Place::Local(_)) if policy.is_central() => 0,
             (Ending::Refused, Place::Value(charged, _)) => charged.receipt.is_some().into(),
@@ -414,6 +417,11 @@ impl Charge {
             Place::Local(charge) => context.local.correct(charge, actual, now),
             Place::Central(charged) => {
                 context.client.cache().correct_copy(&charged, actual, &mut context.local, now);
+                context.client.backlog().settle(charged, spent, now);
+            }
+            Place::Uncounted(counter) => {
+                // It is reported like a request that the limiter has admitted for nothing.
+                let charged = Charged { counter, units: 0, receipt: Some(Receipt::default()) };
                 context.client.backlog().settle(charged, spent, now);
             }
             Place::Value(Charged { counter, receipt, .. }, value) => {

@@ -361,7 +361,7 @@ impl Hit {
     }
 }
 
-/// Proof of a charge, which only the limiter reads.
+/// Proof of a charge, which a refund needs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Receipt {
     #[serde(with = "form")]

@@ -35,6 +35,10 @@ impl<'a> LedgerRef<'a> {
             is_unlimited,
         })
     }
+
+    pub fn is_billed(&self) -> bool {
+        self.policy.is_billed()
+    }
 }
 
 /// Postings that wait until their counters have been saved in another store.
@@ -205,6 +209,7 @@ impl Target<'_> {
         // A lease lies wholly within the limit.
         let past_limit = match purpose {
             Purpose::EndLease { .. } => 0,
+            Purpose::Charge(_) | Purpose::Sync(..) if self.excess() > 0 => signed(self.excess()),
             _ => units.signum() * signed(self.past_limit(units.unsigned_abs(), before, after)),
         };
         let counted = signed(after) - signed(before);

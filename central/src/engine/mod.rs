@@ -19,7 +19,8 @@ pub mod rules;
 pub mod store;
 pub mod takeover;
 
-use levee::algorithm::{History, Offences, Overage, Pause};
+use levee::algorithm::{Algorithm, History, Offences, Overage, Pause};
+use levee::config::Action;
 use levee::decision::{self, Assessment, PenaltyState, Write};
 use levee::wire::{CounterResult, Failure, Hit, Item, ItemResult, Purpose, RESENT_FOR, Receipt};
 use levee::{Meter, Millis, Outcome, Timestamp, Units};
@@ -116,6 +117,15 @@ impl Target<'_> {
     fn turns_put_back(&self) -> Millis {
         let pause = self.pause.filter(|_| self.counter.rule.queues());
         pause.map_or(Millis::ZERO, |(_, pause)| pause.total)
+    }
+
+    /// How many of a report's units go on the bill and not into the counter. A shadow or a tag serves
+    /// any number over its quota, and only a fixed window would forget those when it ends.
+    fn excess(&self) -> Units {
+        let is_spared = self.assessment.action != Action::Refuse
+            && self.counter.rule.algorithm != Algorithm::FixedWindow
+            && self.ledger.is_some_and(|ledger| ledger.is_billed());
+        if is_spared { self.hit.cost.saturating_sub(self.before.remaining) } else { 0 }
     }
 
     /// Only an item that decides a request can meet a block or start one.
@@ -413,7 +423,7 @@ impl Engine {
                     let leased = target.lease.map_or(0, |(units, _)| units);
                     Change::Charge(cost.saturating_add(leased), None)
                 }
-                Purpose::Charge(age) => Change::Charge(hit.cost, Some(now - age)),
+                Purpose::Charge(age) => Change::Charge(hit.cost - target.excess(), Some(now - age)),
                 Purpose::Sync(age, sequence) => {
                     let expiry = now + counter.rule.memory().min(RESENT_FOR) + READ_LATE_FOR;
                     let is_durable = counter.is_durable();
@@ -421,7 +431,7 @@ impl Engine {
                     {
                         target.hit.cost = 0;
                     }
-                    Change::Charge(target.hit.cost, Some(now - age))
+                    Change::Charge(target.hit.cost - target.excess(), Some(now - age))
                 }
                 Purpose::Refund(receipt) | Purpose::EndLease { receipt, .. }
                     if receipt.epoch == epoch =>

@@ -79,3 +79,24 @@ fn usage_in_an_outage_across_a_month_s_end_goes_to_the_month_in_which_it_was_spe
     fleet.start_limiter();
     assert_eq!(billed(&mut fleet, "acme"), [(20, Some(100)), (7, Some(100))]);
 }
+
+#[test]
+fn what_is_over_a_tag_s_quota_is_overage_and_leaves_no_debt() {
+    for counting in [
+        r#""algorithm": "fixed_window""#,
+        r#""algorithm": "token_bucket""#,
+        r#""algorithm": "sliding_counter""#,
+        r#""algorithm": "sliding_log""#,
+        r#""algorithm": "token_bucket", "sync_every": "500ms""#,
+    ] {
+        let fields = format!(r#""window": "day", "action": "tag", {counting}"#);
+        let mut fleet = fleet(two_plans("", 10, 10, &fields));
+        let request = with_key("pro").on_proxy(0);
+        assert_eq!(fleet.admitted(200, &request), 200);
+        fleet.advance(seconds(5));
+        let period = &fleet.billed("acme", "p")[0];
+        assert_eq!((period.used(), period.overage()), (200, 190), "{counting}");
+        fleet.advance(seconds(36 * 3_600));
+        assert!(fleet.send(request).tags.is_empty(), "{counting}");
+    }
+}

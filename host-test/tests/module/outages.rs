@@ -346,7 +346,7 @@ fn a_request_that_ends_during_an_outage_counts_at_its_real_cost() {
     let fields = r#""window": "month", "cost": {"default": 100, "response_header": "x-cost"}"#;
     for (real, left) in [(10, 9), (150, 2)] {
         let mut fleet = one_proxy(two_plans("", 100, 1_000, fields));
-        let slow = with_key("pro").takes(seconds(2)).origin_header("x-cost", &real.to_string());
+        let slow = with_key("pro").takes(seconds(2)).origin_header("x-cost", real.to_string());
         let tickets: Vec<_> = (0..5).map(|_| fleet.begin(slow.clone())).collect();
         fleet.advance(seconds(1));
         fleet.set_outage(Some(Outage::Refused));

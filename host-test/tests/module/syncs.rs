@@ -245,7 +245,7 @@ fn the_real_costs_of_a_new_key_s_first_requests_replace_what_the_limiter_reserve
         let file = file(r#""central": {"timeout": "1s"},"#, &fields);
         let mut fleet = Setup::new(file).keys(KEYS).start().unwrap();
         fleet.set_delay(millis(80)..=millis(80));
-        let costing = |cost: u64| with_key("pro").origin_header("x-cost", &cost.to_string());
+        let costing = |cost: u64| with_key("pro").origin_header("x-cost", cost.to_string());
         let first = at_once(&mut fleet, 15, &costing(real).takes(millis(300)));
         assert!(first.iter().all(|answer| answer.forwarded));
         assert_eq!(fleet.admitted(4, &costing(500).takes(millis(50))), 4);

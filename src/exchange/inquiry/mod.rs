@@ -352,7 +352,9 @@ impl Inquiry {
                 });
                 if let Some(status) = refusal {
                     self.decision.add(status);
-                    excess.extend((status.action != Action::Refuse).then_some(*hit));
+                    if status.action != Action::Refuse {
+                        excess.push(*hit);
+                    }
                 }
                 refusal.is_none()
             });

@@ -1,15 +1,14 @@
-//! Tells the limiter afterwards of requests that belong on a bill although no counter is charged for them:
+//! Tells the limiter afterwards of requests that belong on a bill although no counter had to admit them:
 //! those of an unlimited account, and those that are known to be over a shadow's or a tag's quota.
 //! The request itself never waits for that.
 
 use alloc::sync::Arc;
 
 use super::Inquiry;
-use crate::client::Charged;
 use crate::exchange::Context;
 use crate::exchange::hold::{Hold, Holds, Place};
 use crate::local::{CounterStore, Owner};
-use crate::wire::{CounterRef, Hit, Receipt};
+use crate::wire::{CounterRef, Hit};
 
 impl Inquiry {
     /// Call this for a hit that applies to the caller and has no counter.
@@ -30,7 +29,7 @@ impl Inquiry {
         let rule = context.local.with_period(rule, policy, owner, terms, context.now);
         let counter = CounterRef::of(self.principal, hit);
         context.client.backlog().note_rule(counter, rule);
-        holds.add(unreported(counter, hit));
+        holds.add(Hold::charge(hit.policy, hit.cost, Place::Uncounted(counter)));
     }
 
     /// Call this for a hit that the worker remembers to be over a limit which does not refuse.
@@ -45,13 +44,8 @@ impl Inquiry {
             && self.decision.account.is_some()
         {
             self.note_own_rule(hit, policy, context);
-            holds.add(unreported(CounterRef::of(self.principal, hit), hit));
+            let counter = CounterRef::of(self.principal, hit);
+            holds.add(Hold::charge(hit.policy, hit.cost, Place::Uncounted(counter)));
         }
     }
-}
-
-/// It is settled like a request that the limiter has admitted for nothing.
-fn unreported(counter: CounterRef, hit: &Hit) -> Hold {
-    let charged = Charged { counter, units: 0, receipt: Some(Receipt::default()) };
-    Hold::charge(hit.policy, hit.cost, Place::Central(charged))
 }
