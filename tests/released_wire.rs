@@ -235,8 +235,9 @@ fn terms_follow_an_empty_list_of_optional_units() {
     let without = wire::encode(&[], &call);
     let mut terms = levee::terms::Terms::default();
     terms.set_billing_day(Some(20));
+    terms.set_date(levee::Timestamp(7));
     call.terms = vec![(0, (&terms).into())];
     let grown = wire::encode(&[], &call);
-    assert_eq!(grown, [&without[..], &[0, 1, 0, 0, 1, 20, 0]].concat());
+    assert_eq!(grown, [&without[..], &[0, 1, 0, 0, 1, 20, 0, 7]].concat());
     assert_eq!(Call::decode(&grown).unwrap().terms, call.terms);
 }
