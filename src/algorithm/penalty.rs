@@ -22,6 +22,14 @@ pub struct Offences {
     pub blocked_for: Option<Millis>,
 }
 
+impl Offences {
+    /// The record without the offence that started the running block. `None` if no block is running.
+    pub fn withdrawn(self) -> Option<Offences> {
+        self.blocked_for?;
+        Some(Offences { count: self.count.saturating_sub(1), blocked_for: None })
+    }
+}
+
 impl Penalty {
     pub fn longest(&self) -> Millis {
         self.blocks.iter().copied().max().unwrap_or_default()

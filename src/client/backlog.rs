@@ -167,10 +167,15 @@ impl Backlog {
         now: Timestamp,
     ) {
         if let Some((charged, spent)) =
-            self.late.add(stream, counter.policy, counter.parts, Half::Spent(spent))
+            self.late.add(stream, counter.policy, counter.parts, Half::Spent(*counter, spent))
         {
             self.settle(charged, spent, now);
         }
+    }
+
+    /// Whether a request has spent nothing of this counter, and its late call has yet to tell what to refund.
+    pub fn awaits_late_refund(&self, counter: &CounterRef) -> bool {
+        self.late.awaits_refund(counter)
     }
 
     /// Keeps a request's permits from lapsing, if that is due.

@@ -209,7 +209,7 @@ impl Cache {
         let subject = policy.subject(parts, account, principal.address);
         let owner = Owner::of(policy, account, &subject, true);
         let copy = local.counter(policy, local.with_period(rule, policy, owner, terms, now), owner);
-        local.correct(LocalCharge::copied(copy, units, receipt.at), actual, now);
+        local.correct(LocalCharge::new(copy, units, receipt.at), actual, now);
     }
 
     /// Takes in the reply to an item of a call that left at `sent_at`.

@@ -56,7 +56,7 @@ impl Copies {
         if let Some((receipt, units)) = told.refund.filter(|_| told.policy.syncs()) {
             let has_reached_counter = result.receipt.is_some();
             if has_reached_counter {
-                local.correct(LocalCharge::copied(counter, units, receipt.at), 0, now);
+                local.correct(LocalCharge::new(counter, units, receipt.at), 0, now);
             }
             return;
         }

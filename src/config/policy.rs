@@ -416,6 +416,12 @@ impl Policy {
         if self.count.as_ref().is_some_and(|count| !count.reserves) { 0 } else { cost }
     }
 
+    /// Whether a request is charged while nobody knows if it counts. A client's offence may then rest
+    /// on requests in flight, and is withdrawn if the refund of one makes room.
+    pub fn reserves(&self) -> bool {
+        self.count.as_ref().is_some_and(|count| count.reserves)
+    }
+
     /// The units that must fit for a request to pass. A request whose cost the response will name needs
     /// at least one. In a queue it needs only one, since its cost just sets how long the next request waits.
     pub fn needed(&self, cost: Units) -> Units {

@@ -414,7 +414,12 @@ impl Charge {
         match self.place {
             Place::Local(charge) if charge.units == actual => {}
             Place::Local(charge) if charge.is_value_of_past_window(now) && is_up_front() => {}
-            Place::Local(charge) => context.local.correct(charge, actual, now),
+            Place::Local(charge) => {
+                context.local.correct(charge, actual, now);
+                if let Some(policy) = policy.filter(|_| actual == 0) {
+                    context.local.review_block(&charge, policy, now);
+                }
+            }
             Place::Central(charged) => {
                 context.client.cache().correct_copy(&charged, actual, &mut context.local, now);
                 context.client.backlog().settle(charged, spent, now);

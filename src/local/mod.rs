@@ -8,6 +8,7 @@ mod counters;
 mod entries;
 mod gaps;
 mod in_flight;
+mod offences;
 mod pauses;
 mod refusal_cache;
 mod reservation;
@@ -28,8 +29,8 @@ pub use store::{CasResult, CounterId, CounterStore, Partition, Rank, StoredCount
 pub use table::{BUCKET_BYTES, Bucket, Buckets, MAX_BUCKETS, SharedData, Table, Unshared};
 
 use crate::account::Account;
-use crate::algorithm::{Meter, Offences, Pause, Penalty, Rule, Units, Usage};
-use crate::config::{Action, Policy};
+use crate::algorithm::{Meter, Pause, Rule, Units, Usage};
+use crate::config::Policy;
 use crate::decision::{Assessment, Decision, Outcome, PenaltyState, Write};
 use crate::matching::Match;
 use crate::prelude::*;
@@ -72,6 +73,8 @@ pub(crate) struct LocalCharge {
     mark: Timestamp,
     /// Under `count.distinct`, the entry of the value that the units are for.
     value: Option<CounterId>,
+    /// Where its owner's offences are kept, if it can be blocked.
+    offences: Option<CounterId>,
 }
 
 /// What a reservation in a batch is for.
@@ -140,7 +143,7 @@ impl<S: CounterStore> LocalLimiter<S> {
         now: Timestamp,
     ) -> Option<LocalCharge> {
         let meter = self.counters.update(&counter, now, |_, meter| Some(meter.charge(units)))?;
-        Some(LocalCharge { counter, units, mark: meter.mark(), value: None })
+        Some(LocalCharge::new(counter, units, meter.mark()))
     }
 
     /// Takes permits if they are free. Also returns how many are free afterwards.
@@ -158,7 +161,7 @@ impl<S: CounterStore> LocalLimiter<S> {
             });
             return None;
         };
-        Some((LocalCharge { counter, units, mark: meter.mark(), value: None }, meter.remaining()))
+        Some((LocalCharge::new(counter, units, meter.mark()), meter.remaining()))
     }
 
     pub fn used(&self, counter: &Counter, now: Timestamp) -> Units {
@@ -208,79 +211,6 @@ impl<S: CounterStore> LocalLimiter<S> {
                 return;
             }
         }
-    }
-
-    /// Copies what the limiter said of an owner's offences, in its response to a call that left at `sent_at`.
-    pub fn mirror_offences(
-        &mut self,
-        policy: &Policy,
-        owner: Owner,
-        told: Offences,
-        sent_at: Timestamp,
-        now: Timestamp,
-    ) {
-        let Some((id, penalty)) = self.offences_of(policy, owner).zip(policy.penalty.as_ref())
-        else {
-            return;
-        };
-        self.update_offences(id, penalty, now, |stored_at, own| {
-            let is_news = if told.blocked_for.is_some() {
-                told.count != own.count || own.blocked_for.is_none()
-            } else {
-                // A block that was stored after this call left may come from a later response.
-                own.blocked_for.is_some() && stored_at < sent_at
-            };
-            is_news.then_some(told)
-        });
-    }
-
-    /// What is left of an owner's block under a policy's penalty, if one is running.
-    pub fn running_block(
-        &mut self,
-        policy: &Policy,
-        owner: Owner,
-        now: Timestamp,
-    ) -> Option<Millis> {
-        let id = self.offences_of(policy, owner)?;
-        self.blocked_for(id, policy.penalty.as_ref()?, now)
-    }
-
-    /// Where an owner's offences are kept. `None` if it cannot be blocked, as under a shadow.
-    fn offences_of(&self, policy: &Policy, owner: Owner) -> Option<CounterId> {
-        let penalty = policy.penalty.as_ref()?;
-        let can_be_blocked =
-            owner.is_verified && policy.action_for(owner.subject) != Action::Shadow;
-        can_be_blocked.then(|| self.store().id_of(owner.partition, penalty.identity, owner.subject))
-    }
-
-    /// What is left of a running block.
-    fn blocked_for(&mut self, id: CounterId, penalty: &Penalty, now: Timestamp) -> Option<Millis> {
-        if let Some(cached) = self.refusals.get(&id, now) {
-            return penalty.read(cached, now).blocked_for;
-        }
-        let usage = self.store().load(id, || penalty.memory(), now).0.usage;
-        let left = penalty.read(usage, now).blocked_for?;
-        if usage.at.is_before_clock_step(now) {
-            // Writing it again dates it from now. Otherwise it would not run until the clock had caught up.
-            self.update_offences(id, penalty, now, |_, offences| Some(offences));
-        }
-        self.cache_refusal(id, usage, left, now);
-        Some(left)
-    }
-
-    /// `change` gets the time of the last write too. Returns whether anything was written.
-    fn update_offences(
-        &mut self,
-        id: CounterId,
-        penalty: &Penalty,
-        now: Timestamp,
-        change: impl Fn(Timestamp, Offences) -> Option<Offences>,
-    ) -> bool {
-        self.counters.update_entry(id, penalty.memory(), now, |stored| {
-            let (usage, expiry) =
-                penalty.write(change(stored.usage.at, penalty.read(stored.usage, now))?, now);
-            Some(StoredCounter { usage, expiry, rank: Rank::BLOCKED })
-        })
     }
 
     fn cache_refusal(&mut self, id: CounterId, usage: Usage, wait: Millis, now: Timestamp) {
@@ -397,7 +327,8 @@ impl<S: CounterStore> Batch<'_, S> {
                     limiter.correct(charge, 0, now);
                     charge.units = 0;
                 }
-                keep(reason.policy, reason.cost, LocalCharge { value: reason.value, ..charge });
+                let Reason { policy, cost, offences, value } = *reason;
+                keep(policy, cost, LocalCharge { value, offences, ..charge });
             }
             decision.add(status);
         }
@@ -407,9 +338,9 @@ impl<S: CounterStore> Batch<'_, S> {
 }
 
 impl LocalCharge {
-    /// Units that the limiter has charged, and that the proxy's copy has from its count.
-    pub fn copied(counter: Counter, units: Units, mark: Timestamp) -> LocalCharge {
-        LocalCharge { counter, units, mark, value: None }
+    /// Units that a counter has, also if it is a copy that has them from the limiter's count.
+    pub fn new(counter: Counter, units: Units, mark: Timestamp) -> LocalCharge {
+        LocalCharge { counter, units, mark, value: None, offences: None }
     }
 
     pub fn is_for_value(&self) -> bool {
@@ -421,12 +352,7 @@ impl LocalCharge {
     }
 
     fn of<V>(reservation: &Reservation<V>) -> LocalCharge {
-        LocalCharge {
-            counter: reservation.counter(),
-            units: reservation.units(),
-            mark: reservation.meter().mark(),
-            value: None,
-        }
+        LocalCharge::new(reservation.counter(), reservation.units(), reservation.meter().mark())
     }
 }
 

@@ -84,7 +84,7 @@ impl Engine {
                 earlier,
                 ..self.posting(rules, ledger, rule, entry, now)
             };
-            // A request over a shadow's or a tag's limit is in the ledger alone. Its receipt has an
+            // A request over a shadow's or a tag's limit may be in the ledger alone. Its receipt has an
             // epoch that the counter does not, so that a refund too reaches the ledger alone.
             if target.is_decided && target.receipt.is_none() && ledger.policy.is_billed() {
                 let epoch = !self.epoch_of(&target.counter);

@@ -119,12 +119,21 @@ impl Target<'_> {
         pause.map_or(Millis::ZERO, |(_, pause)| pause.total)
     }
 
-    /// How many of a report's units go on the bill and not into the counter. A shadow or a tag serves
-    /// any number over its quota, and only a fixed window would forget those when it ends.
+    /// Whether this is the quota of a shadow or a tag, which serves and bills any number over its limit.
+    fn bills_excess(&self) -> bool {
+        self.assessment.action != Action::Refuse
+            && self.ledger.is_some_and(|ledger| ledger.is_billed())
+    }
+
+    /// Whether that excess goes into the counter too, so that a limit which is raised and then enforced
+    /// agrees with the bill. Only a fixed window takes it, because any other would be left in debt.
+    fn counts_excess(&self) -> bool {
+        self.bills_excess() && self.counter.rule.algorithm == Algorithm::FixedWindow
+    }
+
+    /// How many of a report's units go on the bill and not into the counter.
     fn excess(&self) -> Units {
-        let is_spared = self.assessment.action != Action::Refuse
-            && self.counter.rule.algorithm != Algorithm::FixedWindow
-            && self.ledger.is_some_and(|ledger| ledger.is_billed());
+        let is_spared = self.bills_excess() && !self.counts_excess();
         if is_spared { self.hit.cost.saturating_sub(self.before.remaining) } else { 0 }
     }
 
@@ -238,6 +247,9 @@ impl Engine {
         if outcome == Outcome::Admitted && item.purpose != Purpose::Look {
             if !self.can_write && targets.iter().any(|target| target.counter.is_durable()) {
                 return Err(Failure::NotApplied);
+            }
+            for target in targets.iter_mut().filter(|target| target.counts_excess()) {
+                target.assessment.write = Write::Charge;
             }
             self.carry_out(item, &mut targets, rules.worker, now);
         }
@@ -374,6 +386,17 @@ impl Engine {
         }
     }
 
+    /// Lifts a block that may have rested on the units which have just been refunded.
+    fn review_block(&mut self, target: &mut Target, now: Timestamp) {
+        if target.state.room(&target.counter.rule) >= target.needed
+            && let Some((offender, record, _)) = &mut target.offender
+            && let Some(withdrawn) = record.withdrawn()
+        {
+            *record = withdrawn;
+            offender.write(&mut self.store, withdrawn, now);
+        }
+    }
+
     fn could_return(&self, target: &Target, now: Timestamp) -> Option<Millis> {
         let lacking = target.needed.saturating_sub(target.state.room(&target.counter.rule));
         self.leases.could_return(target.counter.key, lacking, now)
@@ -444,6 +467,9 @@ impl Engine {
             if !matches!(change, Change::Charge(0, _) | Change::Refund(0, _)) {
                 target.state = counter.apply(&mut self.store, change, now);
                 self.record_use(target, change, now);
+            }
+            if matches!(change, Change::Refund(..)) {
+                self.review_block(target, now);
             }
             target.receipt = Some(Receipt { at: target.mark(now), epoch });
         }

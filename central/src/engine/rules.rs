@@ -160,6 +160,7 @@ impl Rules {
         };
         let meets_blocks = match item.purpose {
             Purpose::Decide | Purpose::Renew => action != Action::Shadow,
+            Purpose::Refund(_) => action != Action::Shadow && policy.reserves(),
             purpose => matches!(purpose, Purpose::Look | Purpose::Reset),
         };
         let may_block =

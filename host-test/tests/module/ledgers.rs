@@ -100,3 +100,16 @@ fn what_is_over_a_tag_s_quota_is_overage_and_leaves_no_debt() {
         assert!(fleet.send(request).tags.is_empty(), "{counting}");
     }
 }
+
+#[test]
+fn a_quota_that_is_raised_and_then_enforced_counts_all_that_it_has_billed() {
+    for (top_level, action) in [(r#""mode": "shadow","#, "refuse"), ("", "tag")] {
+        let fields = format!(r#"{MONTHLY}, "action": "{action}""#);
+        let mut fleet = fleet(two_plans(top_level, 10, 10, &fields));
+        assert_eq!(fleet.admitted(100, &with_key("pro")), 100);
+        fleet.advance(seconds(5));
+        fleet.reload(two_plans("", 10, 200, MONTHLY)).unwrap();
+        assert_eq!(fleet.admitted(200, &with_key("pro")), 100, "{action}");
+        assert_eq!(billed(&mut fleet, "acme"), [(200, Some(200))]);
+    }
+}

@@ -182,3 +182,15 @@ fn an_override_ends_for_a_proxy_that_has_the_limiter_s_former_file() {
     fleet.advance(seconds(60));
     assert_eq!(fleet.admitted(20, &with_key("free-1")), 4);
 }
+
+#[test]
+fn a_request_is_billed_once_if_only_the_limiter_knows_of_an_unlimited_account_s_new_limit() {
+    let fields = r#""name": "p", "tier": "pro", "limit": "unlimited", "window": "month""#;
+    let mut fleet = fleet(file("", fields));
+    fleet.advance(seconds(5));
+    let (account, policy) = (AccountId::of(b"acme"), "p".into());
+    fleet.add_rule(Effect::Override { account, policy, limit: NewLimit::Units(100) }, seconds(60));
+    assert_eq!(fleet.admitted(20, &with_key("pro")), 20);
+    fleet.advance(seconds(20));
+    assert_eq!(fleet.billed("acme", "p")[0].used(), 20);
+}

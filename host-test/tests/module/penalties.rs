@@ -303,3 +303,76 @@ fn a_penalty_keeps_a_client_tagged_and_a_shadow_tags_nobody() {
         assert_eq!((last.tags.len(), last.shadow.len()), (0, 1));
     }
 }
+
+const LOGIN: &str = r#""count": {"status": 401}, "penalty": ["2h", "1d"]"#;
+
+#[test]
+fn a_block_is_withdrawn_when_a_request_that_was_in_flight_does_not_count() {
+    for mut proxy in in_both_scopes("", &format!("{GUARD}, {LOGIN}")) {
+        let slow = root().takes(seconds(1));
+        for _ in 0..3 {
+            let logins = at_once(&mut proxy, 8, &slow);
+            assert_eq!(logins.iter().filter(|answer| answer.forwarded).count(), 5);
+            proxy.advance(seconds(1));
+            assert_eq!(proxy.admitted(9, &root()), 9);
+        }
+        at_once(&mut proxy, 8, &slow.origin_status(401));
+        let wait = proxy.send(root()).number("retry-after");
+        assert_eq!(wait, Some(7_199), "a first offence, since the others were withdrawn");
+    }
+}
+
+#[test]
+fn a_good_login_among_guesses_earns_no_more_guesses_than_the_limit() {
+    for mut proxy in in_both_scopes("", &format!("{GUARD}, {LOGIN}")) {
+        let guess = root().origin_status(401);
+        let mut guesses = 0;
+        for _ in 0..5 {
+            let own = proxy.begin(root().takes(seconds(1)));
+            guesses += proxy.admitted(20, &guess);
+            proxy.finish(own);
+            proxy.advance(seconds(1));
+        }
+        guesses += proxy.admitted(20, &guess);
+        assert_eq!(guesses, 5);
+        assert!(proxy.send(root()).number("retry-after") > Some(3_600));
+    }
+}
+
+/// Has each client log in again as soon as it has its response, for ten seconds.
+fn keep_logging_in(proxy: &mut Harness, clients: usize) -> Vec<levee_host_test::Response> {
+    let login = |client: usize| root().takes(millis(5)).on_worker(client % 2);
+    let mut tickets: Vec<_> = (0..clients).map(|client| proxy.begin(login(client))).collect();
+    let mut responses = Vec::new();
+    for _ in 0..2_000 {
+        proxy.advance(millis(5));
+        for (client, ticket) in tickets.iter_mut().enumerate() {
+            if let Some(response) = proxy.answer(*ticket) {
+                responses.push(response);
+                *ticket = proxy.begin(login(client));
+            }
+        }
+    }
+    responses
+}
+
+#[test]
+fn good_logins_behind_a_slow_limiter_or_store_are_neither_refused_nor_tagged() {
+    let guard = r#""window": "15m", "scope": "central""#;
+    let cases = [
+        (4, format!(r#""limit": 10, {LOGIN}"#)),
+        (1, format!(r#""limit": 3, "action": "tag", {LOGIN}"#)),
+    ];
+    for (clients, fields) in cases {
+        for (one_way, store) in [(80, 0), (250, 0), (0, 160), (0, 900)] {
+            let mut proxy =
+                Setup::new(policy(&format!("{guard}, {fields}"))).workers(2).start().unwrap();
+            proxy.set_delay(millis(one_way)..=millis(one_way));
+            proxy.set_store_delay(millis(store)..=millis(store));
+            let responses = keep_logging_in(&mut proxy, clients);
+            let wrong = responses.iter().filter(|own| !own.forwarded || !own.tags.is_empty());
+            assert_eq!(wrong.count(), 0, "{fields} {one_way} {store}");
+            assert!(responses.len() > 100);
+        }
+    }
+}

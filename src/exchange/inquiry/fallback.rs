@@ -54,6 +54,26 @@ impl Inquiry {
         Progress::Decided
     }
 
+    /// Whether a slow limiter still has the reservation of this client's request that has ended and did
+    /// not count. More of those would fill the counter, so the proxy decides alone until it can refund that.
+    pub(super) fn would_pile_up_reservations(
+        &self,
+        context: &mut Context<impl CounterStore>,
+    ) -> bool {
+        if !context.client.has_had_late_call() {
+            return false;
+        }
+        let (policies, backlog) = (&context.config.policies, context.client.backlog());
+        let has = |hit: &Hit, trait_of: fn(&Policy) -> bool| {
+            policies.get(hit.policy).is_some_and(trait_of)
+        };
+        self.hits.iter().all(|hit| has(hit, Policy::falls_back_locally))
+            && self.hits.iter().any(|hit| {
+                has(hit, Policy::reserves)
+                    && backlog.awaits_late_refund(&CounterRef::of(self.principal, hit))
+            })
+    }
+
     /// Who the key last was to any worker, if that caller's central policies all have `sync_every`. The
     /// limiter is then asked about the key while the request goes on.
     pub(super) fn recall_caller(
@@ -132,7 +152,7 @@ impl Inquiry {
             self.certainty = Certainty::Presumed(config.plans.most_generous_tier(matched));
             context.count(Stat::PresumedKey);
         }
-        self.take_identity(last_known.unwrap_or_default(), holds, context);
+        self.take_identity(last_known.unwrap_or_default(), &[], holds, context);
         self.decide_at_proxy(holds, context);
     }
 

@@ -129,7 +129,7 @@ impl Inquiry {
         }
         if let Some(identity) = self.identity {
             self.principal = self.principal.resolved(identity);
-            self.take_identity(identity, holds, context);
+            self.take_identity(identity, &[], holds, context);
             self.decide_at_proxy(holds, context);
             self.decide_from_cache(holds, context);
             if self.is_decided() {
@@ -215,10 +215,12 @@ impl Inquiry {
     }
 
     /// Applies `exempt`, `deny` and the policies that deny. Drops the hits of policies that are unlimited,
-    /// or are for other callers.
+    /// or are for other callers. A policy that the limiter has `counted` has a limit, even if the proxy
+    /// has yet to hear of it.
     fn take_identity(
         &mut self,
         identity: Identity,
+        counted: &[CounterResult],
         holds: &mut Holds,
         context: &mut Context<impl CounterStore>,
     ) {
@@ -254,7 +256,8 @@ impl Inquiry {
                 self.decision.add_denial(hit.policy, policy);
                 return false;
             }
-            let is_limited = config.plans.rule_for(policy, identity.account, terms).is_some();
+            let is_limited = config.plans.rule_for(policy, identity.account, terms).is_some()
+                || counted.iter().any(|counter| counter.status.policy == hit.policy);
             if !is_limited {
                 self.decision.add_uncounted(hit.policy);
                 if policy.is_billed() {
@@ -408,6 +411,9 @@ impl Inquiry {
             Availability::Away => self.fall_back(Cause::NotApplied, holds, context),
             _ if looks_up_first => self.await_lookup(LookupState::Unheard, holds, context),
             Availability::LookupsOnly => self.fall_back(Cause::NotApplied, holds, context),
+            Availability::Ready if self.would_pile_up_reservations(context) => {
+                self.fall_back(Cause::NotApplied, holds, context)
+            }
             Availability::Ready if !self.has_room_to_wait(context) => {
                 self.turn_away(holds, context)
             }
@@ -472,7 +478,7 @@ impl Inquiry {
         if result.is_guess {
             self.take_for_anonymous(context);
         }
-        self.take_identity(result.identity, holds, context);
+        self.take_identity(result.identity, &result.counters, holds, context);
         let later = self.hits.split_off(self.hits_in_call(&config));
         let asked = core::mem::replace(&mut self.hits, later);
         for (hit, counter) in result.counters_of(&asked) {
