@@ -28,7 +28,7 @@ use token_bucket::TokenBucket;
 use crate::{Millis, Timestamp};
 pub use overage::Overage;
 pub use pause::{Obedience, Pause};
-pub use penalty::{Offences, Penalty};
+pub use penalty::{Offences, Penalty, Refund};
 pub use period::{Cadence, Period, date_of};
 pub use reputation::{History, MAX_REPUTATION_LIMIT, Reputation};
 pub use window::Window;

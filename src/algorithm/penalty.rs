@@ -1,7 +1,7 @@
 //! Penalties, which block a client for longer each time that it exceeds a limit.
 
 use crate::prelude::*;
-use crate::{Millis, Timestamp, Usage};
+use crate::{Millis, Timestamp, Units, Usage};
 
 const LENGTH_BITS: u32 = 48;
 
@@ -22,11 +22,22 @@ pub struct Offences {
     pub blocked_for: Option<Millis>,
 }
 
+/// What the refund of a reservation has done to the counter.
+#[derive(Clone, Copy)]
+pub struct Refund {
+    pub units: Units,
+    pub room_before: Units,
+    pub room_after: Units,
+}
+
 impl Offences {
-    /// The record without the offence that started the running block. `None` if no block is running.
-    pub fn withdrawn(self) -> Option<Offences> {
-        self.blocked_for?;
-        Some(Offences { count: self.count.saturating_sub(1), blocked_for: None })
+    /// The record without the offence that started the running block, if that has rested on the refunded
+    /// units. Room that time has made does not count, or a request that is held open could end any block.
+    pub fn withdrawn_by(self, refund: Refund) -> Option<Offences> {
+        let has_made_room =
+            refund.room_after > refund.room_before && refund.room_after >= refund.units;
+        let withdrawn = Offences { count: self.count.saturating_sub(1), blocked_for: None };
+        (self.blocked_for.is_some() && has_made_room).then_some(withdrawn)
     }
 }
 

@@ -60,6 +60,11 @@ impl Copies {
             }
             return;
         }
+        let count = if told.policy.reserves_at_limiter() {
+            local.at_least_unconfirmed(counter, count, now)
+        } else {
+            count
+        };
         let knows_more_from = match told.policy.sync_every {
             // A copy that was written in the millisecond in which a refund left is older than the refund.
             _ if told.refund.is_some() => Some(sent_at + Millis(1)),

@@ -422,6 +422,11 @@ impl Policy {
         self.count.as_ref().is_some_and(|count| count.reserves)
     }
 
+    /// Whether the limiter holds those reservations, unless it is slow or down.
+    pub fn reserves_at_limiter(&self) -> bool {
+        self.reserves() && self.is_central() && !self.syncs()
+    }
+
     /// The units that must fit for a request to pass. A request whose cost the response will name needs
     /// at least one. In a queue it needs only one, since its cost just sets how long the next request waits.
     pub fn needed(&self, cost: Units) -> Units {

@@ -412,14 +412,16 @@ impl Charge {
         let spent = Spent { units: actual, at: date.max(self.earliest_date) };
         let is_up_front = || policy.is_some_and(|policy| policy.up_front(self.cost) > 0);
         match self.place {
-            Place::Local(charge) if charge.units == actual => {}
-            Place::Local(charge) if charge.is_value_of_past_window(now) && is_up_front() => {}
-            Place::Local(charge) => {
-                context.local.correct(charge, actual, now);
-                if let Some(policy) = policy.filter(|_| actual == 0) {
-                    context.local.review_block(&charge, policy, now);
-                }
+            Place::Local(charge)
+                if charge.units == actual
+                    || (charge.is_value_of_past_window(now) && is_up_front()) =>
+            {
+                context.local.keep(charge, now)
             }
+            Place::Local(charge) => match policy.filter(|own| own.reserves() && actual == 0) {
+                Some(policy) => context.local.refund_reservation(charge, policy, now),
+                None => context.local.correct(charge, actual, now),
+            },
             Place::Central(charged) => {
                 context.client.cache().correct_copy(&charged, actual, &mut context.local, now);
                 context.client.backlog().settle(charged, spent, now);

@@ -14,6 +14,7 @@ mod refusal_cache;
 mod reservation;
 mod store;
 mod table;
+mod unconfirmed;
 mod values;
 
 pub(crate) use address_audit::AddressAudit;
@@ -75,6 +76,8 @@ pub(crate) struct LocalCharge {
     value: Option<CounterId>,
     /// Where its owner's offences are kept, if it can be blocked.
     offences: Option<CounterId>,
+    /// Whether it is a reservation in a copy, which the limiter may not have.
+    is_unconfirmed: bool,
 }
 
 /// What a reservation in a batch is for.
@@ -168,8 +171,14 @@ impl<S: CounterStore> LocalLimiter<S> {
         Meter::read(counter.rule, self.counters.load(counter, now).0.usage, now).used()
     }
 
+    /// Makes a charge final as it is.
+    pub fn keep(&mut self, charge: LocalCharge, now: Timestamp) {
+        self.end_unconfirmed(&charge, now);
+    }
+
     /// Changes a charge into one of `actual` units.
     pub fn correct(&mut self, charge: LocalCharge, actual: Units, now: Timestamp) {
+        self.end_unconfirmed(&charge, now);
         if let Some(value) = charge.value
             && !self.settle_value(&charge, value, actual, now)
         {
@@ -327,6 +336,9 @@ impl<S: CounterStore> Batch<'_, S> {
                     limiter.correct(charge, 0, now);
                     charge.units = 0;
                 }
+                if policy.reserves_at_limiter() && charge.units > 0 {
+                    limiter.add_unconfirmed(&mut charge, now);
+                }
                 let Reason { policy, cost, offences, value } = *reason;
                 keep(policy, cost, LocalCharge { value, offences, ..charge });
             }
@@ -340,7 +352,7 @@ impl<S: CounterStore> Batch<'_, S> {
 impl LocalCharge {
     /// Units that a counter has, also if it is a copy that has them from the limiter's count.
     pub fn new(counter: Counter, units: Units, mark: Timestamp) -> LocalCharge {
-        LocalCharge { counter, units, mark, value: None, offences: None }
+        LocalCharge { counter, units, mark, value: None, offences: None, is_unconfirmed: false }
     }
 
     pub fn is_for_value(&self) -> bool {

@@ -1,21 +1,22 @@
 //! Keeps each client's offences under a policy's penalty, and the block that the last one has started.
 
 use super::{CounterId, CounterStore, LocalCharge, LocalLimiter, Owner, Rank, StoredCounter};
-use crate::algorithm::{Meter, Offences, Penalty};
+use crate::algorithm::{Offences, Penalty, Refund};
 use crate::config::{Action, Policy};
 use crate::time::{Millis, Timestamp};
 
 impl<S: CounterStore> LocalLimiter<S> {
-    /// Call this once a charge has been refunded. It lifts a block that may have rested on that charge.
-    pub fn review_block(&mut self, refunded: &LocalCharge, policy: &Policy, now: Timestamp) {
-        let (Some(id), Some(penalty)) = (refunded.offences, &policy.penalty) else { return };
-        if !policy.reserves() || self.blocked_for(id, penalty, now).is_none() {
-            return;
-        }
-        let counter = &refunded.counter;
-        let meter = Meter::read(counter.rule, self.counters.load(counter, now).0.usage, now);
-        if meter.wait(refunded.units).is_none() {
-            self.update_offences(id, penalty, now, |_, offences| offences.withdrawn());
+    /// Refunds a request that does not count, and lifts a block that has rested on it.
+    pub fn refund_reservation(&mut self, charge: LocalCharge, policy: &Policy, now: Timestamp) {
+        let block = (charge.offences.zip(policy.penalty.as_ref()))
+            .filter(|(id, penalty)| self.blocked_for(*id, penalty, now).is_some());
+        let Some((id, penalty)) = block else { return self.correct(charge, 0, now) };
+        let counter = &charge.counter;
+        let room = |local: &Self| counter.rule.ceiling().saturating_sub(local.used(counter, now));
+        let room_before = room(self);
+        self.correct(charge, 0, now);
+        let refund = Refund { units: charge.units, room_before, room_after: room(self) };
+        if self.update_offences(id, penalty, now, |_, offences| offences.withdrawn_by(refund)) {
             self.refusals.remove(&id);
             self.refusals.remove(&counter.id);
         }

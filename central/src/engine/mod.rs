@@ -19,7 +19,7 @@ pub mod rules;
 pub mod store;
 pub mod takeover;
 
-use levee::algorithm::{Algorithm, History, Offences, Overage, Pause};
+use levee::algorithm::{Algorithm, History, Offences, Overage, Pause, Refund};
 use levee::config::Action;
 use levee::decision::{self, Assessment, PenaltyState, Write};
 use levee::wire::{CounterResult, Failure, Hit, Item, ItemResult, Purpose, RESENT_FOR, Receipt};
@@ -386,11 +386,16 @@ impl Engine {
         }
     }
 
-    /// Lifts a block that may have rested on the units which have just been refunded.
+    /// Lifts a block that has rested on the units which have just been refunded.
     fn review_block(&mut self, target: &mut Target, now: Timestamp) {
-        if target.state.room(&target.counter.rule) >= target.needed
-            && let Some((offender, record, _)) = &mut target.offender
-            && let Some(withdrawn) = record.withdrawn()
+        let rule = &target.counter.rule;
+        let refund = Refund {
+            units: target.hit.cost,
+            room_before: target.before.room(rule),
+            room_after: target.state.room(rule),
+        };
+        if let Some((offender, record, _)) = &mut target.offender
+            && let Some(withdrawn) = record.withdrawn_by(refund)
         {
             *record = withdrawn;
             offender.write(&mut self.store, withdrawn, now);

@@ -376,3 +376,52 @@ fn good_logins_behind_a_slow_limiter_or_store_are_neither_refused_nor_tagged() {
         }
     }
 }
+
+#[test]
+fn guesses_that_are_held_open_behind_a_slow_limiter_or_store_stay_within_the_limit() {
+    let fields = r#""limit": 10, "window": "15m", "scope": "central", "count": {"status": 401}"#;
+    for algorithm in ["fixed_window", "sliding_counter", "token_bucket"] {
+        for (one_way, store) in [(80, 0), (0, 160)] {
+            let fields = format!(r#"{fields}, "algorithm": "{algorithm}""#);
+            let mut proxy = Setup::new(policy(&fields)).start().unwrap();
+            proxy.set_delay(millis(one_way)..=millis(one_way));
+            proxy.set_store_delay(millis(store)..=millis(store));
+            let (guess, mut tickets) = (root().origin_status(401).takes(seconds(20)), Vec::new());
+            for _ in 0..10 {
+                proxy.send(root());
+                tickets.extend((0..10).map(|_| proxy.begin(&guess)));
+                proxy.advance(seconds(1));
+            }
+            let guesses = tickets.into_iter().filter(|ticket| proxy.finish(*ticket).forwarded);
+            assert_eq!(guesses.count(), 10, "{algorithm} {one_way} {store}");
+        }
+    }
+}
+
+#[test]
+fn a_refund_from_an_earlier_window_withdraws_no_block() {
+    for mut proxy in in_both_scopes("", &format!("{TWO}, {LOGIN}")) {
+        let held = proxy.begin(root().takes(seconds(25)));
+        proxy.advance(seconds(10));
+        assert_eq!(proxy.admitted(3, &root().origin_status(401)), 2);
+        proxy.finish(held);
+        proxy.advance(seconds(2));
+        assert!(proxy.send(root()).number("retry-after") > Some(3_600));
+    }
+}
+
+#[test]
+fn a_refund_of_a_value_that_another_request_has_confirmed_withdraws_no_block() {
+    let fields = r#""limit": 2, "window": "1h", "penalty": "2h",
+        "count": {"distinct": "query:user", "status": 401}"#;
+    let user = |name| Request::get(format!("/?user={name}"));
+    for mut proxy in in_both_scopes("", fields) {
+        let held = proxy.begin(user("a").takes(seconds(5)));
+        proxy.advance(seconds(1));
+        let failed = ["a", "b", "c"].map(|name| proxy.send(user(name).origin_status(401)).status);
+        assert_eq!(failed, [401, 401, 429]);
+        proxy.finish(held);
+        proxy.advance(seconds(2));
+        assert!(proxy.send(user("a")).number("retry-after") > Some(3_600));
+    }
+}
