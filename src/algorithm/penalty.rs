@@ -28,17 +28,8 @@ pub struct Refund {
     pub units: Units,
     pub room_before: Units,
     pub room_after: Units,
-}
-
-impl Offences {
-    /// The record without the offence that started the running block, if that has rested on the refunded
-    /// units. Room that time has made does not count, or a request that is held open could end any block.
-    pub fn withdrawn_by(self, refund: Refund) -> Option<Offences> {
-        let has_made_room =
-            refund.room_after > refund.room_before && refund.room_after >= refund.units;
-        let withdrawn = Offences { count: self.count.saturating_sub(1), blocked_for: None };
-        (self.blocked_for.is_some() && has_made_room).then_some(withdrawn)
-    }
+    /// The end of the window in which the units were reserved.
+    pub window_end: Timestamp,
 }
 
 impl Penalty {
@@ -73,8 +64,23 @@ impl Penalty {
         if offences.blocked_for.is_some() {
             return offences;
         }
-        let block = self.blocks.get(usize::from(offences.count)).or(self.blocks.last());
-        Offences { count: offences.count.saturating_add(1), blocked_for: block.copied() }
+        let blocked_for = self.block_after(offences.count);
+        Offences { count: offences.count.saturating_add(1), blocked_for }
+    }
+
+    /// Takes back the offence that started the running block, if that has rested on the refunded units.
+    /// Room alone does not show that, or a request that is held open could end any later block.
+    pub fn withdraw(&self, offences: Offences, refund: Refund, now: Timestamp) -> Option<Offences> {
+        let count = offences.count.saturating_sub(1);
+        let began = now + offences.blocked_for? - self.block_after(count)?;
+        let has_rested_on_it = refund.room_after > refund.room_before || began < refund.window_end;
+        (has_rested_on_it && refund.room_after >= refund.units)
+            .then_some(Offences { count, blocked_for: None })
+    }
+
+    /// The length of the block for a client with so many earlier offences.
+    fn block_after(&self, offences: u16) -> Option<Millis> {
+        self.blocks.get(usize::from(offences)).or(self.blocks.last()).copied()
     }
 
     /// Packs a client's offences for the store. Also returns when they may be forgotten.

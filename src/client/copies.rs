@@ -61,7 +61,7 @@ impl Copies {
             return;
         }
         let count = if told.policy.reserves_at_limiter() {
-            local.at_least_unconfirmed(counter, count, now)
+            local.count_or_open_reservations(counter, count, now)
         } else {
             count
         };

@@ -416,7 +416,7 @@ impl Charge {
                 if charge.units == actual
                     || (charge.is_value_of_past_window(now) && is_up_front()) =>
             {
-                context.local.keep(charge, now)
+                context.local.close_reservation(&charge, now)
             }
             Place::Local(charge) => match policy.filter(|own| own.reserves() && actual == 0) {
                 Some(policy) => context.local.refund_reservation(charge, policy, now),

@@ -74,8 +74,12 @@ impl<S: CounterStore> LocalLimiter<S> {
         for identity in counter.into_iter().chain(offences) {
             self.clear_entry(partition, identity, subject, now);
         }
+        let id = self.store().id_of(partition, policy.identity, subject);
         if policy.obedience.is_some() {
-            self.end_pause(self.store().id_of(partition, policy.identity, subject), now);
+            self.end_pause(id, now);
+        }
+        if policy.reserves_at_limiter() {
+            self.clear_id(self.open_reservations_id(id), now);
         }
     }
 

@@ -9,12 +9,12 @@ mod entries;
 mod gaps;
 mod in_flight;
 mod offences;
+mod open_reservations;
 mod pauses;
 mod refusal_cache;
 mod reservation;
 mod store;
 mod table;
-mod unconfirmed;
 mod values;
 
 pub(crate) use address_audit::AddressAudit;
@@ -76,8 +76,8 @@ pub(crate) struct LocalCharge {
     value: Option<CounterId>,
     /// Where its owner's offences are kept, if it can be blocked.
     offences: Option<CounterId>,
-    /// Whether it is a reservation in a copy, which the limiter may not have.
-    is_unconfirmed: bool,
+    /// Whether it is counted beside a copy, because the limiter may not have it.
+    is_open_reservation: bool,
 }
 
 /// What a reservation in a batch is for.
@@ -168,17 +168,16 @@ impl<S: CounterStore> LocalLimiter<S> {
     }
 
     pub fn used(&self, counter: &Counter, now: Timestamp) -> Units {
-        Meter::read(counter.rule, self.counters.load(counter, now).0.usage, now).used()
+        self.meter(counter, now).used()
     }
 
-    /// Makes a charge final as it is.
-    pub fn keep(&mut self, charge: LocalCharge, now: Timestamp) {
-        self.end_unconfirmed(&charge, now);
+    fn meter(&self, counter: &Counter, now: Timestamp) -> Meter {
+        Meter::read(counter.rule, self.counters.load(counter, now).0.usage, now)
     }
 
     /// Changes a charge into one of `actual` units.
     pub fn correct(&mut self, charge: LocalCharge, actual: Units, now: Timestamp) {
-        self.end_unconfirmed(&charge, now);
+        self.close_reservation(&charge, now);
         if let Some(value) = charge.value
             && !self.settle_value(&charge, value, actual, now)
         {
@@ -337,7 +336,7 @@ impl<S: CounterStore> Batch<'_, S> {
                     charge.units = 0;
                 }
                 if policy.reserves_at_limiter() && charge.units > 0 {
-                    limiter.add_unconfirmed(&mut charge, now);
+                    limiter.open_reservation(&mut charge, now);
                 }
                 let Reason { policy, cost, offences, value } = *reason;
                 keep(policy, cost, LocalCharge { value, offences, ..charge });
@@ -352,7 +351,14 @@ impl<S: CounterStore> Batch<'_, S> {
 impl LocalCharge {
     /// Units that a counter has, also if it is a copy that has them from the limiter's count.
     pub fn new(counter: Counter, units: Units, mark: Timestamp) -> LocalCharge {
-        LocalCharge { counter, units, mark, value: None, offences: None, is_unconfirmed: false }
+        LocalCharge {
+            counter,
+            units,
+            mark,
+            value: None,
+            offences: None,
+            is_open_reservation: false,
+        }
     }
 
     pub fn is_for_value(&self) -> bool {

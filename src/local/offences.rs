@@ -15,8 +15,14 @@ impl<S: CounterStore> LocalLimiter<S> {
         let room = |local: &Self| counter.rule.ceiling().saturating_sub(local.used(counter, now));
         let room_before = room(self);
         self.correct(charge, 0, now);
-        let refund = Refund { units: charge.units, room_before, room_after: room(self) };
-        if self.update_offences(id, penalty, now, |_, offences| offences.withdrawn_by(refund)) {
+        let refund = Refund {
+            units: charge.units,
+            room_before,
+            room_after: room(self),
+            window_end: counter.rule.window.around(charge.mark).end,
+        };
+        let withdraw = |_, offences| penalty.withdraw(offences, refund, now);
+        if self.update_offences(id, penalty, now, withdraw) {
             self.refusals.remove(&id);
             self.refusals.remove(&counter.id);
         }

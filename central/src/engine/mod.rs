@@ -387,15 +387,16 @@ impl Engine {
     }
 
     /// Lifts a block that has rested on the units which have just been refunded.
-    fn review_block(&mut self, target: &mut Target, now: Timestamp) {
+    fn review_block(&mut self, target: &mut Target, mark: Timestamp, now: Timestamp) {
         let rule = &target.counter.rule;
         let refund = Refund {
             units: target.hit.cost,
             room_before: target.before.room(rule),
             room_after: target.state.room(rule),
+            window_end: rule.window.around(mark).end,
         };
         if let Some((offender, record, _)) = &mut target.offender
-            && let Some(withdrawn) = record.withdrawn_by(refund)
+            && let Some(withdrawn) = offender.penalty.withdraw(*record, refund, now)
         {
             *record = withdrawn;
             offender.write(&mut self.store, withdrawn, now);
@@ -473,8 +474,8 @@ impl Engine {
                 target.state = counter.apply(&mut self.store, change, now);
                 self.record_use(target, change, now);
             }
-            if matches!(change, Change::Refund(..)) {
-                self.review_block(target, now);
+            if let Change::Refund(_, mark) = change {
+                self.review_block(target, mark, now);
             }
             target.receipt = Some(Receipt { at: target.mark(now), epoch });
         }

@@ -399,6 +399,32 @@ fn guesses_that_are_held_open_behind_a_slow_limiter_or_store_stay_within_the_lim
 }
 
 #[test]
+fn good_logins_that_cross_the_end_of_a_window_leave_no_block() {
+    for algorithm in ["fixed_window", "sliding_counter", "token_bucket"] {
+        let fields = format!(r#""limit": 2, "window": "10s", "algorithm": "{algorithm}", {LOGIN}"#);
+        for mut proxy in in_both_scopes("", &fields) {
+            proxy.advance(millis(9_500));
+            let logins = at_once(&mut proxy, 3, &root().takes(seconds(1)));
+            assert_eq!(logins.iter().filter(|answer| answer.forwarded).count(), 2);
+            proxy.advance(seconds(1));
+            assert_eq!(proxy.admitted(3, &root()), 3, "{algorithm}");
+        }
+    }
+}
+
+#[test]
+fn reservations_that_were_made_alone_are_refunded_in_the_next_window() {
+    let fields = format!(r#""limit": 10, "window": "1m", "scope": "central", {LOGIN}"#);
+    let mut proxy = Setup::new(policy(&fields)).start().unwrap();
+    proxy.set_store_delay(millis(400)..=millis(400));
+    proxy.advance(millis(59_300));
+    proxy.send(root());
+    let logins = at_once(&mut proxy, 10, &root().takes(seconds(2)));
+    assert!(logins.iter().all(|answer| answer.forwarded));
+    assert_eq!(proxy.admitted(3, &root()), 3);
+}
+
+#[test]
 fn a_refund_from_an_earlier_window_withdraws_no_block() {
     for mut proxy in in_both_scopes("", &format!("{TWO}, {LOGIN}")) {
         let held = proxy.begin(root().takes(seconds(25)));
