@@ -3,7 +3,7 @@
 
 use alloc::sync::Arc;
 
-use super::late::{Half, LateCharges};
+use super::late::{Half, LateCharges, LateHit};
 use super::outbox::{Entry, Outbox};
 use super::syncs::Syncs;
 use super::unreported::{Unreported, UnreportedUsage};
@@ -32,6 +32,13 @@ pub struct Charged {
     pub units: Units,
     /// Without it nothing can be refunded.
     pub receipt: Option<Receipt>,
+}
+
+impl Charged {
+    /// A request that no counter had to admit is reported like one that the limiter has admitted for nothing.
+    pub fn for_nothing(counter: CounterRef) -> Charged {
+        Charged { counter, units: 0, receipt: Some(Receipt::default()) }
+    }
 }
 
 /// What a request turned out to cost under one policy.
@@ -157,19 +164,35 @@ impl Backlog {
         }
     }
 
+    /// The same for a value under `count.distinct`. Only the request that added a value has a receipt.
+    pub fn settle_value(&mut self, charged: Charged, value: u64, spent: Spent, now: Timestamp) {
+        let purpose = match charged.receipt {
+            Some(receipt) if spent.units == 0 => Purpose::Refund(receipt),
+            None if spent.units > 0 => Purpose::Charge(Millis::ZERO),
+            Some(_) | None => return,
+        };
+        let mut item = charged.counter.item(purpose, 1);
+        item.hits.iter_mut().for_each(|hit| hit.value = value);
+        self.post_urgently(item, now);
+    }
+
     /// Takes what a request has spent whose call is late. Call this once for each of its hits whose
-    /// policy [is charged later](Policy::is_charged_later).
+    /// policy [corrects late calls](Policy::corrects_late_calls).
     pub fn settle_late_request(
         &mut self,
-        stream: StreamId,
-        counter: &CounterRef,
+        hit: LateHit,
+        counter: CounterRef,
         spent: Spent,
         now: Timestamp,
     ) {
-        if let Some((charged, spent)) =
-            self.late.add(stream, counter.policy, counter.parts, Half::Spent(*counter, spent))
-        {
-            self.settle(charged, spent, now);
+        self.add_late_half(hit, Half::Spent(counter, spent), now);
+    }
+
+    fn add_late_half(&mut self, hit: LateHit, half: Half, now: Timestamp) {
+        let Some((charged, spent)) = self.late.add(hit, half) else { return };
+        match hit.value() {
+            Some(value) => self.settle_value(charged, value, spent, now),
+            None => self.settle(charged, spent, now),
         }
     }
 
@@ -385,12 +408,9 @@ impl Backlog {
         };
         for (hit, counter) in item.hits.iter().zip(counters) {
             let policy = config.policies.get(hit.policy);
-            let Some(policy) = policy.filter(|policy| policy.is_charged_later()) else { continue };
-            let half = Half::Charged(late_charge(item, hit, policy, result, counter));
-            if let Some((charged, spent)) =
-                self.late.add(StreamId(item.request), hit.policy, hit.parts, half)
-            {
-                self.settle(charged, spent, now);
+            if let Some(policy) = policy.filter(|policy| policy.corrects_late_calls()) {
+                let half = Half::Charged(late_charge(&config, item, hit, policy, result, counter));
+                self.add_late_half(LateHit::of(StreamId(item.request), hit), half, now);
             }
         }
     }
@@ -423,6 +443,7 @@ fn synced_subject(config: &Config, counter: &CounterRef) -> Option<Subject> {
 
 /// What a late response says that one hit was charged. `None` if its policy does not count the request.
 fn late_charge(
+    config: &Config,
     item: &Item,
     hit: &Hit,
     policy: &Policy,
@@ -434,6 +455,14 @@ fn late_charge(
         Err(Failure::NotApplied) => (item.principal, 0, None),
         // It may have been charged, and nothing is ever charged twice.
         Err(Failure::Unconfirmed) => (item.principal, up_front, None),
+        // The limiter has no counter for an unlimited account, and the proxy may not know of that yet.
+        Ok(ItemResult { identity, .. }) if counter.is_none() => {
+            let is_billed = policy.is_billed()
+                && identity.account.is_some()
+                && policy.tiers.cover(config.plans.tier_of(identity.account));
+            let counter = CounterRef::of(item.principal.resolved(*identity), hit);
+            return is_billed.then(|| Charged::for_nothing(counter));
+        }
         Ok(result) => {
             let CounterResult { status, receipt, .. } = *counter?;
             // A request that is over a tag's or a shadow's limit spends nothing there, unless it is billed.

@@ -20,7 +20,7 @@ use crate::local::{
 use crate::prelude::*;
 use crate::telemetry::PolicyStat;
 use crate::terms::Terms;
-use crate::time::Timestamp;
+use crate::time::{Millis, Timestamp};
 use crate::wire::{CounterRef, CounterResult, Credential, Hit, Item, Note, Principal, Purpose};
 
 /// A policy's position in the file, and a subject under it.
@@ -250,7 +250,9 @@ impl Cache {
             let owner = Owner::of(policy, account, &subject, true);
             if let Some((offences, is_new)) = counter.offences {
                 around.stats.add_for_policy(hit.policy, PolicyStat::Blocks, is_new.into());
-                around.local.mirror_offences(policy, owner, offences, sent_at, now);
+                // A refund may have withdrawn the very block that was stored while it was under way.
+                let knows_more_from = if refund.is_some() { now + Millis(1) } else { sent_at };
+                around.local.mirror_offences(policy, owner, offences, knows_more_from, now);
             }
             let Some(copy) = self.copy_of(policy, owner, account, counter, around) else {
                 continue;

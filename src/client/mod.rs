@@ -33,6 +33,7 @@ pub(crate) use cache::Cache;
 pub use calls::{Call, CallId};
 use calls::{CallKind, Calls, OpenCall};
 pub(crate) use known_terms::KnownTerms;
+pub(crate) use late::LateHit;
 pub(crate) use leases::Grant;
 pub(crate) use lookups::LookupState;
 use lookups::Lookups;

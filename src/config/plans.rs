@@ -131,6 +131,20 @@ impl Plans {
         account: Option<Account>,
         terms: Option<&Terms>,
     ) -> Option<Rule> {
+        let rule = self.standing_rule_for(policy, account, terms);
+        match account.filter(|_| policy.needs_caller) {
+            Some(account) => overridden(rule, policy, account, &self.live_overrides),
+            None => rule,
+        }
+    }
+
+    /// The same without live overrides, which a proxy hears of some seconds after the limiter.
+    pub fn standing_rule_for(
+        &self,
+        policy: &Policy,
+        account: Option<Account>,
+        terms: Option<&Terms>,
+    ) -> Option<Rule> {
         let Some(account) = account.filter(|_| policy.needs_caller) else {
             // Overage is billed, and a caller without an account cannot be.
             return policy.rule().map(|rule| Rule { overage: 0, ..rule });
@@ -141,14 +155,19 @@ impl Plans {
         {
             rule = own.applied_to(rule, policy);
         }
-        for overrides in [&self.overrides, &self.live_overrides] {
-            let mut own = overrides.get(&account.id).into_iter().flatten();
-            if let Some((_, limit)) = own.find(|(name, _)| *name == policy.name) {
-                rule = limit.applied_to(rule, policy);
-            }
-        }
-        rule
+        overridden(rule, policy, account, &self.overrides)
     }
+}
+
+fn overridden(
+    rule: Option<Rule>,
+    policy: &Policy,
+    account: Account,
+    overrides: &Overrides,
+) -> Option<Rule> {
+    let own =
+        overrides.get(&account.id).into_iter().flatten().find(|(name, _)| *name == policy.name);
+    own.map_or(rule, |(_, limit)| limit.applied_to(rule, policy))
 }
 
 /// The requests of this cost that a rule admits in an hour, in a month and at once. The hour comes

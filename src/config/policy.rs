@@ -449,10 +449,16 @@ impl Policy {
         self.on_failure() == Some(OnFailure::Local)
     }
 
-    /// Whether the limiter should learn afterwards what a request cost that it did not decide. Permits
-    /// and places in a queue are of no account once their time has passed, and values cannot be added up.
+    /// Whether what a late call has charged is compared with what its request has cost. Permits and
+    /// places in a queue are of no account once their time has passed.
+    pub fn corrects_late_calls(&self) -> bool {
+        self.is_central() && !self.holds_permits() && !self.queues()
+    }
+
+    /// Whether the limiter should also learn what a request cost that it never saw. Values cannot be
+    /// added up, so those of a whole outage would take unbounded memory.
     pub fn is_charged_later(&self) -> bool {
-        self.is_central() && !self.holds_permits() && !self.queues() && self.distinct.is_none()
+        self.corrects_late_calls() && self.distinct.is_none()
     }
 
     /// Whether a worker may spend units that the limiter debited ahead.

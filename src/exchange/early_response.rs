@@ -52,9 +52,9 @@ impl Exchange {
             let reply = Reply::to(&refusal, &config, context.now);
             return (reply.map_or(Step::Continue, Step::Respond), self.end(id, context));
         }
-        self.holds.settle_on_release(id, context);
+        self.holds.settle_on_release(context);
         let findings = Findings::in_headers(response, &self.holds, &config);
-        self.holds.settle_on_response(id, &findings, &mut [], context);
+        self.holds.settle_on_response(&findings, &mut [], context);
         (Step::Continue, Some(self))
     }
 }

@@ -9,15 +9,15 @@ use super::final_cost::Findings;
 use super::pause_watch::{PauseWatch, asked_pause};
 use crate::admission::{OriginResult, Permit, Ticket};
 use crate::algorithm::{Units, fraction_of};
-use crate::client::{CentralPermit, Charged, Grant, Spent};
+use crate::client::{CentralPermit, Charged, Grant, LateHit, Spent};
 use crate::config::{Config, Policy, Settlement};
 use crate::decision::LimitStatus;
 use crate::local::{CounterStore, LocalCharge};
 use crate::prelude::*;
 use crate::request::{Response, StreamId};
 use crate::telemetry::{PolicyStat, Stat};
-use crate::time::{Millis, Timestamp};
-use crate::wire::{CounterRef, Purpose, Receipt};
+use crate::time::Timestamp;
+use crate::wire::CounterRef;
 
 pub(crate) enum Hold {
     Charge(Charge),
@@ -50,7 +50,7 @@ pub(crate) enum Place {
     /// Nowhere, because no counter had to admit the request. The limiter is told for the bill.
     Uncounted(CounterRef),
     /// The proxy decided alone, and a call that is still running will tell what the limiter charged.
-    Late(CounterRef),
+    Late(LateHit, CounterRef),
     /// At the limiter, for this value of `count.distinct`. It has a receipt only if this request added the value.
     Value(Charged, u64),
 }
@@ -185,10 +185,10 @@ impl Holds {
 
     /// Gives back what a request that gets no permit has been charged. Limits that were decided on
     /// arrival go on counting it, so that a flood still runs into them.
-    pub fn withdraw(&mut self, stream: StreamId, context: &mut Context<impl CounterStore>) {
+    pub fn withdraw(&mut self, context: &mut Context<impl CounterStore>) {
         self.keep_arrival_charges(&context.config);
         self.refund_local(context);
-        self.refund_central(stream, context);
+        self.refund_central(context);
     }
 
     /// Gives back all that the request has taken from the proxy's own counters.
@@ -213,8 +213,8 @@ impl Holds {
     }
 
     /// Gives back all that the request has been charged under central policies.
-    pub fn refund_central(&mut self, stream: StreamId, context: &mut Context<impl CounterStore>) {
-        self.settle_charges(stream, context, |_, policy| policy.is_central().then_some(0));
+    pub fn refund_central(&mut self, context: &mut Context<impl CounterStore>) {
+        self.settle_charges(context, |_, policy| policy.is_central().then_some(0));
     }
 
     /// Makes final the charges of the policies that were decided on arrival, if nothing else is open about them.
@@ -229,16 +229,12 @@ impl Holds {
     }
 
     /// Settles the holds that are final once the request goes on to the origin.
-    pub fn settle_on_release(
-        &mut self,
-        stream: StreamId,
-        context: &mut Context<impl CounterStore>,
-    ) {
+    pub fn settle_on_release(&mut self, context: &mut Context<impl CounterStore>) {
         if self.0.is_empty() {
             return;
         }
         self.0.retain(|hold| !matches!(hold, Hold::Lease(_)));
-        self.settle_charges(stream, context, |charge, policy| {
+        self.settle_charges(context, |charge, policy| {
             (policy.settlement != Settlement::OnResponse).then_some(charge.cost)
         });
     }
@@ -246,7 +242,6 @@ impl Holds {
     /// Settles each charge for which `actual` gives a cost.
     fn settle_charges(
         &mut self,
-        stream: StreamId,
         context: &mut Context<impl CounterStore>,
         actual: impl Fn(&Charge, &Policy) -> Option<Units>,
     ) {
@@ -258,7 +253,7 @@ impl Holds {
         };
         for hold in self.0.extract_if(.., |hold| cost_of(hold).is_some()) {
             if let (Some(cost), Hold::Charge(charge)) = (cost_of(&hold), hold) {
-                charge.settle(stream, cost, context);
+                charge.settle(cost, context);
             }
         }
     }
@@ -274,7 +269,6 @@ impl Holds {
     /// is left afterwards.
     pub(super) fn settle_on_response(
         &mut self,
-        stream: StreamId,
         findings: &Findings,
         statuses: &mut [LimitStatus],
         context: &mut Context<impl CounterStore>,
@@ -302,7 +296,7 @@ impl Holds {
                     *status = status.corrected(policy.up_front(charge.cost), actual);
                 }
             }
-            charge.settle(stream, actual, context);
+            charge.settle(actual, context);
         }
     }
 
@@ -314,7 +308,7 @@ impl Holds {
                 Hold::Charge(charge) => {
                     let Some(policy) = context.config.policies.get(charge.policy) else { continue };
                     let actual = charge.cost_at(ending, policy);
-                    charge.settle(stream, actual, context);
+                    charge.settle(actual, context);
                 }
                 Hold::Lease(grant) if ending != Ending::Over => {
                     let (cache, backlog) = context.client.cache_and_backlog();
@@ -339,7 +333,7 @@ impl Holds {
         (used, paid): (Units, Units),
         context: &mut Context<impl CounterStore>,
     ) {
-        self.settle_charges(round, context, |charge, _| Some(fraction_of(charge.cost, used, paid)));
+        self.settle_charges(context, |charge, _| Some(fraction_of(charge.cost, used, paid)));
         for hold in &mut self.0 {
             if let Hold::Lease(grant) = hold {
                 *grant = grant.part(paid - used, paid);
@@ -381,7 +375,7 @@ impl Charge {
             // A value that was known already has been charged nothing that its status would have to show.
             Place::Local(charge) => charge.units > 0 || !charge.is_for_value(),
             Place::Central(charged) | Place::Value(charged, _) => charged.receipt.is_some(),
-            Place::Uncounted(_) | Place::Late(_) => false,
+            Place::Uncounted(_) | Place::Late(..) => false,
         }
     }
 
@@ -405,7 +399,7 @@ impl Charge {
         }
     }
 
-    fn settle(self, stream: StreamId, actual: Units, context: &mut Context<impl CounterStore>) {
+    fn settle(self, actual: Units, context: &mut Context<impl CounterStore>) {
         let now = context.now;
         let policy = context.config.policies.get(self.policy);
         let date = policy.map_or(now, |policy| policy.date_of_usage(now));
@@ -427,22 +421,13 @@ impl Charge {
                 context.client.backlog().settle(charged, spent, now);
             }
             Place::Uncounted(counter) => {
-                // It is reported like a request that the limiter has admitted for nothing.
-                let charged = Charged { counter, units: 0, receipt: Some(Receipt::default()) };
-                context.client.backlog().settle(charged, spent, now);
+                context.client.backlog().settle(Charged::for_nothing(counter), spent, now)
             }
-            Place::Value(Charged { counter, receipt, .. }, value) => {
-                let purpose = match receipt {
-                    Some(receipt) if actual == 0 => Purpose::Refund(receipt),
-                    None if actual > 0 => Purpose::Charge(Millis::ZERO),
-                    Some(_) | None => return,
-                };
-                let mut item = counter.item(purpose, 1);
-                item.hits.iter_mut().for_each(|hit| hit.value = value);
-                context.client.backlog().post_urgently(item, now);
+            Place::Value(charged, value) => {
+                context.client.backlog().settle_value(charged, value, spent, now)
             }
-            Place::Late(counter) => {
-                context.client.backlog().settle_late_request(stream, &counter, spent, now)
+            Place::Late(hit, counter) => {
+                context.client.backlog().settle_late_request(hit, counter, spent, now)
             }
         }
     }

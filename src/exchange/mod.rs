@@ -238,7 +238,7 @@ impl Exchange {
                 // Not every host shows a filter the response that the filter itself has made.
                 let status =
                     ResponseStatus { http: page.status.try_into().ok(), ..Default::default() };
-                holds.settle_on_response(id, &Findings::at_end(status), &mut [], context);
+                holds.settle_on_response(&Findings::at_end(status), &mut [], context);
                 (Step::Respond(*page), Vec::new(), None)
             }
             Phase::ReadingBody(mut inquiry) => {
@@ -249,7 +249,7 @@ impl Exchange {
             }
             phase => return (Step::Wait, Some(Exchange { phase, holds })),
         };
-        holds.settle_on_release(id, context);
+        holds.settle_on_release(context);
         holds.send_permits(id, context);
         let config = &*context.config;
         let needs_response = !holds.is_empty()
@@ -278,7 +278,7 @@ impl Exchange {
             // It has been served, so it is charged as if it had been released.
             Phase::Queued(decision, turn) if !is_timeout_or_failure(response) => {
                 context.queue.remove(id, turn);
-                holds.settle_on_release(id, context);
+                holds.settle_on_release(context);
                 (decision.statuses, context.now, None)
             }
             Phase::ConfirmingTurn(decision)
@@ -287,7 +287,7 @@ impl Exchange {
                 if !is_timeout_or_failure(response) =>
             {
                 context.fair_queues.remove(id);
-                holds.settle_on_release(id, context);
+                holds.settle_on_release(context);
                 (decision.statuses, context.now, None)
             }
             // Another filter has responded to a request that waits, as after a timeout.
@@ -297,7 +297,7 @@ impl Exchange {
         let findings = Findings::in_headers(response, &holds, &config);
         holds.take_status(response, context);
         if holds.has_charges() {
-            holds.settle_on_response(id, &findings, &mut statuses, context);
+            holds.settle_on_response(&findings, &mut statuses, context);
         }
         response::advertise(&statuses, &config, decided_at, &mut |name, value| {
             response.set_header(name, value)
@@ -369,7 +369,7 @@ impl Exchange {
             Phase::Queued(_, turn) => context.queue.remove(id, turn),
             Phase::AwaitingPermit(_) => {
                 context.fair_queues.remove(id);
-                self.holds.withdraw(id, context);
+                self.holds.withdraw(context);
                 self.holds.close(id, Ending::Refused, context);
                 return None;
             }
@@ -413,13 +413,13 @@ impl Exchange {
             context.count(Stat::EstimatedUsage);
         }
         let findings = findings.with_llm_call(call.as_ref(), &config);
-        self.holds.settle_on_response(id, &findings, &mut [], context);
+        self.holds.settle_on_response(&findings, &mut [], context);
     }
 
     /// Settles a request whose body never goes on to the origin.
     fn drop_unread(id: StreamId, mut holds: Holds, context: &mut Context<impl CounterStore>) {
         context.bodies.remove(id);
-        holds.refund_central(id, context);
+        holds.refund_central(context);
         holds.close(id, Ending::Refused, context);
     }
 

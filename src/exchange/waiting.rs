@@ -74,7 +74,7 @@ impl Exchange {
         let Exchange { phase: Phase::AwaitingPermit(mut decision), mut holds } = self else {
             return self;
         };
-        apply(result, stream, &mut decision, &mut holds, context);
+        apply(result, &mut decision, &mut holds, context);
         Exchange::seek_permits(stream, decision, holds, context)
     }
 
@@ -107,7 +107,7 @@ impl Exchange {
         }
         context.count(Stat::QueueFull);
         decision.outcome = Outcome::Limited;
-        holds.refund_central(stream, context);
+        holds.refund_central(context);
         for status in &mut decision.statuses {
             if status.action == Action::Refuse && status.delay > Millis::ZERO {
                 *status = status.turned_away(status.delay);
@@ -126,12 +126,12 @@ impl Exchange {
             && let Some(ticket) = holds.take_ticket()
         {
             match context.fair_queues.request(stream, ticket, &mut context.local, context.now) {
-                Some(result) => apply(result, stream, &mut decision, &mut holds, context),
+                Some(result) => apply(result, &mut decision, &mut holds, context),
                 None => return Exchange { phase: Phase::AwaitingPermit(decision), holds },
             }
         }
         if decision.is_admitted() {
-            refuse_if_paused(stream, &mut decision, &mut holds, context);
+            refuse_if_paused(&mut decision, &mut holds, context);
         }
         if !decision.is_admitted() {
             core::mem::take(&mut holds).close(stream, Ending::Refused, context);
@@ -143,7 +143,6 @@ impl Exchange {
 
 /// A pause may have begun under one policy while the request waited for its body or for another policy.
 fn refuse_if_paused(
-    stream: StreamId,
     decision: &mut Decision,
     holds: &mut Holds,
     context: &mut Context<impl CounterStore>,
@@ -156,13 +155,12 @@ fn refuse_if_paused(
         }
     }
     if !decision.is_admitted() {
-        holds.withdraw(stream, context);
+        holds.withdraw(context);
     }
 }
 
 fn apply(
     result: PermitResult,
-    stream: StreamId,
     decision: &mut Decision,
     holds: &mut Holds,
     context: &mut Context<impl CounterStore>,
@@ -170,6 +168,6 @@ fn apply(
     decision.add(result.status);
     match result.permit {
         Some(permit) => holds.add(Hold::Permit(Box::new(permit))),
-        None => holds.withdraw(stream, context),
+        None => holds.withdraw(context),
     }
 }

@@ -28,13 +28,14 @@ impl<S: CounterStore> LocalLimiter<S> {
         }
     }
 
-    /// Copies what the limiter said of an owner's offences, in its response to a call that left at `sent_at`.
+    /// Copies what the limiter said of an owner's offences. A block that was stored at or after
+    /// `knows_more_from` stays, because it may come from a later response.
     pub fn mirror_offences(
         &mut self,
         policy: &Policy,
         owner: Owner,
         told: Offences,
-        sent_at: Timestamp,
+        knows_more_from: Timestamp,
         now: Timestamp,
     ) {
         let Some((id, penalty)) = self.offences_of(policy, owner).zip(policy.penalty.as_ref())
@@ -45,8 +46,7 @@ impl<S: CounterStore> LocalLimiter<S> {
             let is_news = if told.blocked_for.is_some() {
                 told.count != own.count || own.blocked_for.is_none()
             } else {
-                // A block that was stored after this call left may come from a later response.
-                own.blocked_for.is_some() && stored_at < sent_at
+                own.blocked_for.is_some() && stored_at < knows_more_from
             };
             is_news.then_some(told)
         });

@@ -21,19 +21,28 @@ const LISTING_STEP: Millis = Millis::MINUTE;
 pub(crate) struct LedgerRef<'a> {
     pub key: Key,
     pub policy: &'a Policy,
-    pub is_unlimited: bool,
+    pub standing: Standing,
+}
+
+/// Whether an account has a limit under a policy.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Standing {
+    Limited,
+    /// It has one only by a live override, which the proxy may not have heard of.
+    LimitedByOverride,
+    Unlimited,
 }
 
 impl<'a> LedgerRef<'a> {
     /// `None` if the policy has neither periods to bill nor counters to list.
-    pub fn of(policy: &'a Policy, account: AccountId, is_unlimited: bool) -> Option<LedgerRef<'a>> {
+    pub fn of(policy: &'a Policy, account: AccountId, standing: Standing) -> Option<LedgerRef<'a>> {
         let has_ledger =
             policy.is_billed() || (policy.counts_accounts() && !policy.has_one_counter());
-        has_ledger.then(|| LedgerRef {
-            key: Ledger::key_under(policy, account),
-            policy,
-            is_unlimited,
-        })
+        has_ledger.then(|| LedgerRef { key: Ledger::key_under(policy, account), policy, standing })
+    }
+
+    pub fn is_unlimited(&self) -> bool {
+        self.standing == Standing::Unlimited
     }
 
     pub fn is_billed(&self) -> bool {
@@ -70,9 +79,12 @@ impl Engine {
                 Entry::Nothing
             };
             if let (Entry::Spent(spending, _), Some(_)) = (&mut entry, item.purpose.age_of_usage())
-                && ledger.is_unlimited
             {
-                *spending = Spending::without_limit(spending.units);
+                match ledger.standing {
+                    Standing::Limited => {}
+                    Standing::LimitedByOverride => spending.past_limit = 0,
+                    Standing::Unlimited => *spending = Spending::without_limit(spending.units),
+                }
             }
             let earlier = self.unrecorded_usage(ledger, target, entry, now);
             if matches!(entry, Entry::Nothing) && earlier.is_none() && !target.has_new_end {
@@ -117,7 +129,7 @@ impl Engine {
                 }
                 _ => current.clone(),
             };
-            let limit = (!ledger.is_unlimited).then_some(rule.limit);
+            let limit = (!ledger.is_unlimited()).then_some(rule.limit);
             let is_money = ledger.policy.counts_money();
             let time_zone = time_zones::of(ledger.policy.time_zone.as_deref());
             let is_billing_month = rule.window.cadence() == Some(Cadence::BillingMonth);
@@ -161,7 +173,9 @@ impl Engine {
                 .is_none_or(|own| target.hit.parts.is_some_and(|id| !own.counters().contains(id))),
         };
         // 0.1.0 kept no counter for an unlimited account.
-        if !may_be_unrecorded || ledger.is_unlimited || before.remaining == counter.rule.capacity()
+        if !may_be_unrecorded
+            || ledger.is_unlimited()
+            || before.remaining == counter.rule.capacity()
         {
             return None;
         }

@@ -10,7 +10,7 @@ use levee::terms::Terms;
 use levee::wire::{CounterResult, Failure, Hit, Item, ItemResult, Purpose};
 use levee::{Config, Decision, LimitStatus, Millis, Policy, Rule, Units};
 
-use super::bookkeeping::LedgerRef;
+use super::bookkeeping::{LedgerRef, Standing};
 use super::budget::Pool;
 use super::calendar::Calendar;
 use super::counter::Counter;
@@ -151,7 +151,6 @@ impl Rules {
             None if is_refund => (deciding.shape()?, deciding.identity),
             _ => return None,
         };
-        let is_unlimited = limited.is_none();
         let subject = policy.subject(hit.parts, account, item.principal.address);
         // Shadow is the off switch, so it holds whichever side has it.
         let action = match deciding.action_for(&subject) {
@@ -169,6 +168,13 @@ impl Rules {
         // The proxy may not have heard of a live override yet.
         let has_live_override =
             account.is_some_and(|account| file.plans.live_overrides.contains_key(&account.id));
+        let is_unlimited_but_for_that =
+            has_live_override && file.plans.standing_rule_for(policy, account, terms).is_none();
+        let standing = match limited {
+            None => Standing::Unlimited,
+            Some(_) if is_unlimited_but_for_that => Standing::LimitedByOverride,
+            Some(_) => Standing::Limited,
+        };
         let pool = self.pool_of(policy, account);
         // A limit that an override or the account's terms have set is meant as it is.
         let reputation = deciding.reputation.filter(|_| limited == deciding.rule());
@@ -210,7 +216,7 @@ impl Rules {
                 && account.is_some()
                 && policy.counts_accounts()
                 && rule.window.length() >= Millis::DAY,
-            ledger: account.and_then(|account| LedgerRef::of(deciding, account.id, is_unlimited)),
+            ledger: account.and_then(|account| LedgerRef::of(deciding, account.id, standing)),
         })
     }
 
@@ -230,7 +236,7 @@ impl Rules {
         };
         let is_unlimited = |hit: &&Hit| {
             let ledger = self.place(hit, &report, result.identity).and_then(|placed| placed.ledger);
-            hit.cost > 0 && ledger.is_some_and(|ledger| ledger.is_unlimited)
+            hit.cost > 0 && ledger.is_some_and(|ledger| ledger.is_unlimited())
         };
         let hits: Vec<Hit> = item.hits.iter().filter(is_unlimited).copied().collect();
         (!hits.is_empty()).then_some(Item { hits, ..report })

@@ -187,3 +187,33 @@ fn fields_that_cannot_work_are_errors() {
         assert!(said.contains(message), "{said}");
     }
 }
+
+#[test]
+fn a_late_call_s_value_counts_only_if_its_response_does() {
+    let fields = r#""limit": 3, "window": "1h", "scope": "central", "penalty": "1h",
+        "count": {"distinct": "query:user", "status": 401}"#;
+    for (one_way, store, takes) in [(80, 0, 0), (0, 160, 0), (80, 0, 500)] {
+        let mut proxy = Setup::new(policy(fields)).workers(2).start().unwrap();
+        proxy.set_delay(millis(one_way)..=millis(one_way));
+        proxy.set_store_delay(millis(store)..=millis(store));
+        for (name, status) in ["a", "b", "c", "d", "e"].into_iter().zip([200, 401, 200, 200, 200]) {
+            assert!(proxy.send(user(name).origin_status(status).takes(millis(takes))).forwarded);
+            proxy.advance(seconds(1));
+        }
+        proxy.set_delay(millis(0)..=millis(0));
+        proxy.set_store_delay(millis(0)..=millis(0));
+        let guesses = ["x", "y", "z"].map(|name| user(name).origin_status(401));
+        assert_eq!(outcomes(&mut proxy, guesses), "..x", "{one_way} {store} {takes}");
+    }
+}
+
+#[test]
+fn a_late_call_s_value_is_given_back_if_the_proxy_has_refused_its_request() {
+    let fields = format!(r#"{NAMES}, "scope": "central", "on_failure": "closed""#);
+    let mut proxy = Setup::new(policy(&fields)).start().unwrap();
+    proxy.set_delay(millis(80)..=millis(80));
+    assert_eq!(users(&mut proxy, "abc"), "xxx");
+    proxy.set_delay(millis(0)..=millis(0));
+    proxy.advance(seconds(2));
+    assert_eq!(users(&mut proxy, "defg"), "...x");
+}

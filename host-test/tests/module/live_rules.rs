@@ -5,7 +5,7 @@ use levee::account::AccountId;
 use levee::wire::live::{Effect, NewLimit, Rate, Target};
 use levee_host_test::{Harness, Request, Setup};
 
-use crate::{KEYS, file, from, seconds, two_plans, with_key};
+use crate::{KEYS, file, from, millis, seconds, two_plans, with_key};
 
 const HOURLY: &str = r#""name": "hourly", "limit": 100, "window": "1h""#;
 const CENTRAL: &str = r#""central": {},"#;
@@ -193,4 +193,33 @@ fn a_request_is_billed_once_if_only_the_limiter_knows_of_an_unlimited_account_s_
     assert_eq!(fleet.admitted(20, &with_key("pro")), 20);
     fleet.advance(seconds(20));
     assert_eq!(fleet.billed("acme", "p")[0].used(), 20);
+}
+
+#[test]
+fn what_an_unlimited_account_is_served_until_an_override_arrives_is_no_overage() {
+    let fields = r#""name": "p", "tier": "pro", "limit": "unlimited", "window": "month""#;
+    let mut fleet = fleet(file("", fields));
+    fleet.advance(seconds(5));
+    assert_eq!(fleet.admitted(20, &with_key("pro")), 20);
+    let (account, policy) = (AccountId::of(b"acme"), "p".into());
+    fleet.add_rule(Effect::Override { account, policy, limit: NewLimit::Units(0) }, seconds(60));
+    assert_eq!(fleet.admitted(20, &with_key("pro")), 20);
+    fleet.advance(seconds(20));
+    assert_eq!(fleet.admitted(20, &with_key("pro")), 0);
+    let period = &fleet.billed("acme", "p")[0];
+    assert_eq!((period.used(), period.overage()), (40, 0));
+}
+
+#[test]
+fn a_late_call_is_billed_if_only_the_limiter_knows_that_the_account_is_unlimited() {
+    let fields = r#""name": "p", "tier": "pro", "limit": 100, "window": "month""#;
+    let mut fleet = fleet(file("", fields));
+    assert_eq!(fleet.admitted(4, &with_key("pro")), 4);
+    fleet.advance(seconds(5));
+    fleet.set_delay(millis(100)..=millis(100));
+    let (account, policy) = (AccountId::of(b"acme"), "p".into());
+    fleet.add_rule(Effect::Override { account, policy, limit: NewLimit::Unlimited }, seconds(60));
+    assert_eq!(fleet.admitted(20, &with_key("pro")), 20);
+    fleet.advance(seconds(20));
+    assert_eq!(fleet.billed("acme", "p")[0].used(), 24);
 }

@@ -425,6 +425,20 @@ fn reservations_that_were_made_alone_are_refunded_in_the_next_window() {
 }
 
 #[test]
+fn a_burst_of_good_logins_behind_a_slow_limiter_leaves_no_block_on_the_proxy() {
+    let fields = format!(r#"{GUARD}, "scope": "central", {LOGIN}"#);
+    for (workers, one_way, store) in [(1, 100, 0), (2, 100, 0), (1, 0, 120), (2, 0, 120)] {
+        let mut proxy = Setup::new(policy(&fields)).workers(workers).start().unwrap();
+        proxy.set_delay(millis(one_way)..=millis(one_way));
+        proxy.set_store_delay(millis(store)..=millis(store));
+        let logins = at_once(&mut proxy, 12, &root().takes(millis(5)));
+        assert!(logins.iter().any(|answer| answer.number("retry-after") > Some(3_600)));
+        proxy.advance(seconds(4));
+        assert!(proxy.send(root()).forwarded, "{workers} {one_way} {store}");
+    }
+}
+
+#[test]
 fn a_refund_from_an_earlier_window_withdraws_no_block() {
     for mut proxy in in_both_scopes("", &format!("{TWO}, {LOGIN}")) {
         let held = proxy.begin(root().takes(seconds(25)));

@@ -8,7 +8,7 @@ use super::lookup::recall_terms;
 use super::{Certainty, Inquiry, Progress};
 use crate::account::Identity;
 use crate::algorithm::Units;
-use crate::client::{Cause, CentralPermit, Charged, Spent};
+use crate::client::{Cause, CentralPermit, Charged, LateHit, Spent};
 use crate::config::{Action, OnFailure, Policy};
 use crate::decision::{LimitStatus, Outcome};
 use crate::exchange::Context;
@@ -183,11 +183,11 @@ impl Inquiry {
         context: &mut Context<impl CounterStore>,
     ) {
         let (config, now) = (Arc::clone(&context.config), context.now);
-        let Some(policy) =
-            config.policies.get(hit.policy).filter(|policy| policy.is_charged_later())
-        else {
-            return;
+        let is_reported = |policy: &&Policy| match cause {
+            Cause::Late => policy.corrects_late_calls(),
+            Cause::NotApplied | Cause::Unconfirmed => policy.is_charged_later(),
         };
+        let Some(policy) = config.policies.get(hit.policy).filter(is_reported) else { return };
         self.note_own_rule(hit, policy, context);
         let action = policy.action_for(&self.subject(policy, hit));
         let own = self.decision.statuses.iter().filter(|status| status.policy == hit.policy);
@@ -207,17 +207,16 @@ impl Inquiry {
         let units = if cause == Cause::NotApplied { 0 } else { policy.up_front(hit.cost) };
         let charged = Charged { counter, units, receipt: None };
         let at = spent_at(policy, status, hit.cost, now);
+        let late = (cause == Cause::Late).then(|| LateHit::of(self.stream, hit));
         if is_spent {
             // Usage cannot be taken back once it is reported, so that waits until the cost is final.
-            let place =
-                if cause == Cause::Late { Place::Late(counter) } else { Place::Central(charged) };
+            let place = late.map_or(Place::Central(charged), |hit| Place::Late(hit, counter));
             return holds.add(Hold::dated_charge(hit.policy, hit.cost, place, at));
         }
         let spent = Spent { units: 0, at };
-        if cause == Cause::Late {
-            context.client.backlog().settle_late_request(self.stream, &counter, spent, now);
-        } else {
-            context.client.backlog().settle(charged, spent, now);
+        match late {
+            Some(hit) => context.client.backlog().settle_late_request(hit, counter, spent, now),
+            None => context.client.backlog().settle(charged, spent, now),
         }
     }
 }
