@@ -212,14 +212,18 @@ fn what_an_unlimited_account_is_served_until_an_override_arrives_is_no_overage()
 
 #[test]
 fn a_late_call_is_billed_if_only_the_limiter_knows_that_the_account_is_unlimited() {
-    let fields = r#""name": "p", "tier": "pro", "limit": 100, "window": "month""#;
+    let fields = r#""name": "p", "tier": "pro", "limit": 900, "window": "month", "strict": true"#;
     let mut fleet = fleet(file("", fields));
     assert_eq!(fleet.admitted(4, &with_key("pro")), 4);
     fleet.advance(seconds(5));
     fleet.set_delay(millis(100)..=millis(100));
     let (account, policy) = (AccountId::of(b"acme"), "p".into());
     fleet.add_rule(Effect::Override { account, policy, limit: NewLimit::Unlimited }, seconds(60));
-    assert_eq!(fleet.admitted(20, &with_key("pro")), 20);
+    // Some of these wait for the limiter just as their worker hears of the rule.
+    for _ in 0..800 {
+        fleet.begin(with_key("pro"));
+        fleet.advance(millis(10));
+    }
     fleet.advance(seconds(20));
-    assert_eq!(fleet.billed("acme", "p")[0].used(), 24);
+    assert_eq!(fleet.billed("acme", "p")[0].used(), 804);
 }

@@ -39,8 +39,7 @@ impl Inquiry {
         // Usage under a key that may be anyone's is reported for every tier, so that the limiter can
         // charge the right account later.
         let is_for_every_tier = cause == Cause::Late || self.certainty != Certainty::Known;
-        let owed = if is_for_every_tier { asked } else { core::mem::take(&mut self.hits) };
-        for hit in &owed {
+        for hit in if is_for_every_tier { &asked } else { &self.hits } {
             self.report_later(hit, cause, holds, context);
         }
         // The backlog hears of this request's own usage only when that is released.
@@ -193,15 +192,16 @@ impl Inquiry {
         let own = self.decision.statuses.iter().filter(|status| status.policy == hit.policy);
         // With `enforce_percent`, a policy can have both an enforced and a shadow counter for one request.
         let status = own.min_by_key(|status| status.action != action);
-        // What an unlimited account spends has a report of its own.
+        // A hit that was dropped as unlimited has a report of its own. One that has become so since has not.
         let account = self.decision.account;
-        let is_unlimited = account.is_some()
+        let has_own_report = account.is_some()
+            && self.hits.iter().all(|kept| kept.policy != hit.policy)
             && config.plans.rule_for(policy, account, context.client.terms().of(account)).is_none();
         // A request that is over a shadow's or a tag's limit is served, so it belongs on the bill.
         let is_billed_anyway =
             || policy.is_billed() && self.principal.credential != Credential::None;
         let is_spent = self.decision.is_admitted()
-            && !is_unlimited
+            && !has_own_report
             && (status.is_none_or(|status| status.wait.is_none()) || is_billed_anyway());
         let counter = CounterRef::of(self.principal, hit);
         let units = if cause == Cause::NotApplied { 0 } else { policy.up_front(hit.cost) };
