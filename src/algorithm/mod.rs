@@ -123,6 +123,11 @@ pub struct Rule {
 }
 
 impl Rule {
+    /// Until when a charge with this [mark](Meter::mark) is sure to count.
+    pub fn counts_until(&self, mark: Timestamp) -> Timestamp {
+        if self.algorithm.is_bucket() { mark } else { self.window.around(mark).end }
+    }
+
     /// Returns the most units that a client can spend at one instant, without overage.
     pub fn capacity(&self) -> Units {
         let at_once = if self.queues() { 1 } else { self.limit };

@@ -28,8 +28,8 @@ pub struct Refund {
     pub units: Units,
     pub room_before: Units,
     pub room_after: Units,
-    /// The end of the window in which the units were reserved.
-    pub window_end: Timestamp,
+    /// See [`Rule::counts_until`](super::Rule::counts_until).
+    pub counted_until: Timestamp,
 }
 
 impl Penalty {
@@ -73,7 +73,8 @@ impl Penalty {
     pub fn withdraw(&self, offences: Offences, refund: Refund, now: Timestamp) -> Option<Offences> {
         let count = offences.count.saturating_sub(1);
         let began = now + offences.blocked_for? - self.block_after(count)?;
-        let has_rested_on_it = refund.room_after > refund.room_before || began < refund.window_end;
+        let has_rested_on_it =
+            refund.room_after > refund.room_before || began < refund.counted_until;
         (has_rested_on_it && refund.room_after >= refund.units)
             .then_some(Offences { count, blocked_for: None })
     }

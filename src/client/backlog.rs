@@ -146,13 +146,10 @@ impl Backlog {
             return;
         }
         let Some(policy) = self.config.policies.get(counter.policy) else { return };
-        // RLS has no way to say when units were spent, and `open` promises to charge nothing.
-        let is_owed =
-            !self.config.central.speaks_rls && (receipt.is_some() || policy.falls_back_locally());
         // A copy that only refuses has to be synced too, or it would never learn that there is room again.
         let needs_sync = policy.syncs() && receipt.is_none();
         if (spent.units > charged.units || needs_sync)
-            && is_owed
+            && self.is_owed(&charged)
             && let Some(rule) = rule_of(&self.config, &self.own_rules, &counter)
         {
             // A cost that the response has just revealed should count before the client's next request.
@@ -164,7 +161,14 @@ impl Backlog {
         }
     }
 
-    /// The same for a value under `count.distinct`. Only the request that added a value has a receipt.
+    /// RLS has no way to say when units were spent, and `open` promises to charge nothing.
+    fn is_owed(&self, charged: &Charged) -> bool {
+        let policy = self.config.policies.get(charged.counter.policy);
+        !self.config.central.speaks_rls
+            && (charged.receipt.is_some() || policy.is_some_and(Policy::falls_back_locally))
+    }
+
+    /// As [`settle`](Backlog::settle), for a value under `count.distinct`. Only the request that added a value has a receipt.
     pub fn settle_value(&mut self, charged: Charged, value: u64, spent: Spent, now: Timestamp) {
         let purpose = match charged.receipt {
             Some(receipt) if spent.units == 0 => Purpose::Refund(receipt),
@@ -191,7 +195,8 @@ impl Backlog {
     fn add_late_half(&mut self, hit: LateHit, half: Half, now: Timestamp) {
         let Some((charged, spent)) = self.late.add(hit, half) else { return };
         match hit.value() {
-            Some(value) => self.settle_value(charged, value, spent, now),
+            Some(value) if self.is_owed(&charged) => self.settle_value(charged, value, spent, now),
+            Some(_) => {}
             None => self.settle(charged, spent, now),
         }
     }

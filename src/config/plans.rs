@@ -131,7 +131,7 @@ impl Plans {
         account: Option<Account>,
         terms: Option<&Terms>,
     ) -> Option<Rule> {
-        let rule = self.standing_rule_for(policy, account, terms);
+        let rule = self.rule_without_live_overrides(policy, account, terms);
         match account.filter(|_| policy.needs_caller) {
             Some(account) => overridden(rule, policy, account, &self.live_overrides),
             None => rule,
@@ -139,7 +139,7 @@ impl Plans {
     }
 
     /// The same without live overrides, which a proxy hears of some seconds after the limiter.
-    pub fn standing_rule_for(
+    pub fn rule_without_live_overrides(
         &self,
         policy: &Policy,
         account: Option<Account>,

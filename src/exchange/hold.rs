@@ -17,7 +17,7 @@ use crate::prelude::*;
 use crate::request::{Response, StreamId};
 use crate::telemetry::{PolicyStat, Stat};
 use crate::time::Timestamp;
-use crate::wire::CounterRef;
+use crate::wire::{CounterRef, Hit};
 
 pub(crate) enum Hold {
     Charge(Charge),
@@ -115,6 +115,13 @@ impl Holds {
 
     pub fn has_charges(&self) -> bool {
         self.0.iter().any(|hold| matches!(hold, Hold::Charge(_)))
+    }
+
+    pub fn has_uncounted(&self, hit: &Hit) -> bool {
+        self.0.iter().any(|hold| {
+            matches!(hold, Hold::Charge(Charge { place: Place::Uncounted(counter), .. })
+                if (counter.policy, counter.parts) == (hit.policy, hit.parts))
+        })
     }
 
     /// Whether the response's status bears on an adaptive limit or a pause.

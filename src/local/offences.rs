@@ -19,7 +19,7 @@ impl<S: CounterStore> LocalLimiter<S> {
             units: charge.units,
             room_before,
             room_after: room(self),
-            window_end: counter.rule.window.around(charge.mark).end,
+            counted_until: counter.rule.counts_until(charge.mark),
         };
         let withdraw = |_, offences| penalty.withdraw(offences, refund, now);
         if self.update_offences(id, penalty, now, withdraw) {

@@ -21,28 +21,32 @@ const LISTING_STEP: Millis = Millis::MINUTE;
 pub(crate) struct LedgerRef<'a> {
     pub key: Key,
     pub policy: &'a Policy,
-    pub standing: Standing,
+    pub limit: AccountLimit,
 }
 
 /// Whether an account has a limit under a policy.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Standing {
-    Limited,
+pub(crate) enum AccountLimit {
+    Usual,
     /// It has one only by a live override, which the proxy may not have heard of.
-    LimitedByOverride,
+    OnlyByOverride,
     Unlimited,
 }
 
 impl<'a> LedgerRef<'a> {
     /// `None` if the policy has neither periods to bill nor counters to list.
-    pub fn of(policy: &'a Policy, account: AccountId, standing: Standing) -> Option<LedgerRef<'a>> {
+    pub fn of(
+        policy: &'a Policy,
+        account: AccountId,
+        limit: AccountLimit,
+    ) -> Option<LedgerRef<'a>> {
         let has_ledger =
             policy.is_billed() || (policy.counts_accounts() && !policy.has_one_counter());
-        has_ledger.then(|| LedgerRef { key: Ledger::key_under(policy, account), policy, standing })
+        has_ledger.then(|| LedgerRef { key: Ledger::key_under(policy, account), policy, limit })
     }
 
     pub fn is_unlimited(&self) -> bool {
-        self.standing == Standing::Unlimited
+        self.limit == AccountLimit::Unlimited
     }
 
     pub fn is_billed(&self) -> bool {
@@ -80,10 +84,10 @@ impl Engine {
             };
             if let (Entry::Spent(spending, _), Some(_)) = (&mut entry, item.purpose.age_of_usage())
             {
-                match ledger.standing {
-                    Standing::Limited => {}
-                    Standing::LimitedByOverride => spending.past_limit = 0,
-                    Standing::Unlimited => *spending = Spending::without_limit(spending.units),
+                match ledger.limit {
+                    AccountLimit::Usual => {}
+                    AccountLimit::OnlyByOverride => spending.past_limit = 0,
+                    AccountLimit::Unlimited => *spending = Spending::without_limit(spending.units),
                 }
             }
             let earlier = self.unrecorded_usage(ledger, target, entry, now);

@@ -393,7 +393,7 @@ impl Engine {
             units: target.hit.cost,
             room_before: target.before.room(rule),
             room_after: target.state.room(rule),
-            window_end: rule.window.around(mark).end,
+            counted_until: rule.counts_until(mark),
         };
         if let Some((offender, record, _)) = &mut target.offender
             && let Some(withdrawn) = offender.penalty.withdraw(*record, refund, now)

@@ -10,7 +10,7 @@ use levee::terms::Terms;
 use levee::wire::{CounterResult, Failure, Hit, Item, ItemResult, Purpose};
 use levee::{Config, Decision, LimitStatus, Millis, Policy, Rule, Units};
 
-use super::bookkeeping::{LedgerRef, Standing};
+use super::bookkeeping::{AccountLimit, LedgerRef};
 use super::budget::Pool;
 use super::calendar::Calendar;
 use super::counter::Counter;
@@ -168,12 +168,12 @@ impl Rules {
         // The proxy may not have heard of a live override yet.
         let has_live_override =
             account.is_some_and(|account| file.plans.live_overrides.contains_key(&account.id));
-        let is_unlimited_but_for_that =
-            has_live_override && file.plans.standing_rule_for(policy, account, terms).is_none();
-        let standing = match limited {
-            None => Standing::Unlimited,
-            Some(_) if is_unlimited_but_for_that => Standing::LimitedByOverride,
-            Some(_) => Standing::Limited,
+        let is_unlimited_but_for_that = has_live_override
+            && file.plans.rule_without_live_overrides(policy, account, terms).is_none();
+        let limit = match limited {
+            None => AccountLimit::Unlimited,
+            Some(_) if is_unlimited_but_for_that => AccountLimit::OnlyByOverride,
+            Some(_) => AccountLimit::Usual,
         };
         let pool = self.pool_of(policy, account);
         // A limit that an override or the account's terms have set is meant as it is.
@@ -216,7 +216,7 @@ impl Rules {
                 && account.is_some()
                 && policy.counts_accounts()
                 && rule.window.length() >= Millis::DAY,
-            ledger: account.and_then(|account| LedgerRef::of(deciding, account.id, standing)),
+            ledger: account.and_then(|account| LedgerRef::of(deciding, account.id, limit)),
         })
     }
 

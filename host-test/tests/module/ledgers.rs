@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use levee_host_test::Harness;
 
-use crate::{MONTHLY, fleet, seconds, two_plans, with_key};
+use crate::{MONTHLY, fleet, millis, seconds, two_plans, with_key};
 
 /// 2027-02-01T00:00:00Z
 const FEBRUARY: Duration = Duration::from_secs(1_801_440_000);
@@ -112,4 +112,16 @@ fn a_quota_that_is_raised_and_then_enforced_counts_all_that_it_has_billed() {
         assert_eq!(fleet.admitted(200, &with_key("pro")), 100, "{action}");
         assert_eq!(billed(&mut fleet, "acme"), [(200, Some(200))]);
     }
+}
+
+#[test]
+fn a_late_call_is_billed_if_its_key_has_just_moved_to_an_unlimited_plan() {
+    let mut fleet = fleet(unlimited_pro(""));
+    let request = with_key("free-1").on_proxy(0).on_worker(0);
+    assert_eq!(fleet.admitted(1, &request), 1);
+    fleet.reload_keys(r#"{"keys": [{"key": "free-1", "account": "ann", "tier": "pro"}]}"#).unwrap();
+    fleet.advance(seconds(120));
+    fleet.set_delay(millis(100)..=millis(100));
+    assert_eq!(fleet.admitted(1, &request), 1);
+    assert_eq!(billed(&mut fleet, "ann"), [(2, None)]);
 }

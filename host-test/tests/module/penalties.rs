@@ -451,6 +451,19 @@ fn a_refund_from_an_earlier_window_withdraws_no_block() {
 }
 
 #[test]
+fn a_refund_of_a_token_that_had_refilled_withdraws_no_block() {
+    let bucket = r#""limit": 10, "window": "1m", "algorithm": "token_bucket""#;
+    for mut proxy in in_both_scopes("", &format!("{bucket}, {LOGIN}")) {
+        let held = proxy.begin(root().takes(seconds(20)));
+        proxy.advance(seconds(10));
+        assert_eq!(proxy.admitted(11, &root().origin_status(401)), 10);
+        proxy.finish(held);
+        proxy.advance(seconds(2));
+        assert!(proxy.send(root()).number("retry-after") > Some(3_600));
+    }
+}
+
+#[test]
 fn a_refund_of_a_value_that_another_request_has_confirmed_withdraws_no_block() {
     let fields = r#""limit": 2, "window": "1h", "penalty": "2h",
         "count": {"distinct": "query:user", "status": 401}"#;

@@ -192,11 +192,8 @@ impl Inquiry {
         let own = self.decision.statuses.iter().filter(|status| status.policy == hit.policy);
         // With `enforce_percent`, a policy can have both an enforced and a shadow counter for one request.
         let status = own.min_by_key(|status| status.action != action);
-        // A hit that was dropped as unlimited has a report of its own. One that has become so since has not.
-        let account = self.decision.account;
-        let has_own_report = account.is_some()
-            && self.hits.iter().all(|kept| kept.policy != hit.policy)
-            && config.plans.rule_for(policy, account, context.client.terms().of(account)).is_none();
+        // What an unlimited account spends may have a report of its own already.
+        let has_own_report = holds.has_uncounted(hit);
         // A request that is over a shadow's or a tag's limit is served, so it belongs on the bill.
         let is_billed_anyway =
             || policy.is_billed() && self.principal.credential != Credential::None;
