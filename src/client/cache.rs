@@ -264,7 +264,7 @@ impl Cache {
             }) {
                 self.leases.end_newest(&key);
             }
-            let told = Told { policy, result: counter, refund, sent_at };
+            let told = Told { policy, result: counter, cost: hit.cost, refund, sent_at };
             self.copies.update(around.local, copy, told, now);
             if hit.value != 0 && counter.receipt.is_some() {
                 around.local.mirror_value(copy, hit.value, refund.is_none(), now);

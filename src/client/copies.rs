@@ -4,7 +4,7 @@
 //! A count raises a copy. It lowers one only if the copy is unlikely to know more, as it does
 //! from a later response, from usage that has not been sent, or from a reservation that is still open.
 
-use crate::algorithm::{Algorithm, Meter, Units, Usage};
+use crate::algorithm::{Algorithm, Meter, Rule, Units, Usage};
 use crate::config::{Policy, Settlement};
 use crate::local::{Counter, CounterId, CounterStore, LocalCharge, LocalLimiter};
 use crate::recent::Recent;
@@ -27,9 +27,23 @@ pub struct Copies {
 pub struct Told<'a> {
     pub policy: &'a Policy,
     pub result: &'a CounterResult,
+    pub cost: Units,
     /// The charge and the units that the call has refunded, if it has.
     pub refund: Option<(Receipt, Units)>,
     pub sent_at: Timestamp,
+}
+
+impl Told<'_> {
+    /// What is left of the counter's pause. The wire does not name one, but nothing else makes the
+    /// limiter refuse a client that has room and is not blocked.
+    fn pause(&self, rule: Rule, now: Timestamp) -> Option<Millis> {
+        let Told { policy, result, cost, sent_at, .. } = *self;
+        let wait = result.status.wait.filter(|_| policy.obedience.is_some())?;
+        let count = Meter::read(rule, Usage { at: sent_at, amount: result.amount? }, sent_at);
+        let has_room = count.wait(policy.needed(cost)).is_none();
+        let is_paused = has_room && result.status.blocked_for.is_none() && !rule.queues();
+        is_paused.then(|| wait - (now - sent_at))
+    }
 }
 
 impl Copies {
@@ -45,6 +59,9 @@ impl Copies {
         now: Timestamp,
     ) {
         let (Told { result, sent_at, .. }, rule) = (told, counter.rule);
+        if let Some(left) = told.pause(rule, now) {
+            local.pause(counter, left, now);
+        }
         let count = match result.amount {
             Some(amount) => Meter::read(rule, Usage { at: sent_at, amount }, now),
             None => Meter::read(rule, Usage::default(), now)

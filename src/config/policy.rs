@@ -416,8 +416,13 @@ impl Policy {
         if self.count.as_ref().is_some_and(|count| !count.reserves) { 0 } else { cost }
     }
 
-    /// Whether a request is charged while nobody knows if it counts. A client's offence may then rest
-    /// on requests in flight, and is withdrawn if the refund of one makes room.
+    /// Whether a response can take back some of what its request was charged. A client's offence may
+    /// then rest on requests in flight, and is withdrawn if the refund of one makes room.
+    pub fn withdraws_offences(&self) -> bool {
+        self.settlement == Settlement::OnResponse && (self.count.is_none() || self.reserves())
+    }
+
+    /// Whether a request is charged while nobody knows if it counts.
     pub fn reserves(&self) -> bool {
         self.count.as_ref().is_some_and(|count| count.reserves)
     }

@@ -419,8 +419,8 @@ impl Charge {
             {
                 context.local.close_reservation(&charge, now)
             }
-            Place::Local(charge) => match policy.filter(|own| own.reserves() && actual == 0) {
-                Some(policy) => context.local.refund_reservation(charge, policy, now),
+            Place::Local(charge) => match policy.filter(|own| own.withdraws_offences()) {
+                Some(policy) => context.local.correct_reservation(charge, actual, policy, now),
                 None => context.local.correct(charge, actual, now),
             },
             Place::Central(charged) => {

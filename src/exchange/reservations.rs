@@ -48,10 +48,13 @@ pub(super) fn review(inquiry: &mut Inquiry, context: &mut Context<impl CounterSt
         if is_admitted {
             local.add_in_flight(tally, hit.cost, *now);
             reservations.held.push((tally, hit.cost));
-        } else if status.wait > Some(RETRY_AFTER) && status.blocked_for.is_none() {
+        } else if status.wait > Some(RETRY_AFTER) {
             let reserved = local.in_flight(tally, *now);
             let needed = hit.cost.saturating_sub(hit.optional);
-            if reserved > 0 && status.remaining.saturating_add(reserved) >= needed {
+            // A block hides what remains, and a refund may withdraw it.
+            let could_fit =
+                status.blocked_for.is_some() || status.remaining.saturating_add(reserved) >= needed;
+            if reserved > 0 && could_fit {
                 (status.wait, status.reset) = (Some(RETRY_AFTER), RETRY_AFTER);
             }
         }

@@ -1,22 +1,29 @@
 //! Keeps each client's offences under a policy's penalty, and the block that the last one has started.
 
 use super::{CounterId, CounterStore, LocalCharge, LocalLimiter, Owner, Rank, StoredCounter};
-use crate::algorithm::{Offences, Penalty, Refund};
+use crate::algorithm::{Offences, Penalty, Refund, Units};
 use crate::config::{Action, Policy};
 use crate::time::{Millis, Timestamp};
 
 impl<S: CounterStore> LocalLimiter<S> {
-    /// Refunds a request that does not count, and lifts a block that has rested on it.
-    pub fn refund_reservation(&mut self, charge: LocalCharge, policy: &Policy, now: Timestamp) {
-        let block = (charge.offences.zip(policy.penalty.as_ref()))
-            .filter(|(id, penalty)| self.blocked_for(*id, penalty, now).is_some());
-        let Some((id, penalty)) = block else { return self.correct(charge, 0, now) };
+    /// As [`correct`](LocalLimiter::correct), and lifts a block that has rested on the units which come back.
+    pub fn correct_reservation(
+        &mut self,
+        charge: LocalCharge,
+        actual: Units,
+        policy: &Policy,
+        now: Timestamp,
+    ) {
+        let block = (charge.offences.zip(policy.penalty.as_ref())).filter(|(id, penalty)| {
+            actual < charge.units && self.blocked_for(*id, penalty, now).is_some()
+        });
+        let Some((id, penalty)) = block else { return self.correct(charge, actual, now) };
         let counter = &charge.counter;
         let room = |local: &Self| counter.rule.ceiling().saturating_sub(local.used(counter, now));
         let room_before = room(self);
-        self.correct(charge, 0, now);
+        self.correct(charge, actual, now);
         let refund = Refund {
-            units: charge.units,
+            units: charge.units - actual,
             room_before,
             room_after: room(self),
             counted_until: counter.rule.counts_until(charge.mark),

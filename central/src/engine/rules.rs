@@ -159,7 +159,7 @@ impl Rules {
         };
         let meets_blocks = match item.purpose {
             Purpose::Decide | Purpose::Renew => action != Action::Shadow,
-            Purpose::Refund(_) => action != Action::Shadow && policy.reserves(),
+            Purpose::Refund(_) => action != Action::Shadow && policy.withdraws_offences(),
             purpose => matches!(purpose, Purpose::Look | Purpose::Reset),
         };
         let may_block =

@@ -228,6 +228,24 @@ fn a_budget_that_is_only_reserved_asks_the_client_to_try_again_soon() {
 }
 
 #[test]
+fn a_budget_that_is_only_reserved_leaves_no_block() {
+    for mut proxy in everywhere(&format!(r#"{BUDGET}, "penalty": "2d""#)) {
+        let running = proxy.begin(streamed(json!({"max_tokens": 2_900})));
+        proxy.advance(millis(200));
+        let next = whole(json!({"max_tokens": 1_500}));
+        let refused = proxy.send(&next);
+        assert_eq!(error(&refused)["code"], "rate_limit_exceeded");
+        assert_eq!(refused.number("retry-after"), Some(5));
+
+        proxy.finish(running);
+        proxy.advance(seconds(5));
+        assert_eq!(proxy.send(&next).status, 200);
+        proxy.advance(seconds(1));
+        assert_eq!(proxy.send(&next).number("retry-after"), Some(2 * 86_400));
+    }
+}
+
+#[test]
 fn a_call_that_another_policy_refuses_uses_no_tokens() {
     let once = r#"{"name": "once", "scope": "central", "route": "/v1/chat/*", "key": "body:model", "limit": 1, "window": "1h"}"#;
     let mut proxy = Harness::new(format!(r#"{{"policies": [{{{BUDGET}}}, {once}]}}"#));

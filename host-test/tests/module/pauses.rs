@@ -77,6 +77,23 @@ fn a_central_pause_stops_every_proxy_and_holds_without_the_limiter() {
 }
 
 #[test]
+fn a_proxy_that_has_heard_of_a_pause_obeys_it_behind_a_slow_limiter() {
+    let mut fleet =
+        fleet(policy(&format!(r#"{ROOMY}, "scope": "central", "obey_retry_after": true"#)));
+    fleet.set_delay(millis(200)..=millis(200));
+    fleet.send(asking(429, "30").on_proxy(0));
+    fleet.advance(seconds(2));
+    let elsewhere = Request::get("/").on_proxy(1);
+    fleet.send(&elsewhere);
+    for _ in 0..20 {
+        fleet.advance(seconds(1));
+        assert_eq!(fleet.admitted(2, &elsewhere), 0);
+    }
+    fleet.advance(seconds(8));
+    assert_eq!(fleet.admitted(2, &elsewhere), 2);
+}
+
+#[test]
 fn a_queue_holds_its_requests_through_two_pauses_and_resumes_at_its_pace() {
     for (scope, proxies) in SCOPES.into_iter().zip([1, 3]) {
         let mut fleet = Setup::new(policy(&format!("{QUEUE}, {scope}")))
