@@ -227,6 +227,7 @@ impl Cache {
         }
         let (Ok(result), config) = (&reply.result, Arc::clone(&self.config)) else { return };
         let (account, now) = (result.identity.account, around.now);
+        let is_late = now - sent_at > config.central.timeout;
         for (hit, counter) in result.counters_of(&item.hits) {
             let (Some(counter), Some(policy)) = (counter, config.policies.get(hit.policy)) else {
                 continue;
@@ -264,7 +265,7 @@ impl Cache {
             }) {
                 self.leases.end_newest(&key);
             }
-            let told = Told { policy, result: counter, cost: hit.cost, refund, sent_at };
+            let told = Told { policy, result: counter, cost: hit.cost, refund, sent_at, is_late };
             self.copies.update(around.local, copy, told, now);
             if hit.value != 0 && counter.receipt.is_some() {
                 around.local.mirror_value(copy, hit.value, refund.is_none(), now);

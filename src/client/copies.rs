@@ -16,6 +16,8 @@ const LAG_PARTS: Units = 10_000;
 const REMEMBERED_COUNTS: usize = 7_168;
 /// How long a request under `sync_every` is taken to keep a reservation, which only the copy has.
 const LONGEST_RESERVATION: Millis = Millis::MINUTE.times(10);
+/// A pause is copied for no longer than this at a time, because no response can end the copy early.
+const LONGEST_COPIED_PAUSE: Millis = Millis::SECOND.times(5);
 
 pub struct Copies {
     /// What the limiter last told this worker of each synced counter.
@@ -31,6 +33,8 @@ pub struct Told<'a> {
     /// The charge and the units that the call has refunded, if it has.
     pub refund: Option<(Receipt, Units)>,
     pub sent_at: Timestamp,
+    /// Whether it took so long that requests have been decided without it.
+    pub is_late: bool,
 }
 
 impl Told<'_> {
@@ -59,8 +63,8 @@ impl Copies {
         now: Timestamp,
     ) {
         let (Told { result, sent_at, .. }, rule) = (told, counter.rule);
-        if let Some(left) = told.pause(rule, now) {
-            local.pause(counter, left, now);
+        if let Some(left) = told.pause(rule, now).filter(|_| told.is_late) {
+            local.pause(counter, left.min(LONGEST_COPIED_PAUSE), now);
         }
         let count = match result.amount {
             Some(amount) => Meter::read(rule, Usage { at: sent_at, amount }, now),

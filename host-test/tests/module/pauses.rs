@@ -94,6 +94,26 @@ fn a_proxy_that_has_heard_of_a_pause_obeys_it_behind_a_slow_limiter() {
 }
 
 #[test]
+fn a_copied_pause_ends_soon_after_a_reset() {
+    let fields =
+        r#""tier": "*", "key": "api_key", "limit": 100, "window": "1h", "obey_retry_after": true"#;
+    let mut fleet = fleet(policy(fields));
+    let elsewhere = with_key("pro").on_proxy(1);
+    fleet.send(&elsewhere);
+    fleet.send(asking(429, "600").key("pro").on_proxy(0));
+    fleet.set_delay(millis(200)..=millis(200));
+    for _ in 0..40 {
+        fleet.advance(millis(200));
+        fleet.send(&elsewhere);
+    }
+    assert_eq!(fleet.admitted(20, &elsewhere), 0);
+    fleet.advance(seconds(1));
+    fleet.reset("acme");
+    fleet.advance(seconds(6));
+    assert_eq!(fleet.admitted(2, &elsewhere), 2);
+}
+
+#[test]
 fn a_queue_holds_its_requests_through_two_pauses_and_resumes_at_its_pace() {
     for (scope, proxies) in SCOPES.into_iter().zip([1, 3]) {
         let mut fleet = Setup::new(policy(&format!("{QUEUE}, {scope}")))
