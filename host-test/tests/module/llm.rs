@@ -209,39 +209,34 @@ fn a_refusal_tells_slow_down_from_out_of_budget() {
     }
 }
 
+/// Has a call refused for another's reservation, and admitted once that has ended. Returns the response
+/// to the same call once the budget is really spent.
+fn retry_until_spent(proxy: &mut Harness) -> Response {
+    let running = proxy.begin(streamed(json!({"max_tokens": 2_900})));
+    proxy.advance(millis(200));
+    let next = whole(json!({"max_tokens": 1_500}));
+    let refused = proxy.send(&next);
+    assert_eq!(error(&refused)["code"], "rate_limit_exceeded");
+    assert_eq!(refused.number("retry-after"), Some(5));
+
+    proxy.finish(running);
+    proxy.advance(seconds(5));
+    assert_eq!(proxy.send(&next).status, 200);
+    proxy.advance(seconds(1));
+    proxy.send(&next)
+}
+
 #[test]
 fn a_budget_that_is_only_reserved_asks_the_client_to_try_again_soon() {
     for mut proxy in everywhere(BUDGET) {
-        let running = proxy.begin(streamed(json!({"max_tokens": 2_900})));
-        proxy.advance(millis(200));
-        let next = whole(json!({"max_tokens": 1_500}));
-        let refused = proxy.send(&next);
-        assert_eq!(error(&refused)["code"], "rate_limit_exceeded");
-        assert_eq!(refused.number("retry-after"), Some(5));
-
-        proxy.finish(running);
-        proxy.advance(seconds(5));
-        assert_eq!(proxy.send(&next).status, 200);
-        proxy.advance(seconds(1));
-        assert_eq!(error(&proxy.send(&next))["code"], "insufficient_quota");
+        assert_eq!(error(&retry_until_spent(&mut proxy))["code"], "insufficient_quota");
     }
 }
 
 #[test]
 fn a_budget_that_is_only_reserved_leaves_no_block() {
     for mut proxy in everywhere(&format!(r#"{BUDGET}, "penalty": "2d""#)) {
-        let running = proxy.begin(streamed(json!({"max_tokens": 2_900})));
-        proxy.advance(millis(200));
-        let next = whole(json!({"max_tokens": 1_500}));
-        let refused = proxy.send(&next);
-        assert_eq!(error(&refused)["code"], "rate_limit_exceeded");
-        assert_eq!(refused.number("retry-after"), Some(5));
-
-        proxy.finish(running);
-        proxy.advance(seconds(5));
-        assert_eq!(proxy.send(&next).status, 200);
-        proxy.advance(seconds(1));
-        assert_eq!(proxy.send(&next).number("retry-after"), Some(2 * 86_400));
+        assert_eq!(retry_until_spent(&mut proxy).number("retry-after"), Some(2 * 86_400));
     }
 }
 

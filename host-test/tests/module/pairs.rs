@@ -222,9 +222,12 @@ fn check_works(proxy: &mut Harness, policy: &Value, effects: [Effect; 2]) -> Res
     let free = responses.iter().filter(|response| !is_limited(response)).count();
     // A block's wait is told to a model's caller only once no call is in flight whose refund could lift it.
     let has_block_on_model = policy["cost"]["llm"].is_string() && policy["penalty"].is_string();
-    let later = (0..if has_block_on_model { LIMIT } else { 0 }).map(|nth| proxy.send(request(nth)));
-    let later: Vec<Response> = later.collect();
-    let is_missing = |effect: &Effect| matches!(effect, Effect::Shows(shows) if !responses.iter().chain(&later).any(shows));
+    let further = if has_block_on_model { LIMIT } else { 0 };
+    let later: Vec<Response> = (0..further).map(|nth| proxy.send(request(nth))).collect();
+    let is_missing = |effect: &Effect| match effect {
+        Effect::Shows(shows) => !responses.iter().chain(&later).any(shows),
+        _ => false,
+    };
     if !expected.contains(&free) {
         Err(format!("{free} requests got through"))
     } else if only_marks && !responses.iter().all(|response| response.forwarded) {
